@@ -1,1 +1,9 @@
+//! Throwaway networks, emulated kernels and clusters for the tests, the demo and the benchmark.
+//!
+//! Nothing here changes the machine's own network namespace, and nothing outlives the process that
+//! made it, however that process ends.
 
+pub mod netns;
+pub mod paths;
+pub mod process;
+pub mod wait;

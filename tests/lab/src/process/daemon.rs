@@ -1,0 +1,163 @@
+//! A background process whose output is kept.
+
+use std::fs::{File, OpenOptions};
+use std::os::fd::AsRawFd;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{describe, spawn, tail};
+use crate::wait;
+
+const TAIL_LINES: usize = 60;
+const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A background process. It is killed when dropped, and when this process dies.
+#[derive(Debug)]
+pub struct Daemon {
+    name: String,
+    command_line: String,
+    child: Mutex<Child>,
+    /// Both output streams, in a file with no name: it never blocks the writer or stays behind.
+    log: File,
+}
+
+impl Daemon {
+    /// Starts `command`; `name` stands for it in messages.
+    pub fn spawn(name: &str, mut command: Command) -> Result<Self> {
+        let log = tempfile::tempfile()?;
+        let writer = OpenOptions::new().append(true).open(path_of(&log))?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let command_line = describe(&command);
+        Ok(Self { name: name.to_owned(), command_line, child: Mutex::new(spawn(command)?), log })
+    }
+
+    /// The process id.
+    pub fn pid(&self) -> u32 {
+        self.child().id()
+    }
+
+    /// All that it has written so far, to either stream.
+    pub fn output(&self) -> String {
+        match std::fs::read(path_of(&self.log)) {
+            Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+            Err(error) => format!("(cannot read the output: {error})"),
+        }
+    }
+
+    /// Waits until the output holds `text`. Fails at once if the process exits without it.
+    pub fn wait_for(&self, text: &str, timeout: Duration) -> Result<()> {
+        self.wait_until(&format!("{text:?}"), timeout, || {
+            Ok(self.output().contains(text).then_some(()))
+        })
+    }
+
+    /// [`wait::until`] for a condition that depends on this process: fails at once if it exits.
+    pub fn wait_until<T>(
+        &self,
+        what: &str,
+        timeout: Duration,
+        mut probe: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let outcome = wait::until(what, timeout, || {
+            // Asked first, so that the probe sees all that the process did before it exited.
+            let exit = self.child().try_wait()?;
+            match (probe(), exit) {
+                (Ok(Some(value)), _) => Ok(Some(Ok(value))),
+                (_, Some(status)) => Ok(Some(Err(status))),
+                (pending, None) => pending.map(|_| None),
+            }
+        });
+        match outcome {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(status)) => bail!("exited ({status}) before {what}\n{}", self.report()),
+            Err(error) => bail!("{error:#}\n{}", self.report()),
+        }
+    }
+
+    /// Waits for the process to end by itself.
+    pub fn wait(&self, timeout: Duration) -> Result<ExitStatus> {
+        self.wait_until("its exit", timeout, || Ok(self.child().try_wait()?))
+    }
+
+    /// Sends SIGKILL and waits for the process to end.
+    pub fn kill(&self) -> Result<()> {
+        let mut child = self.child();
+        child
+            .kill()
+            .and_then(|()| child.wait())
+            .with_context(|| format!("killing {}", self.name))?;
+        Ok(())
+    }
+
+    /// Sends SIGTERM and returns how the process ended.
+    pub fn terminate(&self) -> Result<ExitStatus> {
+        self.signal(Signal::SIGTERM)?;
+        self.wait(EXIT_TIMEOUT)
+    }
+
+    /// Sends a signal, unless the process has ended: its id may be another's by now.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let mut child = self.child();
+        if child.try_wait()?.is_none() {
+            kill(Pid::from_raw(child.id().try_into()?), signal)?;
+        }
+        Ok(())
+    }
+
+    fn child(&self) -> MutexGuard<'_, Child> {
+        self.child.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn report(&self) -> String {
+        let output = tail(&self.output(), TAIL_LINES);
+        format!("--- {} (`{}`) ---\n{output}", self.name, self.command_line)
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.kill();
+        if std::thread::panicking() {
+            eprintln!("{}", self.report());
+        }
+    }
+}
+
+/// Opening this path gives a file position of one's own, which a duplicated descriptor would not.
+fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    fn shell(script: &str) -> Daemon {
+        let mut command = Command::new("sh");
+        command.args(["-c", script]);
+        Daemon::spawn("shell", command).unwrap()
+    }
+
+    #[test]
+    fn an_early_exit_fails_the_wait_with_the_output() {
+        let error = shell("echo $((6*7)) >&2; exit 3").wait_for("ready", TIMEOUT).unwrap_err();
+        let error = error.to_string();
+        assert!(error.contains("exit status: 3") && error.ends_with("42"), "{error}");
+    }
+
+    #[test]
+    fn a_daemon_outlives_the_thread_that_started_it() {
+        use std::os::unix::process::ExitStatusExt;
+
+        let daemon = std::thread::spawn(|| shell("echo ready; exec sleep 60")).join().unwrap();
+        daemon.wait_for("ready", TIMEOUT).unwrap();
+        assert_eq!(daemon.terminate().unwrap().signal(), Some(Signal::SIGTERM as i32));
+    }
+}
