@@ -1,1 +1,17 @@
+//! Everything that wgnode decides, with no I/O: the same for a cluster and for manifest files.
+//!
+//! A peer goes through [`resolve`] (what it holds), [`desired`] (what a gateway should have) and
+//! [`diff`] (what to write to the device), in that order.
 
+pub mod config;
+pub mod desired;
+pub mod diff;
+mod fields;
+pub mod guard;
+pub mod keys;
+pub mod policy;
+pub mod pool;
+pub mod resolve;
+pub mod settings;
+
+pub use fields::Host;

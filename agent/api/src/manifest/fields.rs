@@ -1,0 +1,68 @@
+//! Strict reading of a spec: a field that is ignored in silence can open a peer's access.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{Problem, Spec, crd};
+
+const TOP_LEVEL: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
+
+pub(super) fn spec<S: Spec>(document: &Value) -> Result<S, Problem> {
+    let mut fields = document.as_object().into_iter().flat_map(|fields| fields.keys());
+    if let Some(name) = fields.find(|name| !TOP_LEVEL.contains(&name.as_str())) {
+        return Err(unknown(name, name, TOP_LEVEL));
+    }
+    let Some(spec) = document.get("spec") else { return Ok(S::default()) };
+
+    let mut ignored = None;
+    let read: Result<S, _> = serde_ignored::deserialize(spec, |path| {
+        ignored.get_or_insert_with(|| path.to_string());
+    });
+    match (read, ignored) {
+        (Ok(spec), None) => Ok(spec),
+        (_, Some(path)) => Err(unknown_in_spec::<S>(&path)),
+        // Reading again is slower, but tells where the mistake is.
+        (Err(_), None) => typed("spec", spec),
+    }
+}
+
+/// Errors say what was expected and never what was found, which may be a key in the wrong place.
+pub(super) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, Problem> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let field = format!("{root}.{}", error.path().to_string().escape_debug());
+        let message = error.inner().to_string();
+        let cause = match message.rsplit_once("expected ").map(|(_, expected)| expected) {
+            Some("i32" | "i64") => "expected a whole number".to_owned(),
+            Some("a string") => "expected a string: put it in quotes".to_owned(),
+            Some(expected) if expected.starts_with("struct") => "expected a map".to_owned(),
+            Some(expected) => format!("expected {expected}"),
+            None => message,
+        };
+        Problem::new(field.trim_end_matches('.'), cause)
+    })
+}
+
+fn unknown_in_spec<S: Spec>(path: &str) -> Problem {
+    let schema = crd::schema::<S>();
+    let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
+    let parent = parents.split('.').filter(|step| !step.is_empty()).fold(&schema, |node, step| {
+        node.get("items").unwrap_or_else(|| &node["properties"][step])
+    });
+    let known = parent["properties"].as_object().into_iter().flat_map(|fields| fields.keys());
+    unknown(&format!("spec.{path}"), name, known.map(String::as_str))
+}
+
+fn unknown<'a>(path: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Problem {
+    let shorten = |text: &str| text.chars().take(100).collect::<String>();
+    let name = shorten(name).to_lowercase();
+    let nearest = known
+        .into_iter()
+        .map(|field| (strsim::damerau_levenshtein(&name, &field.to_lowercase()), field))
+        .min()
+        .filter(|(distance, _)| *distance <= name.len().div_ceil(3));
+    let cause = match nearest {
+        Some((_, field)) => format!("unknown field: did you mean {field}?"),
+        None => "unknown field".to_owned(),
+    };
+    Problem::new(shorten(path).escape_debug().to_string(), cause)
+}

@@ -1,0 +1,151 @@
+//! Reads manifest files as people save them.
+//!
+//! A file that cannot be read is an [`Error`]. A mistake inside one object is that object's
+//! [`Entry::fault`], so that it harms no other.
+
+mod fields;
+mod secret;
+mod text;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use serde_json::Value;
+
+pub use self::secret::Secret;
+pub use self::text::MAX_BYTES;
+use crate::{API_VERSION, GROUP, Object, PeerSpec, Problem, Spec, WireguardSpec};
+
+/// wireguard-operator's group before its first stable release.
+const FORMER_GROUP: &str = "vpn.example.com";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the file is larger than the limit of {} MiB", MAX_BYTES >> 20)]
+    TooLarge,
+    #[error("the file is neither UTF-8 nor UTF-16 text")]
+    Encoding,
+    #[error("{0}")]
+    Syntax(String),
+    #[error("document {number}: {problem}")]
+    Document { number: usize, problem: Problem },
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry<S: Spec> {
+    pub object: Object<S>,
+    /// A field that is unknown or of the wrong type. The spec is then not to be trusted.
+    pub fault: Option<Problem>,
+}
+
+/// The objects of one file that concern wgnode, in the order written.
+#[derive(Clone, Debug, Default)]
+pub struct Manifest {
+    pub wireguards: Vec<Entry<WireguardSpec>>,
+    pub peers: Vec<Entry<PeerSpec>>,
+    pub secrets: Vec<Secret>,
+}
+
+impl Manifest {
+    /// Reads YAML documents or JSON. Objects of other kinds are skipped.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        let mut manifest = Self::default();
+        for (index, mut document) in text::documents(bytes)?.into_iter().enumerate() {
+            drop_nulls(&mut document);
+            manifest
+                .add(document)
+                .map_err(|problem| Error::Document { number: index + 1, problem })?;
+        }
+        Ok(manifest)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.wireguards.is_empty() && self.peers.is_empty() && self.secrets.is_empty()
+    }
+
+    fn add(&mut self, mut document: Value) -> Result<(), Problem> {
+        if document.is_null() {
+            return Ok(());
+        }
+        let text = |field: &str| document[field].as_str().unwrap_or_default().to_owned();
+        let (api_version, kind) = (text("apiVersion"), text("kind"));
+        let group = api_version.split('/').next().unwrap_or_default();
+        let our_kind = [WireguardSpec::KIND, PeerSpec::KIND].contains(&kind.as_str());
+
+        if kind.is_empty() {
+            return Err(Problem::new("kind", "missing: this is not a Kubernetes object"));
+        } else if kind.ends_with("List") {
+            if let Some(Value::Array(items)) = document.get_mut("items").map(Value::take) {
+                items.into_iter().try_for_each(|item| self.add(item))?;
+            }
+        } else if kind == "Secret" && api_version == "v1" {
+            self.secrets.push(Secret::read(&metadata(&document)?, &document));
+        } else if api_version == API_VERSION && kind == WireguardSpec::KIND {
+            self.wireguards.push(entry(&document)?);
+        } else if api_version == API_VERSION && kind == PeerSpec::KIND {
+            let mut entry: Entry<PeerSpec> = entry(&document)?;
+            // A peer with a fault still belongs to its network, where it keeps its address.
+            if let Some(network) = document["spec"]["wireguardRef"].as_str() {
+                entry.object.spec.wireguard_ref = network.to_owned();
+            }
+            self.peers.push(entry);
+        } else if our_kind && group == FORMER_GROUP {
+            let cause = format!("{FORMER_GROUP} is wireguard-operator's former group");
+            return Err(Problem::new("apiVersion", format!("{cause}: write {API_VERSION}")));
+        } else if our_kind {
+            let cause = format!("a {kind} needs {API_VERSION}");
+            return Err(Problem::new("apiVersion", cause));
+        } else if group == GROUP {
+            let cause = format!("{} is not Wireguard or WireguardPeer", Problem::quote(&kind));
+            return Err(Problem::new("kind", cause));
+        }
+        Ok(())
+    }
+}
+
+/// A file's `status` is not read: what was accepted is kept in the state folder.
+fn entry<S: Spec>(document: &Value) -> Result<Entry<S>, Problem> {
+    let metadata = metadata(document)?;
+    let (spec, fault) = match fields::spec(document) {
+        Ok(spec) => (spec, None),
+        Err(fault) => (S::default(), Some(fault)),
+    };
+    Ok(Entry { object: Object { metadata, spec, status: S::Status::default() }, fault })
+}
+
+fn metadata(document: &Value) -> Result<ObjectMeta, Problem> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Names {
+        name: String,
+        namespace: String,
+    }
+
+    let Names { name, namespace } = match document.get("metadata") {
+        Some(metadata) => fields::typed("metadata", metadata)?,
+        None => Names::default(),
+    };
+    if name.is_empty() {
+        return Err(Problem::new("metadata.name", "missing"));
+    }
+    for (field, text) in [("metadata.name", &name), ("metadata.namespace", &namespace)] {
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+        if text.len() > 253 || !text.chars().all(allowed) {
+            let rule = "use at most 253 lower-case letters, digits, '-' and '.'";
+            let cause = format!("{} is not a Kubernetes name: {rule}", Problem::quote(text));
+            return Err(Problem::new(field, cause));
+        }
+    }
+    Ok(ObjectMeta { name: Some(name), namespace: Some(namespace), ..ObjectMeta::default() })
+}
+
+/// The API server reads `field: null` as absent, and templates leave many of them.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

@@ -1,0 +1,46 @@
+//! From a file's bytes to its documents, within limits.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::Error;
+
+/// The largest manifest file. 10,000 peers take about 2 MiB.
+pub const MAX_BYTES: usize = 32 << 20;
+
+pub(super) fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::TooLarge);
+    }
+    let options = serde_saphyr::options! {
+        // A snippet of the file in an error could show a key.
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_documents: 200_000,
+            max_events: 8_000_000,
+            max_nodes: 4_000_000,
+            max_depth: 64,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    serde_saphyr::from_multiple_with_options(&decode(bytes)?, options)
+        .map_err(|error| Error::Syntax(error.to_string().replace(char::is_control, " ")))
+}
+
+/// PowerShell's `>` writes UTF-16, and Windows editors start UTF-8 with a byte order mark.
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+    let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| match body.as_chunks() {
+        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit))
+            .collect::<Result<Cow<'_, str>, _>>()
+            .map_err(|_| Error::Encoding),
+        _ => Err(Error::Encoding),
+    };
+    match bytes {
+        [0xff, 0xfe, body @ ..] => utf16(body, u16::from_le_bytes),
+        [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, body @ ..] | body => {
+            str::from_utf8(body).map(Cow::Borrowed).map_err(|_| Error::Encoding)
+        }
+    }
+}

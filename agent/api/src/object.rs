@@ -1,0 +1,102 @@
+use std::fmt::{self, Debug};
+
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// What sets one of our kinds apart from the other.
+pub trait Spec: Clone + Debug + Default + DeserializeOwned + JsonSchema {
+    type Status: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + JsonSchema;
+    const KIND: &'static str;
+    const PLURAL: &'static str;
+    /// The name, JSON path and type of each column of `kubectl get`.
+    const COLUMNS: &'static [(&'static str, &'static str, &'static str)];
+}
+
+/// A stored object. Unlike kube's derived types it may lack a spec, as wireguard-operator's may.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, bound = "")]
+pub struct Object<S: Spec> {
+    pub metadata: ObjectMeta,
+    pub spec: S,
+    pub status: S::Status,
+}
+
+impl<S: Spec> Object<S> {
+    pub fn id(&self) -> ObjectId {
+        ObjectId::of(&self.metadata)
+    }
+
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+}
+
+impl<S: Spec> k8s_openapi::Resource for Object<S> {
+    const API_VERSION: &'static str = crate::API_VERSION;
+    const GROUP: &'static str = crate::GROUP;
+    const KIND: &'static str = S::KIND;
+    const VERSION: &'static str = crate::VERSION;
+    const URL_PATH_SEGMENT: &'static str = S::PLURAL;
+    type Scope = NamespaceResourceScope;
+}
+
+impl<S: Spec> k8s_openapi::Metadata for Object<S> {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+/// The namespace and name of an object, written `namespace/name`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct ObjectId {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectId {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    /// An object that names no namespace is in `default`, as it would be for kubectl.
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        let namespace = metadata.namespace.as_deref().filter(|namespace| !namespace.is_empty());
+        Self::new(namespace.unwrap_or("default"), metadata.name.as_deref().unwrap_or_default())
+    }
+
+    /// The object called `name` in the same namespace.
+    pub fn sibling(&self, name: impl Into<String>) -> Self {
+        Self::new(&self.namespace, name)
+    }
+}
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace.escape_debug(), self.name.escape_debug())
+    }
+}
+
+impl From<ObjectId> for String {
+    fn from(id: ObjectId) -> Self {
+        format!("{}/{}", id.namespace, id.name)
+    }
+}
+
+impl TryFrom<String> for ObjectId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let (namespace, name) = text.split_once('/').ok_or("expected namespace/name")?;
+        Ok(Self::new(namespace, name))
+    }
+}

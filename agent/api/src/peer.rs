@@ -1,0 +1,150 @@
+//! The `WireguardPeer` resource: one client. Doc comments here are the schema's descriptions.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Object, ObjectId, Spec};
+
+pub type WireguardPeer = Object<PeerSpec>;
+
+impl Spec for PeerSpec {
+    type Status = PeerStatus;
+    const KIND: &'static str = "WireguardPeer";
+    const PLURAL: &'static str = "wireguardpeers";
+    const COLUMNS: &'static [(&'static str, &'static str, &'static str)] = &[
+        ("Status", ".status.status", "string"),
+        ("Age", ".metadata.creationTimestamp", "date"),
+        ("Network", ".spec.wireguardRef", "string"),
+        ("Address", ".spec.address", "string"),
+    ];
+}
+
+impl WireguardPeer {
+    /// The `Wireguard` that this peer asks to join.
+    pub fn network(&self) -> ObjectId {
+        self.id().sibling(&self.spec.wireguard_ref)
+    }
+}
+
+/// A client of a VPN network.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["wireguardRef"]))]
+pub struct PeerSpec {
+    /// The Wireguard to join, in the same namespace.
+    #[schemars(length(min = 1))]
+    pub wireguard_ref: String,
+    /// The peer's IPv4 address. When empty, the lowest free one is written here.
+    pub address: String,
+    /// The peer's IPv6 address. When empty, the lowest free one is written here.
+    pub address_v6: String,
+    /// The peer's public key. Set it alone to keep the private key out of the cluster.
+    pub public_key: String,
+    /// Where the private key is. When neither key is given, one is made in the Secret <name>-peer.
+    pub private_key_ref: PrivateKeyRef,
+    /// What the client sends through the tunnel. It does not change what the gateway allows.
+    #[serde(rename = "allowedIPs")]
+    pub allowed_ips: String,
+    /// Takes the peer off the gateways. It keeps its key and its address.
+    pub disabled: bool,
+    /// What the peer may reach. The first match wins; with any rule, the rest is rejected.
+    pub egress_network_policies: Vec<PolicyRule>,
+    /// DNS servers for this peer's config, in place of the network's.
+    pub dns: String,
+    /// The search domain for this peer's config, in place of the network's.
+    pub dns_search_domain: String,
+    /// Seconds between keepalives in this peer's config. 0 turns them off.
+    pub persistent_keepalive: Option<i32>,
+    /// A limit on traffic to the peer. Not enforced.
+    pub download_speed: Speed,
+    /// A limit on traffic from the peer. Not enforced.
+    pub upload_speed: Speed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["secretKeyRef"]))]
+pub struct PrivateKeyRef {
+    /// An entry of a Secret in the same namespace.
+    pub secret_key_ref: SecretKeyRef,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(extend("required" = ["key"], "x-kubernetes-map-type" = "atomic"))]
+pub struct SecretKeyRef {
+    /// The Secret's name.
+    #[schemars(extend("x-default" = ""))]
+    pub name: String,
+    /// The entry that holds the key.
+    pub key: String,
+    /// Has no effect: a peer waits for its Secret.
+    pub optional: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PolicyRule {
+    /// What to do with a packet that matches. The default is to reject it.
+    #[schemars(extend("enum" = ["ACCEPT", "REJECT", "Accept", "Reject"]))]
+    pub action: String,
+    /// The protocol to match. With a port and no protocol, TCP and UDP match.
+    #[schemars(extend("enum" = ["TCP", "UDP", "ICMP"]))]
+    pub protocol: String,
+    /// The destination to match, as the client addressed it.
+    pub to: Destination,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Destination {
+    /// An address or a prefix.
+    pub ip: String,
+    /// A TCP or UDP port.
+    pub port: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Speed {
+    /// The rate.
+    pub config: i64,
+    /// The rate's unit.
+    #[schemars(extend("enum" = ["mbps", "kbps"]))]
+    pub unit: String,
+}
+
+/// The peer as the controller last saw it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PeerStatus {
+    /// pending, ready or error. A peer is ready once the network's gateway has it.
+    pub status: String,
+    /// Why the peer is in that state.
+    pub message: String,
+    /// Ready and Degraded.
+    #[schemars(with = "Vec<crate::crd::ConditionSchema>")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The key and the addresses that the peer holds. Gateways program these, not the spec.
+    pub accepted: Option<PeerRecord>,
+}
+
+/// Also a part of the state folder's format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PeerRecord {
+    /// The network in which they are held.
+    pub wireguard_ref: String,
+    /// The peer's public key.
+    pub public_key: String,
+    /// Whether that key follows a Secret, rather than having been given in the spec.
+    pub key_from_secret: bool,
+    /// Whether the peer has a preshared key.
+    pub preshared: bool,
+    /// The peer's addresses, at most one for each family.
+    pub addresses: Vec<String>,
+    /// The spec is invalid: the peer keeps what it holds, but is off the gateways.
+    pub suspended: bool,
+}

@@ -1,0 +1,230 @@
+//! The `Wireguard` resource: one VPN network. Doc comments here are the schema's descriptions.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use crate::{Object, Spec, is_default};
+
+pub type Wireguard = Object<WireguardSpec>;
+
+impl Spec for WireguardSpec {
+    type Status = WireguardStatus;
+    const KIND: &'static str = "Wireguard";
+    const PLURAL: &'static str = "wireguards";
+    const COLUMNS: &'static [(&'static str, &'static str, &'static str)] = &[
+        ("Status", ".status.status", "string"),
+        ("Address", ".status.address", "string"),
+        ("Tunnel", ".status.tunnel", "string"),
+        ("Age", ".metadata.creationTimestamp", "date"),
+        ("Gateway", ".status.gateway", "string"),
+    ];
+}
+
+/// A VPN network, served by the gateway nodes.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WireguardSpec {
+    /// The tunnel's MTU. Client configs name it only when it is set.
+    #[serde(deserialize_with = "text_or_number")]
+    #[schemars(with = "String")]
+    pub mtu: String,
+    /// The host that clients connect to. An IP address is also the Service's loadBalancerIP.
+    pub address: String,
+    /// The host that clients connect to. It wins over address and does not affect the Service.
+    pub external_address: String,
+    /// The port that clients connect to, when something in front of the Service changes it.
+    pub external_port: Option<i32>,
+    /// The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host.
+    #[serde(rename = "peerCIDR")]
+    pub peer_cidr: String,
+    /// The IPv6 pool. Without it peers have no IPv6 address.
+    #[serde(rename = "peerCIDRv6")]
+    pub peer_cidr_v6: String,
+    /// Gives peers no IPv4 address. Needs peerCIDRv6.
+    pub ipv6_only: bool,
+    /// DNS servers for client configs, separated by commas. The default is the cluster's DNS.
+    pub dns: String,
+    /// The search domain for client configs.
+    pub dns_search_domain: String,
+    /// Seconds between keepalives in client configs, for peers that set none.
+    pub persistent_keepalive: Option<i32>,
+    /// LoadBalancer (the default), NodePort or ClusterIP.
+    pub service_type: String,
+    /// Annotations for the Service.
+    pub service_annotations: BTreeMap<String, String>,
+    /// The Service's node port. This is not the port that gateways listen on.
+    pub port: Option<i32>,
+    /// The UDP port that gateways listen on. The default is the first free one from 51820.
+    pub agent_listen_port: Option<i32>,
+    /// Node labels that narrow which gateways serve this network.
+    pub node_selector: BTreeMap<String, String>,
+    /// Uses the userspace device even where the kernel has WireGuard.
+    pub use_wg_userspace_implementation: bool,
+    /// Set to false to send every packet through the node's routing and netfilter.
+    pub direct_path: Option<bool>,
+    /// WireGuard over WebSocket.
+    pub tunnel: Tunnel,
+    /// Has no effect: the DaemonSet turns forwarding on.
+    pub enable_ip_forward_on_pod_init: bool,
+    /// Has no effect: set tolerations on the DaemonSet.
+    pub tolerations: Vec<Toleration>,
+    /// Has no effect: set resources on the DaemonSet.
+    pub agent: Container,
+    /// Has no effect: there is no metrics container.
+    pub metric: Container,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Tunnel {
+    /// Turns the tunnel on.
+    pub enabled: bool,
+    /// The tunnel program.
+    #[serde(rename = "type")]
+    #[schemars(extend("enum" = ["wstunnel"], "x-default" = "wstunnel"))]
+    pub program: String,
+    /// The tunnel's TCP port.
+    #[schemars(extend("x-default" = 443))]
+    pub port: Option<i32>,
+    /// Serves plain UDP beside the tunnel.
+    pub dual_mode: bool,
+    /// The tunnel program's image.
+    pub image: String,
+    /// The tunnel container's resources.
+    pub resources: Resources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Container {
+    /// The container's resources.
+    pub resources: Resources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Resources {
+    /// The most that the container may use.
+    pub limits: BTreeMap<String, Quantity>,
+    /// What the container is guaranteed.
+    pub requests: BTreeMap<String, Quantity>,
+    /// The pod's resource claims that the container uses.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub claims: Vec<Claim>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-int-or-string" = true))]
+pub struct Quantity(pub Value);
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+pub struct Claim {
+    /// The claim's name.
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Toleration {
+    /// The taint's key.
+    pub key: String,
+    /// Exists or Equal.
+    pub operator: String,
+    /// The taint's value.
+    pub value: String,
+    /// The taint's effect.
+    pub effect: String,
+    /// How long a NoExecute taint is tolerated.
+    pub toleration_seconds: Option<i64>,
+}
+
+/// The network as the controller last saw it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WireguardStatus {
+    /// pending, ready or error.
+    pub status: String,
+    /// Why the network is in that state.
+    pub message: String,
+    /// The host in client configs.
+    pub address: String,
+    /// The port in client configs.
+    pub port: String,
+    /// The DNS servers in client configs.
+    pub dns: String,
+    /// The tunnel program, or disabled.
+    pub tunnel: String,
+    /// The server's public key.
+    pub unique_identifier: String,
+    /// The node that the Service sends clients to.
+    pub gateway: String,
+    /// The WireGuard implementation on that node: kernel or userspace.
+    pub implementation: String,
+    /// The objects that wireguard-operator made. wgnode leaves the list as it is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: Vec<ResourceStatus>,
+    /// Ready, Progressing and Degraded.
+    #[schemars(with = "Vec<crate::crd::ConditionSchema>")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The last valid settings. Gateways program these, not the spec.
+    pub accepted: Option<NetworkRecord>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ResourceStatus {
+    /// The object's name.
+    pub name: String,
+    /// The object's kind.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The object's state.
+    pub status: String,
+    /// The object's image.
+    pub image: String,
+}
+
+/// Also a part of the state folder's format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NetworkRecord {
+    /// The server's public key.
+    pub public_key: String,
+    /// The UDP port that gateways listen on.
+    pub listen_port: i32,
+    /// The address pools, at most one for each family.
+    pub pools: Vec<String>,
+    /// The tunnel's MTU, if one was asked for.
+    pub mtu: Option<i32>,
+    /// The host in client configs.
+    pub endpoint_host: String,
+    /// The port in client configs.
+    pub endpoint_port: i32,
+    /// The DNS servers in client configs.
+    pub dns: String,
+    /// The search domain in client configs.
+    pub dns_search_domain: String,
+    /// The default keepalive in client configs.
+    pub persistent_keepalive: Option<i32>,
+    /// The labels of the gateways that serve the network.
+    #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
+    pub node_selector: BTreeMap<String, String>,
+    /// Whether the userspace device is forced.
+    pub userspace: bool,
+    /// Whether approved flows skip routing and netfilter.
+    pub direct_path: bool,
+}
+
+/// The schema says string, but in a file `mtu: 1280` can only mean one thing.
+fn text_or_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::String(text) => Ok(text),
+        Value::Number(number) => Ok(number.to_string()),
+        _ => Err(serde::de::Error::custom("expected a number")),
+    }
+}

@@ -1,0 +1,128 @@
+//! What a gateway should have, from what was accepted and what the specs say right now.
+//!
+//! Keys and addresses come from the records, which only change by resolving. Deletion, `disabled`
+//! and policy come from the spec, so they take effect while no controller runs.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnetwork::IpNetwork;
+use sha2::{Digest, Sha256};
+use wgnode_api::{NetworkRecord, ObjectId, Problem, WireguardPeer};
+
+use crate::Host;
+use crate::keys::{GatewayKeys, PublicKey, SecretKey};
+use crate::policy::Rule;
+use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings};
+
+/// Every device of ours has a name that starts so.
+pub const DEVICE_PREFIX: &str = "wgn";
+
+/// The same for a network on every node, and at most 15 bytes.
+pub fn device_name(network: &ObjectId) -> String {
+    let hash = Sha256::digest(String::from(network.clone()));
+    hash.iter().take(5).fold(DEVICE_PREFIX.to_owned(), |name, byte| format!("{name}{byte:02x}"))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Network {
+    pub id: ObjectId,
+    pub settings: NetworkSettings,
+    /// `None` when the key is not at hand. A live device then goes on with the one that it has.
+    pub private_key: Option<SecretKey>,
+    pub peers: Vec<Peer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub member: Arc<Member>,
+    pub preshared_key: Preshared,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Preshared {
+    None,
+    Key(SecretKey),
+    /// The peer has one that is not at hand. It stays on the device if it is there with one.
+    Unknown,
+}
+
+/// A peer that belongs on its network's gateways. It is all that an agent keeps of the object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub name: String,
+    pub public_key: PublicKey,
+    pub addresses: Vec<IpAddr>,
+    pub preshared: bool,
+    /// The peer's own DNS servers, in place of the network's.
+    pub dns: Option<Vec<IpAddr>>,
+    /// `None` allows everything.
+    pub rules: Option<Vec<Rule>>,
+}
+
+impl Member {
+    /// `None` for a peer that is not accepted, is disabled, or has a spec that cannot be enforced.
+    pub fn of(peer: &WireguardPeer) -> Option<Self> {
+        let record = peer.status.accepted.as_ref()?;
+        let settings = PeerSettings::parse(&peer.spec).ok()?;
+        if record.suspended || settings.disabled || record.wireguard_ref != peer.spec.wireguard_ref {
+            return None;
+        }
+        Some(Self {
+            name: peer.name().to_owned(),
+            public_key: record.public_key.parse().ok()?,
+            addresses: record.addresses.iter().map(|text| text.parse().ok()).collect::<Option<_>>()?,
+            preshared: record.preshared,
+            dns: settings.dns.map(|dns| dns.items.iter().filter_map(Host::address).collect()),
+            rules: settings.rules,
+        })
+    }
+
+    /// The sources that the device accepts from this peer, and the destinations that it sends there.
+    pub fn prefixes(&self) -> impl Iterator<Item = IpNetwork> {
+        self.addresses.iter().copied().map(IpNetwork::from)
+    }
+}
+
+impl Network {
+    pub fn new(
+        id: ObjectId,
+        record: &NetworkRecord,
+        keys: Option<&GatewayKeys>,
+        members: impl IntoIterator<Item = Arc<Member>>,
+    ) -> Result<Self, Problem> {
+        let peer = |member: Arc<Member>| {
+            let key = keys.and_then(|keys| keys.preshared_keys.get(&member.name));
+            let preshared_key = match key {
+                Some(key) => Preshared::Key(key.clone()),
+                None if member.preshared => Preshared::Unknown,
+                None => Preshared::None,
+            };
+            Peer { member, preshared_key }
+        };
+        Ok(Self {
+            id,
+            settings: NetworkSettings::from_record(record)?,
+            private_key: keys.map(|keys| keys.private_key.clone()),
+            peers: members.into_iter().map(peer).collect(),
+        })
+    }
+
+    pub fn listen_port(&self) -> u16 {
+        self.settings.listen_port.unwrap_or(DEFAULT_PORT)
+    }
+
+    pub fn dns_servers(&self) -> impl Iterator<Item = IpAddr> {
+        self.settings.dns.iter().flat_map(|dns| &dns.items).filter_map(Host::address)
+    }
+
+    /// The peer's rules, after those for what every peer may do. `None` allows everything.
+    pub fn rules_for(&self, member: &Member) -> Option<Vec<Rule>> {
+        let own = member.rules.as_ref()?;
+        let dns = member.dns.clone().unwrap_or_else(|| self.dns_servers().collect());
+        let endpoint = self.settings.endpoint_host.as_ref().and_then(Host::address);
+        let gateways = self.settings.pools.iter().map(|pool| pool.gateway());
+        let pings = gateways.chain(endpoint).map(Rule::ping);
+        Some(pings.chain(dns.into_iter().map(Rule::dns)).chain(own.iter().cloned()).collect())
+    }
+}

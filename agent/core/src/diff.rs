@@ -1,0 +1,116 @@
+//! The difference between a WireGuard device and what it should be.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use ipnetwork::IpNetwork;
+
+use crate::desired::{Network, Preshared};
+use crate::keys::{PublicKey, SecretKey};
+
+/// All of a device that wgnode sets. Endpoints and sessions are the device's own business.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceState {
+    pub private_key: Option<SecretKey>,
+    pub listen_port: u16,
+    pub peers: BTreeMap<PublicKey, DevicePeer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DevicePeer {
+    pub preshared_key: Option<SecretKey>,
+    /// Sorted.
+    pub allowed_ips: Vec<IpNetwork>,
+}
+
+impl DeviceState {
+    /// The state that serves `network`. Keys that are not at hand are taken over from `self`.
+    pub fn serving(&self, network: &Network) -> Self {
+        let peers = network.peers.iter().filter_map(|peer| {
+            let public_key = peer.member.public_key;
+            let preshared_key = match &peer.preshared_key {
+                Preshared::None => None,
+                Preshared::Key(key) => Some(key.clone()),
+                Preshared::Unknown => Some(self.peers.get(&public_key)?.preshared_key.clone()?),
+            };
+            let mut allowed_ips: Vec<IpNetwork> = peer.member.prefixes().collect();
+            allowed_ips.sort();
+            Some((public_key, DevicePeer { preshared_key, allowed_ips }))
+        });
+        Self {
+            private_key: network.private_key.as_ref().or(self.private_key.as_ref()).cloned(),
+            listen_port: network.listen_port(),
+            peers: peers.collect(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceDiff {
+    pub private_key: Option<SecretKey>,
+    pub listen_port: Option<u16>,
+    pub removed: Vec<PublicKey>,
+    pub written: Vec<PeerChange>,
+}
+
+/// A peer to add or to change. Take every `lost` prefix away before giving any `gained` one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerChange {
+    pub public_key: PublicKey,
+    pub is_new: bool,
+    /// The peer as it should be afterwards.
+    pub peer: DevicePeer,
+    pub preshared_key_changed: bool,
+    pub gained: Vec<IpNetwork>,
+    pub lost: Vec<IpNetwork>,
+}
+
+impl DeviceDiff {
+    pub fn between(observed: &DeviceState, desired: &DeviceState) -> Self {
+        // The kernel returns its key clamped, and setting it ends every session.
+        let identity = |state: &DeviceState| state.private_key.as_ref().map(SecretKey::public_key);
+        let absent = DevicePeer::default();
+        let missing_from = |these: &DevicePeer, those: &DevicePeer| {
+            let missing = |prefix: &&IpNetwork| those.allowed_ips.binary_search(prefix).is_err();
+            these.allowed_ips.iter().filter(missing).copied().collect()
+        };
+        let written = desired.peers.iter().filter_map(|(public_key, peer)| {
+            let before = observed.peers.get(public_key);
+            (before != Some(peer)).then(|| PeerChange {
+                public_key: *public_key,
+                is_new: before.is_none(),
+                peer: peer.clone(),
+                preshared_key_changed: before.unwrap_or(&absent).preshared_key != peer.preshared_key,
+                gained: missing_from(peer, before.unwrap_or(&absent)),
+                lost: missing_from(before.unwrap_or(&absent), peer),
+            })
+        });
+        Self {
+            private_key: desired.private_key.clone().filter(|_| identity(observed) != identity(desired)),
+            listen_port: Some(desired.listen_port).filter(|port| *port != observed.listen_port),
+            removed: (observed.peers.keys().copied())
+                .filter(|key| !desired.peers.contains_key(key))
+                .collect(),
+            written: written.collect(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl fmt::Display for DeviceDiff {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let added = self.written.iter().filter(|change| change.is_new).count();
+        let (changed, removed) = (self.written.len() - added, self.removed.len());
+        write!(f, "peers: {added} added, {changed} changed, {removed} removed")?;
+        if let Some(port) = self.listen_port {
+            write!(f, "; port set to {port}")?;
+        }
+        if self.private_key.is_some() {
+            write!(f, "; server key set")?;
+        }
+        Ok(())
+    }
+}

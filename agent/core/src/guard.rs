@@ -1,0 +1,66 @@
+//! Keeps a pool or a peer's address from capturing traffic that the node needs.
+
+use ipnetwork::IpNetwork;
+
+use crate::pool::{covers, overlaps};
+
+/// Addresses that mean something on the node already.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Landmark {
+    pub prefix: IpNetwork,
+    pub kind: LandmarkKind,
+    /// Completes the sentence "it overlaps PREFIX, ...".
+    pub description: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LandmarkKind {
+    /// An address of the node or of a router, the API server, or a pod or Service range.
+    Vital,
+    /// A subnet that the node is on.
+    OnLink,
+    /// A route through a router. One that merely covers a pool is no conflict.
+    Route,
+}
+
+/// Why the node cannot route `prefix` into a tunnel, if there is a reason.
+pub fn conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
+    let single = prefix == IpNetwork::from(prefix.ip());
+    let clashes = |landmark: &&Landmark| match landmark.kind {
+        LandmarkKind::Vital => overlaps(prefix, landmark.prefix),
+        // A lone address out of the node's own subnet can only be a neighbour's.
+        LandmarkKind::OnLink if single && landmark.prefix.prefix() > 0 => {
+            overlaps(prefix, landmark.prefix)
+        }
+        LandmarkKind::OnLink | LandmarkKind::Route => covers(prefix, landmark.prefix),
+    };
+    let Landmark { prefix: other, description, .. } = landmarks.iter().find(clashes)?;
+    Some(format!("{prefix} overlaps {other}, {description}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LandmarkKind::*;
+    use super::*;
+
+    #[test]
+    fn a_covering_route_is_no_conflict_but_a_captured_one_is() {
+        for (prefix, landmark, kind, clash) in [
+            ("10.8.0.0/24", "0.0.0.0/0", Route, false),
+            ("10.8.0.0/24", "10.0.0.0/8", Route, false),
+            ("10.8.0.0/24", "10.0.0.0/8", OnLink, false),
+            ("10.8.0.0/24", "10.8.0.0/24", Route, true),
+            ("10.8.0.0/24", "10.8.0.128/25", OnLink, true),
+            ("10.8.0.0/24", "10.0.0.0/12", Vital, true),
+            ("10.8.0.0/24", "10.8.0.9/32", Vital, true),
+            ("10.8.0.0/24", "fd00::/8", Vital, false),
+            ("192.0.2.7/32", "192.0.2.0/24", OnLink, true),
+            ("192.0.2.7/32", "192.0.2.0/24", Route, false),
+        ] {
+            let landmarks =
+                [Landmark { prefix: landmark.parse().unwrap(), kind, description: "x".into() }];
+            let found = conflict(prefix.parse().unwrap(), &landmarks);
+            assert_eq!(found.is_some(), clash, "{prefix} and {landmark}, {kind:?}");
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! WireGuard keys, and the Secrets that hold them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::OnceLock;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use zeroize::{Zeroize, Zeroizing};
+
+/// The entries of a key Secret, as wireguard-operator and its forks name them.
+pub const PRIVATE_KEY: &str = "privateKey";
+pub const PUBLIC_KEY: &str = "publicKey";
+pub const PRESHARED_KEY: &str = "presharedKey";
+
+/// Never carries the text: a malformed key is often a real one with a typo.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyError {
+    #[error("not a WireGuard key, which is 44 characters of base64 that end in '='")]
+    Malformed,
+    #[error("not a usable WireGuard key: it is all zeros")]
+    Zero,
+}
+
+fn decode(text: &[u8]) -> Result<[u8; 32], KeyError> {
+    // `wg genkey > file` leaves a newline, and it travels into Secrets.
+    let bytes = STANDARD.decode(text.trim_ascii()).map_err(|_| KeyError::Malformed)?;
+    match <[u8; 32]>::try_from(Zeroizing::new(bytes).as_slice()) {
+        Err(_) => Err(KeyError::Malformed),
+        // The kernel reads a key of zeros as "no key".
+        Ok(key) if key == [0; 32] => Err(KeyError::Zero),
+        Ok(key) => Ok(key),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PublicKey(pub [u8; 32]);
+
+impl FromStr for PublicKey {
+    type Err = KeyError;
+
+    fn from_str(text: &str) -> Result<Self, KeyError> {
+        decode(text.as_bytes()).map(Self)
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&STANDARD.encode(self.0))
+    }
+}
+
+impl fmt::Debug for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A private or a preshared key. It has no `Display`, and `Debug` hides it.
+#[derive(Clone)]
+pub struct SecretKey {
+    bytes: [u8; 32],
+    /// Deriving it for each of 10,000 peers on each change would take longer than all the rest.
+    public: OnceLock<PublicKey>,
+}
+
+impl SecretKey {
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self { bytes, public: OnceLock::new() }
+    }
+
+    /// A private key from random bytes, clamped as `wg genkey` does.
+    pub fn from_entropy(mut bytes: [u8; 32]) -> Self {
+        bytes[0] &= 248;
+        bytes[31] = (bytes[31] & 127) | 64;
+        Self::from_bytes(bytes)
+    }
+
+    pub fn parse(text: &[u8]) -> Result<Self, KeyError> {
+        decode(text).map(Self::from_bytes)
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        *self.public.get_or_init(|| {
+            let secret = x25519_dalek::StaticSecret::from(self.bytes);
+            PublicKey(x25519_dalek::PublicKey::from(&secret).to_bytes())
+        })
+    }
+
+    pub fn expose_bytes(&self) -> [u8; 32] {
+        self.bytes
+    }
+
+    pub fn expose_base64(&self) -> String {
+        STANDARD.encode(self.bytes)
+    }
+}
+
+impl PartialEq for SecretKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
+    }
+}
+
+impl Eq for SecretKey {}
+
+impl Drop for SecretKey {
+    fn drop(&mut self) {
+        self.bytes.zeroize();
+    }
+}
+
+impl fmt::Debug for SecretKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("SecretKey(hidden)")
+    }
+}
+
+impl Serialize for SecretKey {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.expose_base64())
+    }
+}
+
+impl<'de> Deserialize<'de> for SecretKey {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = Zeroizing::new(String::deserialize(deserializer)?);
+        Self::parse(text.as_bytes()).map_err(serde::de::Error::custom)
+    }
+}
+
+/// A Secret with each entry read as a key. Whatever else it held is not kept.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KeySecret(BTreeMap<String, Result<SecretKey, KeyError>>);
+
+impl KeySecret {
+    pub fn parse<'a>(entries: impl IntoIterator<Item = (&'a String, &'a Vec<u8>)>) -> Self {
+        let parse = |(name, text): (&String, &Vec<u8>)| (name.clone(), SecretKey::parse(text));
+        Self(entries.into_iter().map(parse).collect())
+    }
+
+    pub fn get(&self, entry: &str) -> Option<Result<&SecretKey, KeyError>> {
+        self.0.get(entry).map(|key| key.as_ref().map_err(|error| *error))
+    }
+
+    pub fn insert(&mut self, entry: &str, key: SecretKey) {
+        self.0.insert(entry.to_owned(), Ok(key));
+    }
+}
+
+/// All that a gateway learns of a network's secrets. No peer's private key is among them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GatewayKeys {
+    pub private_key: SecretKey,
+    /// By the peer's name.
+    pub preshared_keys: BTreeMap<String, SecretKey>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    // Alice's key pair in RFC 7748, section 6.1.
+    const PRIVATE: &str = "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=";
+    const PUBLIC: &str = "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=";
+
+    #[test]
+    fn a_key_with_a_line_ending_derives_the_public_key_of_the_rfc() {
+        let key = SecretKey::parse(format!("{PRIVATE}\r\n").as_bytes()).unwrap();
+        assert_eq!(key.public_key().to_string(), PUBLIC);
+        assert_eq!(key.expose_base64(), PRIVATE);
+    }
+
+    #[test]
+    fn debug_output_hides_a_secret_key() {
+        let key = SecretKey::parse(PRIVATE.as_bytes()).unwrap();
+        assert_eq!(format!("{key:?}"), "SecretKey(hidden)");
+    }
+
+    #[test]
+    fn text_that_is_no_key_is_refused() {
+        for text in ["", "key", &PUBLIC[..43], &PUBLIC[4..], &format!("AAAA{PUBLIC}")] {
+            assert_eq!(text.parse::<PublicKey>(), Err(KeyError::Malformed), "{text}");
+        }
+        assert_eq!(STANDARD.encode([0; 32]).parse::<PublicKey>(), Err(KeyError::Zero));
+    }
+}

@@ -1,0 +1,132 @@
+//! Turns ordered rules into two longest-prefix lookups, whatever their number.
+//!
+//! The first lookup, by destination, names a table of ports. The second, by protocol and port, gives
+//! the verdict. A table is named by a hash of its content: so equal policies share their entries, a
+//! restarted agent finds the same names, and a peer changes policy with one write.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnetwork::IpNetwork;
+use sha2::{Digest, Sha256};
+use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, SELECT_V4, SELECT_V6};
+use wgnode_abi::protocol;
+
+use super::{Protocol, Rule};
+use crate::pool::covers;
+
+/// The most map entries that one policy may take.
+pub const MAX_ENTRIES: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the rules need more than {MAX_ENTRIES} table entries: use fewer prefixes or ports")]
+pub struct TooLarge;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Compiled {
+    /// The table for the first lookup.
+    pub root: u64,
+    /// Each entry's prefix length and key, and its value.
+    pub entries: BTreeSet<(u32, PolicyKey, u64)>,
+}
+
+/// An entry of a table that has no name yet. Its prefix length counts from the selector.
+type Row = (u32, PolicyKey, u64);
+
+pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
+    let everything = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
+        .into_iter()
+        .filter_map(|address: IpAddr| IpNetwork::new(address, 0).ok());
+    let prefixes: BTreeSet<IpNetwork> =
+        rules.iter().filter_map(|rule| rule.to).chain(everything).collect();
+
+    let mut entries = BTreeSet::new();
+    let mut destinations = Vec::new();
+    for prefix in prefixes {
+        // Prefixes nest or are apart, so the longest match decides which rules apply.
+        let applying: Vec<&Rule> =
+            rules.iter().filter(|rule| rule.to.is_none_or(|to| covers(to, prefix))).collect();
+        let ports = name_table(port_table(&applying), &mut entries);
+        let key = match prefix.ip() {
+            IpAddr::V4(address) => PolicyKey::new(0, SELECT_V4, address.octets()),
+            IpAddr::V6(address) => PolicyKey::new(0, SELECT_V6, address.octets()),
+        };
+        destinations.push((8 + u32::from(prefix.prefix()), key, ports));
+        if entries.len() + destinations.len() > MAX_ENTRIES {
+            return Err(TooLarge);
+        }
+    }
+    Ok(Compiled { root: name_table(destinations, &mut entries), entries })
+}
+
+/// The verdicts of rules that all apply to one destination. No rows means "reject everything".
+fn port_table(rules: &[&Rule]) -> Vec<Row> {
+    let verdict = |protocol: Option<Protocol>, port: Option<u16>| {
+        let matches = |rule: &&&Rule| {
+            (rule.protocol.is_none() || rule.protocol == protocol)
+                && rule.ports.as_ref().is_none_or(|ports| port.is_some_and(|p| ports.contains(&p)))
+        };
+        if rules.iter().find(matches).is_some_and(|rule| rule.accept) { ACCEPT } else { REJECT }
+    };
+    let mut edges = BTreeSet::from([0, 1 << 16]);
+    for ports in rules.iter().filter_map(|rule| rule.ports.as_ref()) {
+        edges.extend([u32::from(*ports.start()), u32::from(*ports.end()) + 1]);
+    }
+
+    let mut rows = Vec::new();
+    let other = verdict(None, None);
+    if other == ACCEPT {
+        rows.push((0, PolicyKey::new(0, 0, []), other));
+    }
+    for (protocol, number) in [
+        (Protocol::Icmp, protocol::ICMP),
+        (Protocol::Tcp, protocol::TCP),
+        (Protocol::Udp, protocol::UDP),
+    ] {
+        let usual = verdict(Some(protocol), None);
+        if usual != other {
+            rows.push((8, PolicyKey::new(0, number, []), usual));
+        }
+        if protocol == Protocol::Icmp {
+            continue;
+        }
+        for (&start, &end) in edges.iter().zip(edges.iter().skip(1)) {
+            let here = verdict(Some(protocol), Some(start as u16));
+            if here != usual {
+                rows.extend(blocks(start, end).map(|(port, bits)| {
+                    (8 + bits, PolicyKey::new(0, number, port.to_be_bytes()), here)
+                }));
+            }
+        }
+    }
+    rows
+}
+
+/// The aligned blocks that tile the ports from `start` up to `end`, with their prefix lengths.
+fn blocks(mut start: u32, end: u32) -> impl Iterator<Item = (u16, u32)> {
+    std::iter::from_fn(move || {
+        let free_bits = start.trailing_zeros().min((end - start).checked_ilog2()?);
+        let block = (start as u16, 16 - free_bits);
+        start += 1 << free_bits;
+        Some(block)
+    })
+}
+
+fn name_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
+    if rows.is_empty() {
+        return REJECT;
+    }
+    let mut hash = Sha256::new();
+    for (bits, key, value) in &rows {
+        hash.update([*bits as u8, key.selector]);
+        hash.update(key.data);
+        hash.update(value.to_le_bytes());
+    }
+    // The top bit keeps a name apart from the verdicts and from "no policy".
+    let name = hash.finalize().iter().take(8).fold(0, |name, byte| name << 8 | u64::from(*byte))
+        | 1 << 63;
+    entries.extend(rows.into_iter().map(|(bits, key, value)| {
+        (PolicyKey::TABLE_BITS + bits, PolicyKey { table: name.to_ne_bytes(), ..key }, value)
+    }));
+    name
+}

@@ -1,0 +1,110 @@
+//! Which keys a peer has. A key is made only for a peer that never had one.
+
+use wgnode_api::{Problem, WireguardPeer};
+
+use super::{Input, Verdict};
+use crate::keys::{PRESHARED_KEY, PRIVATE_KEY, PublicKey, SecretKey};
+
+/// An entry of a Secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyRef {
+    pub secret: String,
+    pub entry: String,
+}
+
+impl KeyRef {
+    /// Where the peer's private key is, and whether the spec says so itself.
+    fn of(peer: &WireguardPeer) -> (Self, bool) {
+        let given = &peer.spec.private_key_ref.secret_key_ref;
+        let explicit = !given.name.is_empty();
+        let secret = if explicit { given.name.clone() } else { peer_secret_name(peer.name()) };
+        let entry = if explicit && !given.key.is_empty() { &given.key } else { PRIVATE_KEY };
+        (Self { secret, entry: entry.to_owned() }, explicit)
+    }
+
+    fn problem(&self, cause: impl std::fmt::Display) -> Problem {
+        let Self { secret, entry } = self;
+        Problem::new(format!("Secret {}, entry {}", secret.escape_debug(), entry.escape_debug()), cause)
+    }
+}
+
+pub fn peer_secret_name(peer: &str) -> String {
+    format!("{peer}-peer")
+}
+
+/// The names of the Secrets that resolving this peer may read.
+pub fn secrets_of(peer: &WireguardPeer) -> [String; 2] {
+    [KeyRef::of(peer).0.secret, peer_secret_name(peer.name())]
+}
+
+pub(super) struct Identity<'a> {
+    pub public_key: PublicKey,
+    pub from_secret: bool,
+    pub private_key: Option<(KeyRef, &'a SecretKey)>,
+    pub preshared_key: Option<&'a SecretKey>,
+    pub degraded: Option<Problem>,
+}
+
+pub(super) fn identify<'a>(
+    input: &Input<'a>,
+    peer: &WireguardPeer,
+    in_spec: Option<PublicKey>,
+) -> Result<Identity<'a>, Verdict> {
+    let mut identity = key_pair(input, peer, in_spec)?;
+
+    let place = KeyRef { secret: peer_secret_name(peer.name()), entry: PRESHARED_KEY.to_owned() };
+    let secret = (input.secrets)(&place.secret);
+    let had_one = peer.status.accepted.as_ref().is_some_and(|record| record.preshared);
+    let copy = input.gateway_keys.and_then(|keys| keys.preshared_keys.get(peer.name()));
+    let trouble = match secret.and_then(|secret| secret.get(PRESHARED_KEY)) {
+        Some(Ok(key)) => return Ok(Identity { preshared_key: Some(key), ..identity }),
+        Some(Err(error)) => place.problem(error),
+        None if secret.is_none() && had_one => place.problem("missing; restore the Secret"),
+        None => return Ok(identity),
+    };
+    // Going on without the key would weaken the tunnel in silence.
+    identity.preshared_key = copy.filter(|_| had_one);
+    if identity.preshared_key.is_none() {
+        return Err(Verdict::Refused(trouble));
+    }
+    identity.degraded.get_or_insert(trouble);
+    Ok(identity)
+}
+
+fn key_pair<'a>(
+    input: &Input<'a>,
+    peer: &WireguardPeer,
+    in_spec: Option<PublicKey>,
+) -> Result<Identity<'a>, Verdict> {
+    let (place, explicit) = KeyRef::of(peer);
+    let stored = (input.secrets)(&place.secret).and_then(|secret| secret.get(&place.entry));
+    let followed = (peer.status.accepted.as_ref())
+        .filter(|record| record.key_from_secret)
+        .and_then(|record| record.public_key.parse::<PublicKey>().ok());
+    // A key in the spec that we wrote there follows its Secret. Any other is the user's word.
+    let users = in_spec.filter(|key| Some(*key) != followed);
+    let identity = |public_key, private_key, degraded| {
+        let from_secret = users.is_none();
+        Ok(Identity { public_key, from_secret, private_key, preshared_key: None, degraded })
+    };
+
+    match (stored, users.or(followed)) {
+        (Some(Ok(key)), _) if users.is_none_or(|users| users == key.public_key()) => {
+            identity(key.public_key(), Some((place, key)), None)
+        }
+        (_, Some(public_key)) if users.is_some() && !explicit => identity(public_key, None, None),
+        (Some(Ok(_)), Some(public_key)) => {
+            let cause = "does not belong to spec.publicKey, which is the key in use; \
+                         clear spec.publicKey to use the Secret's";
+            identity(public_key, None, Some(place.problem(cause)))
+        }
+        (stored, Some(public_key)) => {
+            let state = stored.and_then(Result::err).map_or("missing".to_owned(), |e| e.to_string());
+            let cause = format!("{state}; the tunnel goes on, but restore it to get new configs");
+            identity(public_key, None, Some(place.problem(cause)))
+        }
+        (Some(Err(error)), None) => Err(Verdict::Refused(place.problem(error))),
+        (_, None) if explicit => Err(Verdict::Waiting(place.problem("does not exist yet"))),
+        (_, None) => Err(Verdict::NeedsKey(place.secret)),
+    }
+}

@@ -1,0 +1,123 @@
+//! A network's key, listen port and endpoint.
+
+use wgnode_api::{NetworkRecord, Problem};
+
+use super::{Input, Outcome, Surroundings, Verdict};
+use crate::fields;
+use crate::keys::{PRIVATE_KEY, PublicKey, SecretKey};
+use crate::settings::{DEFAULT_PORT, NetworkSettings, network_warnings};
+
+/// What client configs name where there is no cluster DNS, as wireguard-operator's do.
+const PUBLIC_DNS: &str = "1.1.1.1";
+
+/// The network that its peers are resolved against.
+pub(super) struct Accepted<'a> {
+    pub settings: NetworkSettings,
+    pub public_key: PublicKey,
+    /// `None` when both the Secret and the gateways' copy are lost.
+    pub private_key: Option<&'a SecretKey>,
+}
+
+pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<Accepted<'a>>) {
+    let wireguard = input.wireguard.object;
+    let before = wireguard.status.accepted.as_ref();
+    let last_good = before.and_then(|record| NetworkSettings::from_record(record).ok());
+    let mut outcome = Outcome {
+        verdict: Verdict::Accepted,
+        record: before.cloned(),
+        degraded: None,
+        warnings: network_warnings(&wireguard.spec),
+    };
+
+    let wanted = match input.wireguard.fault {
+        Some(fault) => Err(fault.clone()),
+        None => NetworkSettings::parse(&wireguard.spec),
+    };
+    let namespace = wireguard.id().namespace;
+    let settings = match wanted
+        .and_then(|wanted| complete(wanted, last_good.as_ref(), &input.surroundings, &namespace))
+    {
+        Ok(settings) => settings,
+        Err(problem) => {
+            outcome.verdict = Verdict::Refused(problem);
+            let Some(last_good) = last_good else { return (outcome, None) };
+            last_good
+        }
+    };
+
+    let (public_key, private_key) = match server_key(input) {
+        ServerKey::Found(key) => (key.public_key(), Some(key)),
+        ServerKey::Lost { public_key, copy, problem } => {
+            outcome.degraded = Some(problem);
+            (public_key, copy)
+        }
+        ServerKey::Unavailable(verdict) => return (Outcome { verdict, ..outcome }, None),
+    };
+    outcome.record = Some(settings.record(public_key));
+    (outcome, Some(Accepted { settings, public_key, private_key }))
+}
+
+/// Fills in what the spec leaves open.
+fn complete(
+    mut settings: NetworkSettings,
+    last_good: Option<&NetworkSettings>,
+    around: &Surroundings,
+    namespace: &str,
+) -> Result<NetworkSettings, Problem> {
+    const FIELD: &str = "spec.agentListenPort";
+    let free = |port: &u16| !around.ports_taken.contains(port);
+    let held = last_good.and_then(|settings| settings.listen_port);
+    let listen_port = match settings.listen_port {
+        Some(port) if free(&port) => port,
+        Some(port) => return Err(Problem::new(FIELD, format!("another Wireguard has port {port}"))),
+        None => held.into_iter().chain(DEFAULT_PORT..=u16::MAX).find(free).ok_or_else(|| {
+            Problem::new(FIELD, format!("every port from {DEFAULT_PORT} up is taken"))
+        })?,
+    };
+    settings.listen_port = Some(listen_port);
+    settings.endpoint_port = settings.endpoint_port.or(around.endpoint_port).or(Some(listen_port));
+    // A load balancer's address can vanish from the Service for a moment. Configs stay as they are.
+    settings.endpoint_host = (settings.endpoint_host.take())
+        .or_else(|| around.endpoint_host.clone())
+        .or_else(|| last_good?.endpoint_host.clone());
+
+    if settings.dns.is_none() {
+        let server = around.cluster_dns.map_or(PUBLIC_DNS.to_owned(), |server| server.to_string());
+        settings.dns = fields::hosts(&server).ok();
+        if around.cluster_dns.is_some() && settings.search_domains.is_none() {
+            settings.search_domains = fields::hosts(&format!("{namespace}.svc.cluster.local")).ok();
+        }
+    }
+    Ok(settings)
+}
+
+enum ServerKey<'a> {
+    Found(&'a SecretKey),
+    Lost { public_key: PublicKey, copy: Option<&'a SecretKey>, problem: Problem },
+    Unavailable(Verdict),
+}
+
+fn server_key<'a>(input: &Input<'a>) -> ServerKey<'a> {
+    let wireguard = input.wireguard.object;
+    let name = wireguard.name();
+    let damage = match (input.secrets)(name).and_then(|secret| secret.get(PRIVATE_KEY)) {
+        Some(Ok(key)) => return ServerKey::Found(key),
+        Some(Err(error)) => Some(error),
+        None => None,
+    };
+    let field = format!("Secret {name}, entry {PRIVATE_KEY}");
+    // wireguard-operator left the public key in `uniqueIdentifier`.
+    let status = &wireguard.status;
+    let known = status.accepted.as_ref().map_or(&status.unique_identifier, |r| &r.public_key);
+    match (known.parse::<PublicKey>(), damage) {
+        (Ok(public_key), _) => {
+            let state = damage.map_or("missing".to_owned(), |error| error.to_string());
+            let cause = format!("{state}; restore it, since a new key would lock out every client");
+            let copy = input.gateway_keys.map(|keys| &keys.private_key);
+            let copy = copy.filter(|key| key.public_key() == public_key);
+            ServerKey::Lost { public_key, copy, problem: Problem::new(field, cause) }
+        }
+        (Err(_), Some(error)) => ServerKey::Unavailable(Verdict::Refused(Problem::new(field, error))),
+        (Err(_), None) => ServerKey::Unavailable(Verdict::NeedsKey(name.to_owned())),
+    }
+}

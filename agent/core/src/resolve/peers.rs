@@ -1,0 +1,221 @@
+//! The peers of one network: each is judged alone, and then they share out keys and addresses.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+
+use wgnode_api::{PeerRecord, Problem, WireguardPeer};
+
+use super::claims::{Allocator, Claims};
+use super::identity::{Identity, identify};
+use super::network::Accepted;
+use super::{Candidate, Config, Input, Outcome, PeerOutcome, Verdict};
+use crate::config::ClientConfig;
+use crate::keys::{PublicKey, SecretKey};
+use crate::pool::Family;
+use crate::settings::{NetworkSettings, PeerSettings, peer_warnings};
+
+/// A peer that is sound on its own.
+struct Applicant<'a> {
+    settings: PeerSettings,
+    identity: Identity<'a>,
+    addresses: Vec<IpAddr>,
+}
+
+/// What a peer's record says that it holds in this network.
+#[derive(Default)]
+struct Held {
+    key: Option<PublicKey>,
+    addresses: Vec<IpAddr>,
+}
+
+pub(super) fn resolve(
+    input: &Input<'_>,
+    network: &Accepted<'_>,
+    preshared_keys: &mut BTreeMap<String, SecretKey>,
+) -> Vec<PeerOutcome> {
+    let held: Vec<Held> = input.peers.iter().map(|peer| held(peer.object)).collect();
+    let mut applicants: Vec<Result<Applicant<'_>, Verdict>> = (input.peers.iter().zip(&held))
+        .map(|(peer, held)| apply(input, network, peer, held))
+        .collect();
+    share_out(input, &network.settings, &held, &mut applicants);
+
+    let outcomes = input.peers.iter().zip(applicants).map(|(peer, applicant)| {
+        let name = peer.object.name();
+        let preshared = match &applicant {
+            Ok(applicant) => applicant.identity.preshared_key,
+            Err(_) => input.gateway_keys.and_then(|keys| keys.preshared_keys.get(name)),
+        };
+        preshared_keys.extend(preshared.map(|key| (name.to_owned(), key.clone())));
+        match applicant {
+            Ok(applicant) => accepted(network, peer.object, applicant),
+            Err(verdict) => turned_away(peer.object, verdict, true),
+        }
+    });
+    outcomes.collect()
+}
+
+/// The outcome for a peer that has no network to join for now.
+pub(super) fn parked(peer: &Candidate<'_, WireguardPeer>, why: &Problem) -> PeerOutcome {
+    match settings(peer) {
+        Ok(_) => turned_away(peer.object, Verdict::Waiting(why.clone()), false),
+        Err(verdict) => turned_away(peer.object, verdict, true),
+    }
+}
+
+fn settings(peer: &Candidate<'_, WireguardPeer>) -> Result<PeerSettings, Verdict> {
+    match peer.fault {
+        Some(fault) => Err(Verdict::Refused(fault.clone())),
+        None => PeerSettings::parse(&peer.object.spec).map_err(Verdict::Refused),
+    }
+}
+
+fn held(peer: &WireguardPeer) -> Held {
+    match &peer.status.accepted {
+        Some(record) if record.wireguard_ref == peer.spec.wireguard_ref => Held {
+            key: record.public_key.parse().ok(),
+            addresses: record.addresses.iter().filter_map(|text| text.parse().ok()).collect(),
+        },
+        _ => Held::default(),
+    }
+}
+
+fn apply<'a>(
+    input: &Input<'a>,
+    network: &Accepted<'_>,
+    peer: &Candidate<'_, WireguardPeer>,
+    held: &Held,
+) -> Result<Applicant<'a>, Verdict> {
+    let settings = settings(peer)?;
+    let mut addresses = settings.addresses.clone();
+    for pool in &network.settings.pools {
+        let family = pool.family();
+        match addresses.iter().find(|address| Family::of(**address) == family) {
+            Some(address) if pool.reserves(*address) => {
+                let cause = format!("{address} is the gateway's, or an end of the pool {pool}");
+                return Err(refused(family.address_field(), cause));
+            }
+            Some(_) => {}
+            None => addresses.extend(
+                held.addresses.iter().find(|held| pool.contains(**held) && !pool.reserves(**held)),
+            ),
+        }
+    }
+    let identity = identify(input, peer.object, settings.public_key)?;
+    if identity.public_key == network.public_key {
+        return Err(refused("spec.publicKey", "this is the server's own key"));
+    }
+    Ok(Applicant { settings, identity, addresses })
+}
+
+fn share_out(
+    input: &Input<'_>,
+    network: &NetworkSettings,
+    held: &[Held],
+    applicants: &mut [Result<Applicant<'_>, Verdict>],
+) {
+    let object = |peer: usize| input.peers[peer].object;
+    let mut by_age: Vec<usize> = (0..applicants.len()).collect();
+    by_age.sort_by_key(|peer| &object(*peer).metadata.creation_timestamp);
+
+    // Holders first. A peer that is turned away for now still holds all that it had.
+    let (mut keys, mut addresses) = (Claims::new(), Claims::new());
+    let mut spoken_for = HashSet::new();
+    for &peer in &by_age {
+        let applicant = applicants[peer].as_ref().ok();
+        let wants_key = |key: &PublicKey| applicant.is_none_or(|a| a.identity.public_key == *key);
+        if let Some(key) = held[peer].key.filter(wants_key) {
+            keys.claim(key, peer).ok();
+        }
+        for address in &held[peer].addresses {
+            if applicant.is_none_or(|applicant| applicant.addresses.contains(address)) {
+                addresses.claim(*address, peer).ok();
+            }
+        }
+        let spec = &object(peer).spec;
+        let named = [&spec.address, &spec.address_v6].map(|text| text.trim().parse::<IpAddr>());
+        spoken_for.extend(named.into_iter().flatten().chain(held[peer].addresses.iter().copied()));
+    }
+
+    let mut allocators: Vec<_> =
+        network.pools.iter().map(|pool| Allocator::new(*pool, &spoken_for)).collect();
+    for peer in by_age {
+        let Ok(applicant) = &mut applicants[peer] else { continue };
+        let taken = |field: &str, thing: &str, holder: usize| {
+            refused(field, format!("{thing} belongs to WireguardPeer {}", object(holder).name()))
+        };
+        let other = |holder: &usize| *holder != peer;
+        let mut settle = || {
+            if let Some(holder) = keys.holder(&applicant.identity.public_key).filter(other) {
+                return Err(taken("spec.publicKey", "this key", holder));
+            }
+            for address in &applicant.settings.addresses {
+                if let Some(holder) = addresses.holder(address).filter(other) {
+                    let field = Family::of(*address).address_field();
+                    return Err(taken(field, &address.to_string(), holder));
+                }
+            }
+            // An address that was handed out twice is replaced, since no one asked for that one.
+            applicant.addresses.retain(|address| addresses.holder(address).filter(other).is_none());
+            for allocator in &mut allocators {
+                let family = allocator.pool.family();
+                if !applicant.addresses.iter().any(|address| Family::of(*address) == family) {
+                    let (pool, field) = (allocator.pool, family.pool_field());
+                    let full = format!("the pool {pool} is full: widen {field} of the Wireguard");
+                    let address = allocator.take();
+                    applicant.addresses.push(address.ok_or(refused(family.address_field(), full))?);
+                }
+            }
+            applicant.addresses.sort();
+            keys.claim(applicant.identity.public_key, peer).ok();
+            applicant.addresses.iter().for_each(|address| _ = addresses.claim(*address, peer));
+            Ok(())
+        };
+        if let Err(verdict) = settle() {
+            applicants[peer] = Err(verdict);
+        }
+    }
+}
+
+fn refused(field: &str, cause: impl std::fmt::Display) -> Verdict {
+    Verdict::Refused(Problem::new(field, cause))
+}
+
+fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'_>) -> PeerOutcome {
+    let Applicant { settings, identity, addresses } = applicant;
+    let config = match &identity.private_key {
+        Some((_, private_key)) => ClientConfig {
+            network: &network.settings,
+            server_key: network.public_key,
+            peer: &settings,
+            private_key,
+            preshared_key: identity.preshared_key,
+            addresses: &addresses,
+        }
+        .render()
+        .map_or(Config::Keep, Config::Text),
+        None if identity.degraded.is_some() => Config::Keep,
+        None => Config::None,
+    };
+    let record = PeerRecord {
+        wireguard_ref: peer.spec.wireguard_ref.clone(),
+        public_key: identity.public_key.to_string(),
+        key_from_secret: identity.from_secret,
+        preshared: identity.preshared_key.is_some(),
+        addresses: addresses.iter().map(IpAddr::to_string).collect(),
+        suspended: false,
+    };
+    let outcome = Outcome {
+        verdict: Verdict::Accepted,
+        record: Some(record),
+        degraded: identity.degraded,
+        warnings: peer_warnings(&peer.spec),
+    };
+    PeerOutcome { outcome, key_ref: identity.private_key.map(|(place, _)| place), config }
+}
+
+fn turned_away(peer: &WireguardPeer, verdict: Verdict, suspend: bool) -> PeerOutcome {
+    let record = (peer.status.accepted.clone())
+        .map(|record| PeerRecord { suspended: record.suspended || suspend, ..record });
+    let outcome = Outcome { verdict, record, degraded: None, warnings: Vec::new() };
+    PeerOutcome { outcome, key_ref: None, config: Config::Keep }
+}

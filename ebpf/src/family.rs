@@ -1,0 +1,239 @@
+//! All that differs between IPv4 and IPv6. The rest of the programs is generic over it.
+
+use core::net::{Ipv4Addr, Ipv6Addr};
+
+use aya_ebpf::bindings::BPF_F_RECOMPUTE_CSUM;
+use wgnode_abi::policy::{PolicyKey, SELECT_V4, SELECT_V6};
+use wgnode_abi::{Address, Counter, V4, V6, protocol};
+
+use crate::maps::Tables;
+use crate::packet::checksum::Sum;
+use crate::packet::{End, Ipv4Header, Ipv6Header, Kind, Packet, Piece};
+use crate::skb::{Plain, Skb};
+
+pub trait Family: Address + Tables + Plain {
+    /// In network order.
+    const ETHER_TYPE: u32;
+    const ICMP: u8;
+    /// Whether ICMP's checksum covers the addresses, as TCP's and UDP's do.
+    const ICMP_COVERS_ADDRESSES: bool;
+    /// The type and the code of "port unreachable".
+    const PORT_UNREACHABLE: [u8; 2];
+    type Header: Plain;
+
+    /// Reads the IP header at `packet.start`, and leaves `packet.transport` after it.
+    fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()>;
+    fn icmp_kind(icmp_type: u8) -> Kind;
+
+    /// Writes one address, and takes `hops` off the hop limit. Returns by how much the header's
+    /// bytes changed, which matters to an ICMP error that quotes them.
+    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self, hops: u8)
+    -> Result<Sum, Counter>;
+
+    fn icmp_header(source: Self, destination: Self, payload: u16) -> Self::Header;
+    fn policy_key(self, table: u64) -> PolicyKey;
+
+    /// Link-local addresses and the clouds' metadata services, which hold the node's credentials.
+    fn is_link_local_or_metadata(self) -> bool;
+    /// Loopback, which kube-proxy makes routable, and addresses of no single host.
+    fn is_unroutable(self) -> bool;
+}
+
+impl Family for V4 {
+    const ETHER_TYPE: u32 = 0x0800u16.to_be() as u32;
+    const ICMP: u8 = protocol::ICMP;
+    const ICMP_COVERS_ADDRESSES: bool = false;
+    const PORT_UNREACHABLE: [u8; 2] = [3, 3];
+    type Header = Ipv4Header;
+
+    #[inline(always)]
+    fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()> {
+        let header: Ipv4Header = skb.load(packet.start)?;
+        let header_length = u32::from(header.version_and_length & 0xf) * 4;
+        let fragment = u16::from_be(header.fragment);
+        packet.tuple.source = header.source;
+        packet.tuple.destination = header.destination;
+        packet.tuple.protocol = header.protocol.into();
+        packet.transport = packet.start + header_length;
+        packet.length = u16::from_be(header.length).into();
+        packet.hop_limit = header.time_to_live;
+        packet.header_checksum = header.checksum;
+        packet.has_options = header_length != size_of::<Ipv4Header>() as u32;
+        packet.piece = Piece::of(fragment & 0x1fff != 0, fragment & 0x2000 != 0);
+        packet.fragment_id = header.id.into();
+        packet.fragment_protocol = header.protocol;
+        if header.version_and_length >> 4 != 4 || header_length < size_of::<Ipv4Header>() as u32 {
+            packet.kind = Kind::Malformed;
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn icmp_kind(icmp_type: u8) -> Kind {
+        match icmp_type {
+            8 => Kind::EchoRequest,
+            0 => Kind::EchoReply,
+            3 | 11 | 12 => Kind::IcmpError,
+            _ => Kind::Other,
+        }
+    }
+
+    #[inline(always)]
+    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self, hops: u8)
+    -> Result<Sum, Counter> {
+        let (mut source, mut destination) = (packet.tuple.source, packet.tuple.destination);
+        let old = core::mem::replace(end.pick(&mut source, &mut destination), to);
+        let word = |ttl: u8| u16::from_ne_bytes([ttl, packet.tuple.protocol as u8]);
+        let (before, after) = (word(packet.hop_limit), word(packet.hop_limit.wrapping_sub(hops)));
+        let change = Sum::of_change(old.words(), to.words()).and_change(before, after);
+        let [a, b] = after.to_ne_bytes();
+        let [c, d] = change.applied_to(packet.header_checksum).to_ne_bytes();
+        let tail = [u32::from_ne_bytes([a, b, c, d]), source.0[0], destination.0[0]];
+        skb.store(packet.start + Ipv4Header::TIME_TO_LIVE, &tail, 0)?;
+        // The header's own checksum has made up for the change.
+        Ok(Sum::ZERO)
+    }
+
+    #[inline(always)]
+    fn icmp_header(source: Self, destination: Self, payload: u16) -> Ipv4Header {
+        let mut header = Ipv4Header {
+            version_and_length: 0x45,
+            service: 0,
+            length: (size_of::<Ipv4Header>() as u16 + payload).to_be(),
+            id: 0,
+            fragment: 0,
+            time_to_live: 64,
+            protocol: Self::ICMP,
+            checksum: 0,
+            source,
+            destination,
+        };
+        header.checksum = Sum::of(&header.words()).checksum();
+        header
+    }
+
+    #[inline(always)]
+    fn policy_key(self, table: u64) -> PolicyKey {
+        PolicyKey::new(table, SELECT_V4, self.0[0].to_ne_bytes())
+    }
+
+    #[inline(always)]
+    fn is_link_local_or_metadata(self) -> bool {
+        const ALIBABA: V4 = V4::new(Ipv4Addr::new(100, 100, 100, 200));
+        const AZURE: V4 = V4::new(Ipv4Addr::new(168, 63, 129, 16));
+        matches!(self.0[0].to_ne_bytes(), [169, 254, _, _]) || self.same(&ALIBABA) || self.same(&AZURE)
+    }
+
+    #[inline(always)]
+    fn is_unroutable(self) -> bool {
+        matches!(self.0[0].to_ne_bytes(), [0 | 127 | 224..=239, ..] | [255, 255, 255, 255])
+    }
+}
+
+impl Family for V6 {
+    const ETHER_TYPE: u32 = 0x86ddu16.to_be() as u32;
+    const ICMP: u8 = protocol::ICMPV6;
+    const ICMP_COVERS_ADDRESSES: bool = true;
+    const PORT_UNREACHABLE: [u8; 2] = [1, 4];
+    type Header = Ipv6Header;
+
+    #[inline(always)]
+    fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()> {
+        const HOP_BY_HOP: u8 = 0;
+        const ROUTING: u8 = 43;
+        const FRAGMENT: u8 = 44;
+        const AUTHENTICATION: u8 = 51;
+        const DESTINATION_OPTIONS: u8 = 60;
+        const MOST_HEADERS: usize = 4;
+
+        let header: Ipv6Header = skb.load(packet.start)?;
+        packet.tuple.source = header.source;
+        packet.tuple.destination = header.destination;
+        packet.transport = packet.start + size_of::<Ipv6Header>() as u32;
+        packet.length = size_of::<Ipv6Header>() as u32 + u32::from(u16::from_be(header.payload_length));
+        packet.hop_limit = header.hop_limit;
+
+        let mut next = header.next_header;
+        for _ in 0..=MOST_HEADERS {
+            let chained = matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS);
+            if !chained || packet.piece == Piece::Later {
+                packet.tuple.protocol = next.into();
+                return Some(());
+            }
+            let Some([first, second]) = skb.load::<[u32; 2]>(packet.transport) else { break };
+            let [following, length, high, low] = first.to_ne_bytes();
+            if next == FRAGMENT {
+                let fragment = u16::from_be_bytes([high, low]);
+                packet.piece = Piece::of(fragment & 0xfff8 != 0, true);
+                packet.fragment_id = second;
+                packet.fragment_protocol = following;
+                packet.transport += 8;
+            } else if next == ROUTING || next == AUTHENTICATION {
+                // One hides the true destination, and the other would not survive translation.
+                break;
+            } else {
+                packet.transport += (u32::from(length) + 1) * 8;
+            }
+            packet.has_options = true;
+            next = following;
+        }
+        packet.kind = Kind::Malformed;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn icmp_kind(icmp_type: u8) -> Kind {
+        match icmp_type {
+            128 => Kind::EchoRequest,
+            129 => Kind::EchoReply,
+            1..=4 => Kind::IcmpError,
+            _ => Kind::Other,
+        }
+    }
+
+    #[inline(always)]
+    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self, hops: u8)
+    -> Result<Sum, Counter> {
+        // With no header checksum to make up for it, the change must enter the sum that the network
+        // card took of the whole packet. In a quoted header the ICMP checksum makes up for it.
+        let flags = if packet.is_quoted { 0 } else { BPF_F_RECOMPUTE_CSUM };
+        let offset = end.pick(Ipv6Header::SOURCE, Ipv6Header::DESTINATION);
+        skb.store(packet.start + offset, &to, flags)?;
+        if hops != 0 {
+            let hop_limit = packet.hop_limit.wrapping_sub(hops);
+            skb.store(packet.start + Ipv6Header::HOP_LIMIT, &hop_limit, flags)?;
+        }
+        Ok(Sum::of_change(packet.address(end).words(), to.words()))
+    }
+
+    #[inline(always)]
+    fn icmp_header(source: Self, destination: Self, payload: u16) -> Ipv6Header {
+        Ipv6Header {
+            version_and_label: 0x6000_0000u32.to_be(),
+            payload_length: payload.to_be(),
+            next_header: Self::ICMP,
+            hop_limit: 64,
+            source,
+            destination,
+        }
+    }
+
+    #[inline(always)]
+    fn policy_key(self, table: u64) -> PolicyKey {
+        let [[a, b, c, d], [e, f, g, h], [i, j, k, l], [m, n, o, p]] = self.0.map(u32::to_ne_bytes);
+        PolicyKey::new(table, SELECT_V6, [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p])
+    }
+
+    #[inline(always)]
+    fn is_link_local_or_metadata(self) -> bool {
+        const AMAZON: V6 = V6::new(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0));
+        const GOOGLE: V6 = V6::new(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254));
+        u32::from_be(self.0[0]) >> 22 == 0xfe80 >> 6 || self.0[0] == AMAZON.0[0] || self.same(&GOOGLE)
+    }
+
+    #[inline(always)]
+    fn is_unroutable(self) -> bool {
+        // ::/32 holds loopback and the IPv4-mapped addresses.
+        self.0[0] == 0 || self.0[0].to_ne_bytes()[0] == 0xff
+    }
+}

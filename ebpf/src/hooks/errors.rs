@@ -1,0 +1,60 @@
+//! ICMP errors, which belong to the flow of the packet that they quote (RFC 5508).
+
+use wgnode_abi::Counter;
+use wgnode_abi::flow::NODE;
+
+use super::peer_at;
+use crate::family::Family;
+use crate::packet::{End, Packet};
+use crate::skb::Skb;
+use crate::{Action, Outcome, nat};
+
+/// An error about a reply: from the peer, or from the node, as "fragmentation needed" is.
+#[inline(never)]
+pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, is_from_peer: bool) -> Outcome {
+    let mut quoted = error.quoted();
+    let is_sound = quoted.read(skb).is_some()
+        && quoted.has_flow()
+        && quoted.tuple.source.same(&error.tuple.destination)
+        // A peer speaks for its own flows only.
+        && (!is_from_peer || quoted.tuple.destination.same(&error.tuple.source));
+    let flow = if is_sound { nat::flow(&quoted.tuple.reversed()) } else { None };
+    let Some(flow) = flow else {
+        return if is_from_peer { Err(Counter::NoFlow) } else { Ok(Action::Pass) };
+    };
+    if flow.peer == NODE && is_beneath(skb, &quoted) {
+        return Ok(Action::Pass);
+    }
+    error.rewrite_quoted(skb, &quoted, End::Destination, flow.address, flow.port)?;
+    if is_from_peer {
+        error.rewrite(skb, End::Source, flow.address, 0, 0)?;
+    }
+    Ok(Action::Pass)
+}
+
+/// Whether the error was translated already, on a device stacked on this one.
+#[inline(always)]
+fn is_beneath<A: Family>(skb: Skb, quoted: &Packet<A>) -> bool {
+    nat::owner(&quoted.tuple).is_some_and(|owner| owner.uplink != skb.device())
+}
+
+/// An error about a packet that was translated on its way out.
+#[inline(never)]
+pub fn inbound<A: Family>(skb: Skb, error: &Packet<A>) -> Outcome {
+    let mut quoted = error.quoted();
+    if quoted.read(skb).is_none()
+        || !quoted.has_flow()
+        || !quoted.tuple.source.same(&error.tuple.destination)
+    {
+        return Ok(Action::Pass);
+    }
+    let reply = quoted.tuple.reversed();
+    let Some(owner) = nat::owner(&reply) else { return Ok(Action::Pass) };
+    let Some(flow) = nat::answered(owner, &reply) else { return Ok(Action::Pass) };
+    if flow.peer != NODE && peer_at(&owner.address).is_none_or(|peer| peer.id != flow.peer) {
+        return Err(Counter::PeerGone);
+    }
+    error.rewrite_quoted(skb, &quoted, End::Source, owner.address, owner.port)?;
+    error.rewrite(skb, End::Destination, owner.address, 0, 0)?;
+    Ok(Action::Pass)
+}

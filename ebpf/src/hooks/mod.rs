@@ -1,0 +1,17 @@
+//! The four places at which a packet meets wgnode, in the order of a request and its reply.
+
+mod errors;
+mod inbound;
+mod outbound;
+
+use wgnode_abi::Peer;
+
+pub use self::inbound::{from_uplink, to_peer};
+pub use self::outbound::{from_peer, to_uplink};
+use crate::family::Family;
+use crate::maps::entry;
+
+#[inline(always)]
+fn peer_at<A: Family>(address: &A) -> Option<&'static Peer<A>> {
+    entry(A::peers().get_ptr_mut(address)).map(|peer| &*peer)
+}

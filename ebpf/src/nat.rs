@@ -1,0 +1,148 @@
+//! The flow table: finds flows, makes them, and follows their state.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use wgnode_abi::flow::{Direction, Flow, NODE, Owner, PORTS, Tuple};
+use wgnode_abi::{Counter, SECOND};
+
+use crate::family::Family;
+use crate::maps::entry;
+use crate::packet::{ACK, FIN, Packet, RST, SYN};
+use crate::skb;
+
+/// With nine ports in ten towards a destination in use, one new flow in a thousand finds none.
+const PROBES: u32 = 64;
+/// How long a closed TCP connection keeps its port from a flow that needs it.
+const LINGER: u64 = 2 * SECOND;
+const EEXIST: i32 = -17;
+
+#[derive(Clone, Copy)]
+pub enum Way {
+    Outbound,
+    Inbound,
+}
+
+impl Way {
+    #[inline(always)]
+    pub fn of<A>(self, flow: &mut Flow<A>) -> &mut Direction {
+        match self {
+            Self::Outbound => &mut flow.outbound,
+            Self::Inbound => &mut flow.inbound,
+        }
+    }
+}
+
+#[inline(always)]
+pub fn is_nat_port(port: u16) -> bool {
+    PORTS.contains(&u16::from_be(port))
+}
+
+#[inline(always)]
+pub fn seconds(time: u64) -> u32 {
+    (time / SECOND) as u32
+}
+
+#[inline(always)]
+pub fn flow<A: Family>(key: &Tuple<A>) -> Option<&'static mut Flow<A>> {
+    entry(A::flows().get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn owner<A: Family>(reply: &Tuple<A>) -> Option<&'static mut Owner<A>> {
+    entry(A::ports().get_ptr_mut(reply))
+}
+
+/// The flow that `reply` answers, if `owner` still has that port.
+#[inline(always)]
+pub fn answered<A: Family>(owner: &Owner<A>, reply: &Tuple<A>) -> Option<&'static mut Flow<A>> {
+    flow(&owner.flow(reply))
+        .filter(|flow| flow.port == reply.destination_port && flow.address.same(&reply.destination))
+}
+
+/// Makes the flow for `key`, in place of any that another peer or another uplink left there.
+#[inline(never)]
+pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> Result<(), Counter> {
+    let now = skb::now();
+    let mut reply = key.reply_to(*address, 0);
+    if let Some(old) = flow(key) {
+        if old.peer == peer && old.address.same(address) {
+            return Ok(());
+        }
+        close(key, old);
+    }
+    let new_owner =
+        Owner { address: key.source, port: key.source_port, padding: 0, uplink, taken_at: seconds(now) };
+
+    // The node keeps its port if it can. A peer's socket gets the same port towards every
+    // destination if it can, which NAT traversal needs (RFC 4787, REQ-1).
+    let mut port = if peer == NODE { key.source_port } else { port_from(hash(key)) };
+    let mut probes = 0;
+    loop {
+        reply.destination_port = port;
+        match A::ports().insert(reply, new_owner, BPF_NOEXIST.into()) {
+            Ok(()) => break,
+            Err(EEXIST) if probes == PROBES => return Err(Counter::NoFreePort),
+            Err(EEXIST) if reclaim(&reply, now) => {}
+            Err(EEXIST) => port = port_from(skb::random()),
+            Err(_) => return Err(Counter::TableFull),
+        }
+        probes += 1;
+    }
+
+    let inserted = entry(A::draft().get_ptr_mut(0)).map(|draft| {
+        // Its other fields are never written, and stay zero.
+        (draft.peer, draft.address, draft.port) = (peer, *address, port);
+        (draft.outbound.last_seen, draft.counted_since, draft.epoch) = (now, now, skb::random());
+        A::flows().insert(key, draft, BPF_NOEXIST.into())
+    });
+    if inserted != Some(Ok(())) {
+        A::ports().remove(reply).ok();
+    }
+    // If another CPU made the same flow first, its port serves both.
+    if matches!(inserted, Some(Ok(()) | Err(EEXIST))) { Ok(()) } else { Err(Counter::TableFull) }
+}
+
+#[inline(always)]
+fn close<A: Family>(key: &Tuple<A>, flow: &Flow<A>) {
+    let reply = key.reply_to(flow.address, flow.port);
+    // Whoever removes the flow removes its port, so no one removes a port that has a new owner.
+    if A::flows().remove(key).is_ok() {
+        A::ports().remove(reply).ok();
+    }
+}
+
+/// Frees a port whose connection is over. Without this, short connections to one server would use
+/// up the ports long before they expire.
+#[inline(never)]
+fn reclaim<A: Family>(reply: &Tuple<A>, now: u64) -> bool {
+    let Some(owner) = owner(reply) else { return true };
+    let Some(flow) = answered(owner, reply) else { return false };
+    let is_over = flow.is_closed() && flow.last_seen() + LINGER < now;
+    if is_over {
+        close(&owner.flow(reply), flow);
+    }
+    is_over
+}
+
+#[inline(always)]
+fn hash<A: Family>(key: &Tuple<A>) -> u32 {
+    let mix = |hash: u32, word: &u32| (hash ^ word).wrapping_mul(0x9e37_79b1).rotate_left(16);
+    mix(key.source.words().iter().fold(0, mix), &key.source_port.into())
+}
+
+#[inline(always)]
+fn port_from(number: u32) -> u16 {
+    (PORTS.start + (number % u32::from(PORTS.end - PORTS.start)) as u16).to_be()
+}
+
+/// Notes a packet that is translated on the kernel's path.
+#[inline(always)]
+pub fn note<A: Family>(flow: &mut Flow<A>, way: Way, packet: &Packet<A>, now: u64) {
+    if packet.tcp_flags & (SYN | ACK) == SYN && matches!(way, Way::Outbound) {
+        (flow.outbound.ended, flow.inbound.ended, flow.inbound.last_seen) = (0, 0, 0);
+    }
+    let direction = way.of(flow);
+    direction.last_seen = now;
+    // Sequence numbers are not checked here, so a reset counts only until its sender speaks again.
+    const { assert!(FIN == Direction::FIN && RST == Direction::RESET) };
+    direction.ended = direction.ended & FIN | packet.tcp_flags & (FIN | RST);
+}

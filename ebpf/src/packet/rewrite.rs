@@ -1,0 +1,89 @@
+//! Changes one end of a packet, and every checksum that covers it.
+
+use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use wgnode_abi::{Counter, protocol};
+
+use super::checksum::Sum;
+use super::*;
+
+impl<A: Family> Packet<A> {
+    /// Sets an address and, if the packet has one, its port. `hops` is taken off the hop limit.
+    #[inline(always)]
+    pub fn rewrite(&self, skb: Skb, end: End, address: A, port: u16, hops: u8) -> Result<(), Counter> {
+        A::set_address(skb, self, end, address, hops)?;
+        if self.piece == Piece::Later {
+            return Ok(());
+        }
+        // The helper knows when a checksum is left for the network card to finish, and with this
+        // flag it keeps UDP's 0, which means "none", apart from a computed one.
+        let flags = if self.tuple.is(protocol::UDP) { BPF_F_MARK_MANGLED_0 } else { 0 };
+        let checksum = self.checksum_offset();
+        if self.checksum_covers_addresses() {
+            let change = Sum::of_change(self.address(end).words(), address.words());
+            skb.adjust_checksum(checksum, change.folded(), flags | BPF_F_PSEUDO_HDR)?;
+        }
+        if self.has_flow() {
+            let change = Sum::ZERO.and_change(self.port(end), port);
+            skb.adjust_checksum(checksum, change.folded(), flags)?;
+            skb.store(self.port_offset(end), &port, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Sets an address and its port in the packet that this ICMP error quotes.
+    #[inline(always)]
+    pub fn rewrite_quoted(
+        &self,
+        skb: Skb,
+        quoted: &Self,
+        end: End,
+        address: A,
+        port: u16,
+    ) -> Result<(), Counter> {
+        let port_change = Sum::ZERO.and_change(quoted.port(end), port);
+        let mut change = A::set_address(skb, quoted, end, address, 0)?.and(port_change);
+        skb.store(quoted.port_offset(end), &port, 0)?;
+
+        // The quote may end before TCP's checksum.
+        let is_udp = quoted.tuple.is(protocol::UDP);
+        if let Some(old) = skb.load::<u16>(quoted.checksum_offset()).filter(|old| *old != 0 || !is_udp) {
+            let mut covered = port_change;
+            if quoted.checksum_covers_addresses() {
+                covered = covered.and(Sum::of_change(quoted.address(end).words(), address.words()));
+            }
+            let new = match covered.applied_to(old) {
+                0 if is_udp => 0xffff,
+                new => new,
+            };
+            skb.store(quoted.checksum_offset(), &new, 0)?;
+            change = change.and_change(old, new);
+        }
+        skb.adjust_checksum(self.checksum_offset(), change.folded(), 0)
+    }
+
+    #[inline(always)]
+    fn port(&self, end: End) -> u16 {
+        end.pick(self.tuple.source_port, self.tuple.destination_port)
+    }
+
+    #[inline(always)]
+    fn port_offset(&self, end: End) -> u32 {
+        let ports = self.kind == Kind::Ports;
+        self.transport + if ports { end.pick(SOURCE_PORT, DESTINATION_PORT) } else { ECHO_ID }
+    }
+
+    #[inline(always)]
+    fn checksum_offset(&self) -> u32 {
+        self.transport
+            + match self.tuple.protocol as u8 {
+                protocol::TCP => TCP_CHECKSUM,
+                protocol::UDP => UDP_CHECKSUM,
+                _ => ICMP_CHECKSUM,
+            }
+    }
+
+    #[inline(always)]
+    fn checksum_covers_addresses(&self) -> bool {
+        self.kind == Kind::Ports || A::ICMP_COVERS_ADDRESSES
+    }
+}
