@@ -3,7 +3,12 @@
 //! Nothing here changes the machine's own network namespace, and nothing outlives the process that
 //! made it, however that process ends.
 
+pub mod cluster;
+pub mod image;
 pub mod netns;
 pub mod paths;
 pub mod process;
+pub mod root;
+pub mod tools;
+pub mod vm;
 pub mod wait;

@@ -2,7 +2,6 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,7 +11,7 @@ use std::{panic, thread};
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::process;
+use crate::{paths, process};
 
 /// The network namespace of the thread that opens it.
 pub(crate) const THREAD_NETNS: &str = "/proc/thread-self/ns/net";
@@ -37,6 +36,10 @@ impl Netns {
         .with_context(|| format!("cannot make the network namespace {label} (that needs root)"))?;
         let netns = Self { label: label.to_owned(), handle: Arc::new(handle) };
         netns.run("ip link set lo up")?;
+        // A new namespace copies these from the machine, whose settings a test must not depend on.
+        for key in ["ip_forward", "conf.all.rp_filter", "conf.default.rp_filter"] {
+            netns.sysctl(&format!("net.ipv4.{key}"), "0")?;
+        }
         Ok(netns)
     }
 
@@ -47,7 +50,7 @@ impl Netns {
 
     /// A path for `ip link set X netns PATH` or `nsenter --net=PATH`, valid while `self` lives.
     pub fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()).into()
+        paths::of_open(&self.handle)
     }
 
     /// A command that runs inside the namespace.

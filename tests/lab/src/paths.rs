@@ -1,6 +1,8 @@
 //! Where the checkout, the cache and the binary under test are.
 
 use std::env;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -40,6 +42,22 @@ pub fn wgnode() -> Result<PathBuf> {
         binary.display()
     );
     Ok(std::path::absolute(binary)?)
+}
+
+/// PATH, with the system folders that Debian leaves off an ordinary user's.
+pub(crate) fn program_folders() -> Vec<PathBuf> {
+    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    for folder in ["/usr/sbin", "/sbin"].map(PathBuf::from) {
+        if !folders.contains(&folder) {
+            folders.push(folder);
+        }
+    }
+    folders
+}
+
+/// A path to an open file, even one with no name, that this process and its children can open.
+pub(crate) fn of_open(file: &File) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into()
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

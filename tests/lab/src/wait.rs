@@ -44,6 +44,24 @@ pub fn until<T>(
     }
 }
 
+/// Like [`until`], but gives up at once when `alive` fails, since the wait is then hopeless.
+pub fn while_alive<T>(
+    what: &str,
+    timeout: Duration,
+    alive: impl Fn() -> Result<()>,
+    mut probe: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    until(what, timeout, || {
+        // Asked first, so that the probe sees all that was done before the end.
+        let life = alive();
+        match (probe(), life) {
+            (Ok(Some(value)), _) => Ok(Some(Ok(value))),
+            (_, Err(end)) => Ok(Some(Err(end.context(format!("gave up waiting for {what}"))))),
+            (pending, Ok(())) => pending.map(|_| None),
+        }
+    })?
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

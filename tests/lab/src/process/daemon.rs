@@ -1,17 +1,16 @@
 //! A background process whose output is kept.
 
 use std::fs::{File, OpenOptions};
-use std::os::fd::AsRawFd;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{describe, spawn, tail};
-use crate::wait;
+use crate::{paths, wait};
 
 const TAIL_LINES: usize = 60;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -30,7 +29,8 @@ impl Daemon {
     /// Starts `command`; `name` stands for it in messages.
     pub fn spawn(name: &str, mut command: Command) -> Result<Self> {
         let log = tempfile::tempfile()?;
-        let writer = OpenOptions::new().append(true).open(path_of(&log))?;
+        // Opened anew, because a duplicated descriptor would share its position with readers.
+        let writer = OpenOptions::new().append(true).open(paths::of_open(&log))?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let command_line = describe(&command);
         Ok(Self { name: name.to_owned(), command_line, child: Mutex::new(spawn(command)?), log })
@@ -43,7 +43,7 @@ impl Daemon {
 
     /// All that it has written so far, to either stream.
     pub fn output(&self) -> String {
-        match std::fs::read(path_of(&self.log)) {
+        match std::fs::read(paths::of_open(&self.log)) {
             Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
             Err(error) => format!("(cannot read the output: {error})"),
         }
@@ -61,22 +61,17 @@ impl Daemon {
         &self,
         what: &str,
         timeout: Duration,
-        mut probe: impl FnMut() -> Result<Option<T>>,
+        probe: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        let outcome = wait::until(what, timeout, || {
-            // Asked first, so that the probe sees all that the process did before it exited.
-            let exit = self.child().try_wait()?;
-            match (probe(), exit) {
-                (Ok(Some(value)), _) => Ok(Some(Ok(value))),
-                (_, Some(status)) => Ok(Some(Err(status))),
-                (pending, None) => pending.map(|_| None),
-            }
-        });
-        match outcome {
-            Ok(Ok(value)) => Ok(value),
-            Ok(Err(status)) => bail!("exited ({status}) before {what}\n{}", self.report()),
-            Err(error) => bail!("{error:#}\n{}", self.report()),
-        }
+        let alive = || self.child().try_wait()?.map_or(Ok(()), |end| bail!("it exited ({end})"));
+        wait::while_alive(what, timeout, alive, probe)
+            .map_err(|error| anyhow!("{error:#}\n{}", self.report()))
+    }
+
+    /// Fails, with the end of the output, if the process has exited.
+    pub fn ensure_running(&self) -> Result<()> {
+        let exit = self.child().try_wait()?;
+        exit.map_or(Ok(()), |status| bail!("{} exited ({status})\n{}", self.name, self.report()))
     }
 
     /// Waits for the process to end by itself.
@@ -113,7 +108,8 @@ impl Daemon {
         self.child.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn report(&self) -> String {
+    /// The name, the command line and the end of the output, for a failure's message.
+    pub fn report(&self) -> String {
         let output = tail(&self.output(), TAIL_LINES);
         format!("--- {} (`{}`) ---\n{output}", self.name, self.command_line)
     }
@@ -126,11 +122,6 @@ impl Drop for Daemon {
             eprintln!("{}", self.report());
         }
     }
-}
-
-/// Opening this path gives a file position of one's own, which a duplicated descriptor would not.
-fn path_of(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 #[cfg(test)]

@@ -1,0 +1,119 @@
+//! A control plane with its controllers, and one node that runs pods.
+
+use std::net::Ipv4Addr;
+use std::ops::Deref;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::node::{self, Node};
+use super::{API_SERVICE_ADDRESS, ControlPlane, POD_RANGE};
+use crate::process::tail;
+use crate::{tools, wait};
+
+const READY_TIMEOUT: Duration = Duration::from_secs(300);
+/// Keeps the diagnosis of a hung cluster from hanging too.
+const DIAGNOSIS_LIMIT: &str = "--request-timeout=20s";
+
+/// A cluster with one node. It has every method of [`ControlPlane`] too.
+///
+/// The node has [`crate::image::BUSYBOX`] and can pull nothing. There is no cluster DNS.
+#[derive(Debug)]
+pub struct Cluster {
+    node: Node,
+    plane: ControlPlane,
+}
+
+impl Cluster {
+    /// Starts it, loads the image archives, and waits until pods and Services can work.
+    pub fn start(images: &[&Path]) -> Result<Self> {
+        tools::ensure([tools::CONTROL_PLANE, tools::VM, tools::NODE].into_iter().flatten())?;
+        let mut plane = ControlPlane::start()?;
+        let kubeconfig = plane.kubeconfig().file_name().unwrap_or_default().display();
+        let common = format!("--kubeconfig {kubeconfig} --leader-elect=false --secure-port 0");
+        plane.spawn("kube-scheduler", &common)?;
+        // An emulated node on a busy machine can be late with its heartbeat, and is not dead.
+        plane.spawn(
+            "kube-controller-manager",
+            &format!(
+                "{common} --root-ca-file ca.crt --service-account-private-key-file accounts.key
+                 --allocate-node-cidrs --cluster-cidr {POD_RANGE} --node-monitor-grace-period 10m"
+            ),
+        )?;
+        let cluster = Self { node: Node::start(&plane, images)?, plane };
+        match cluster.wait_until_ready() {
+            Ok(()) => Ok(cluster),
+            Err(error) => bail!("{error:#}\n{}", cluster.diagnostics()),
+        }
+    }
+
+    /// The name of the Node object.
+    pub fn node_name(&self) -> &'static str {
+        node::NAME
+    }
+
+    /// The node's address on the LAN.
+    pub fn node_address(&self) -> Ipv4Addr {
+        node::ADDRESS
+    }
+
+    /// Runs a shell script as root on the node, for two minutes at most, and returns its standard
+    /// output. The host's programs are there.
+    pub fn node_run(&self, script: &str) -> Result<String> {
+        self.node.run(script)
+    }
+
+    /// The pods, the events, and the end of every log on the node.
+    pub fn diagnostics(&self) -> String {
+        let get = |args: &[&str]| self.kubectl(&[&["get", "-A", DIAGNOSIS_LIMIT], args].concat());
+        let events = get(&["events", "--sort-by=.lastTimestamp"]).map(|events| tail(&events, 40));
+        [
+            ("nodes and pods", get(&["nodes,pods", "-o", "wide"])),
+            ("events", events),
+            ("logs on the node", self.node.logs()),
+        ]
+        .map(|(title, text)| {
+            format!("--- {title} ---\n{}\n", text.unwrap_or_else(|error| format!("{error:#}")))
+        })
+        .concat()
+    }
+
+    fn wait_until_ready(&self) -> Result<()> {
+        self.wait_for("the node to be ready", || {
+            let node = self.get_json(&["node", node::NAME])?;
+            let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+            let ready = conditions.any(|c| c["type"] == "Ready" && c["status"] == "True");
+            Ok(ready && node["spec"]["taints"].is_null())
+        })?;
+        self.wait_for("kube-proxy's rules", || {
+            let rules = self.node_run("iptables -t nat -S KUBE-SERVICES")?;
+            Ok(rules.contains(&format!("{API_SERVICE_ADDRESS}/32")))
+        })?;
+        self.wait_for("the default service account", || {
+            self.kubectl(&["get", "serviceaccount/default", "configmap/kube-root-ca.crt"])?;
+            Ok(true)
+        })
+    }
+
+    fn wait_for(&self, what: &str, holds: impl Fn() -> Result<bool>) -> Result<()> {
+        let alive = || self.plane.ensure_running().and_then(|()| self.node.ensure_running());
+        wait::while_alive(what, READY_TIMEOUT, alive, || Ok(holds()?.then_some(())))
+    }
+}
+
+impl Deref for Cluster {
+    type Target = ControlPlane;
+
+    fn deref(&self) -> &ControlPlane {
+        &self.plane
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.diagnostics());
+        }
+    }
+}

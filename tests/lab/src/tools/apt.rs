@@ -1,0 +1,87 @@
+//! Debian packages: installed on the machine, or unpacked into a folder.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::process::{run, run_visibly};
+use crate::root;
+
+/// Installs packages on the machine, and never removes one to make room.
+pub(super) fn install(packages: &[&str]) -> Result<()> {
+    let install = || {
+        run_visibly(
+            as_root("apt-get")?
+                .args(["install", "-y", "-q", "--no-install-recommends", "--no-remove"])
+                .args(["-o", "DPkg::Lock::Timeout=300"])
+                .args(packages),
+        )
+    };
+    root::acquire()?;
+    with_fresh_lists(|| {
+        // After an interrupted install, apt refuses all work until this has run.
+        if !run(Command::new("dpkg").arg("--audit")).is_ok_and(|faults| faults.is_empty()) {
+            run_visibly(as_root("dpkg")?.args(["--configure", "--pending"]))?;
+        }
+        install()
+    })
+}
+
+/// Unpacks packages, with those of their dependencies that the machine lacks.
+pub(super) fn unpack(packages: &[&str], folder: &Path) -> Result<()> {
+    with_fresh_lists(|| {
+        let plan = run(Command::new("apt-get")
+            .args(["install", "--simulate", "--reinstall", "--no-install-recommends"])
+            .args(packages))?;
+        download_into(&words_after("Inst", &plan), folder)
+    })
+}
+
+/// Unpacks the package that a metapackage stands for, without its dependencies.
+pub(super) fn unpack_behind(metapackage: &str, folder: &Path) -> Result<()> {
+    with_fresh_lists(|| {
+        let relations =
+            run(Command::new("apt-cache").env("LC_ALL", "C").args(["depends", metapackage]))?;
+        let package = words_after("Depends:", &relations).into_iter().next();
+        download_into(&[package.with_context(|| format!("apt has no {metapackage}"))?], folder)
+    })
+}
+
+fn download_into(packages: &[&str], folder: &Path) -> Result<()> {
+    let downloads = tempfile::tempdir_in(folder)?;
+    run_visibly(
+        Command::new("apt-get")
+            // Run by root, apt would warn that its download user cannot write to our folder.
+            .args(["download", "-q", "-o", "APT::Sandbox::User=root"])
+            .args(packages)
+            .current_dir(&downloads),
+    )?;
+    for archive in fs::read_dir(&downloads)? {
+        run(Command::new("dpkg-deb").arg("--extract").arg(archive?.path()).arg(folder))?;
+    }
+    Ok(())
+}
+
+/// A new machine has no package lists, and an old one's name files that the mirror has dropped.
+fn with_fresh_lists(attempt: impl Fn() -> Result<()>) -> Result<()> {
+    attempt().or_else(|_| {
+        eprintln!("==> Updating apt's package lists, to try again");
+        // One unreachable source fails the update, though it may not be one that we need.
+        if let Err(error) = run_visibly(as_root("apt-get")?.args(["update", "-q"])) {
+            eprintln!("warning: {error:#}");
+        }
+        attempt()
+    })
+}
+
+fn as_root(program: &str) -> Result<Command> {
+    root::command(program, &[("DEBIAN_FRONTEND", "noninteractive".as_ref())])
+}
+
+/// The second word of each line whose first is `keyword`.
+fn words_after<'a>(keyword: &str, text: &'a str) -> Vec<&'a str> {
+    let lines = text.lines().map(str::split_whitespace);
+    lines.filter_map(|mut words| (words.next()? == keyword).then(|| words.next())?).collect()
+}

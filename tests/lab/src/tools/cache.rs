@@ -1,0 +1,92 @@
+//! Fills a tool's folder in the cache, so that it is either whole or absent.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+
+use super::catalog::{BPF_LINKER_VERSION, BUSYBOX, KMOD, LLVM_PREFIX, RUST_VERSION};
+use super::{Source, Tool, apt, on_machine};
+use crate::paths;
+use crate::process::{run, run_visibly};
+
+/// Keeps other installs out until the result is dropped or this process ends.
+pub(super) fn lock() -> Result<File> {
+    let cache = paths::cache()?;
+    fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    let folder = File::open(&cache)?;
+    if folder.try_lock().is_err() {
+        eprintln!("==> Waiting for another install into {}", cache.display());
+        folder.lock()?;
+    }
+    Ok(folder)
+}
+
+/// Installs under another name and then renames. The caller holds the [`lock`].
+pub(super) fn install(tool: &Tool) -> Result<()> {
+    let staging = paths::cache()?.join("partial");
+    if staging.exists() {
+        fs::remove_dir_all(&staging).context("cannot clear an interrupted install")?;
+    }
+    let folder = staging.join(tool.name);
+    fs::create_dir_all(&folder)?;
+    match tool.source {
+        Source::Apt(_) => bail!("it does not belong in the cache"),
+        Source::Unpacked(packages) => apt::unpack(packages, &folder)?,
+        Source::Kernel(metapackage) => kernel(metapackage, &folder)?,
+        Source::Conda(packages) => conda(packages, &folder)?,
+        Source::RustLibrary if on_machine("micromamba").is_some() => {
+            conda(&[&format!("rust-src={RUST_VERSION}")], &folder)?;
+        }
+        Source::RustLibrary => {
+            fs::remove_dir_all(&staging)?;
+            return run_visibly(Command::new("rustup").args(["component", "add", "rust-src"]));
+        }
+        Source::BpfLinker => bpf_linker(&folder, &staging.join("build"))?,
+    }
+    fs::rename(&folder, tool.folder()?)?;
+    Ok(fs::remove_dir_all(&staging)?)
+}
+
+fn kernel(metapackage: &str, folder: &Path) -> Result<()> {
+    apt::unpack_behind(metapackage, folder)?;
+    let modules = folder.join("lib/modules");
+    if !modules.exists() {
+        std::os::unix::fs::symlink("usr/lib", folder.join("lib"))?;
+    }
+    // Decompressing is slow under emulation, so do it once here.
+    run(Command::new("find")
+        .arg(modules.join(""))
+        .args(["-name", "*.ko.xz", "-exec"])
+        .arg(BUSYBOX.program("busybox")?)
+        .args(["unxz", "{}", "+"]))?;
+    for release in fs::read_dir(modules)? {
+        run(KMOD.command("depmod")?.arg("--basedir").arg(folder).arg(release?.file_name()))?;
+    }
+    Ok(())
+}
+
+fn conda(packages: &[&str], folder: &Path) -> Result<()> {
+    // micromamba insists on making the folder itself.
+    fs::remove_dir(folder)?;
+    run_visibly(
+        Command::new("micromamba")
+            .args(["create", "--yes", "--override-channels", "--channel", "conda-forge"])
+            .arg("--prefix")
+            .arg(folder)
+            .args(packages),
+    )
+}
+
+fn bpf_linker(folder: &Path, build: &Path) -> Result<()> {
+    run_visibly(
+        Command::new("cargo")
+            .args(["install", "bpf-linker", "--version", BPF_LINKER_VERSION, "--locked"])
+            .args(["--no-default-features", "--features", "llvm-22", "--root"])
+            .arg(folder)
+            .arg("--target-dir")
+            .arg(build)
+            .env("LLVM_PREFIX", LLVM_PREFIX),
+    )
+}

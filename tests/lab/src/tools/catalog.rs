@@ -1,0 +1,123 @@
+//! Every tool and where it comes from, grouped by the job that needs it.
+
+use super::{Source, Tool};
+
+/// The compiler release that builds the committed eBPF object. Another would emit other code.
+pub const RUST_VERSION: &str = "1.95.0";
+/// Comes with [`EBPF`].
+pub const LLVM_OBJCOPY: &str = "/usr/lib/llvm-22/bin/llvm-objcopy";
+pub(super) const BPF_LINKER_VERSION: &str = "0.13.0";
+pub(super) const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
+
+/// For tests in network namespaces.
+pub const NETWORK: &[Tool] = &[
+    IPROUTE,
+    IPTABLES,
+    UTIL_LINUX,
+    apt("conntrack", &["conntrack"], &["conntrack"]),
+    apt("curl", &["curl"], &["curl"]),
+    apt("ethtool", &["ethtool"], &["ethtool"]),
+    apt("nft", &["nft"], &["nftables"]),
+    apt("ping", &["ping"], &["iputils-ping"]),
+    apt("wg", &["wg"], &["wireguard-tools"]),
+    apt("wireguard-go", &["wireguard-go"], &["wireguard-go"]),
+];
+
+/// For building the eBPF programs.
+pub const EBPF: &[Tool] = &[LLVM, RUST_SOURCE, BPF_LINKER];
+
+/// For an emulated machine, besides its kernel.
+pub const VM: &[Tool] = &[IPROUTE, KMOD, BUSYBOX, QEMU];
+
+/// For etcd and the API server.
+pub const CONTROL_PLANE: &[Tool] = &[IPROUTE, OPENSSL, KUBERNETES];
+
+/// For a cluster's node, besides [`VM`] and [`CONTROL_PLANE`].
+pub const NODE: &[Tool] = &[IPTABLES, UTIL_LINUX, KERNEL_6_12, CONTAINERD, CNI_PLUGINS];
+
+/// For installing from a repository.
+pub const GIT: Tool = apt("git", &["git"], &["git"]);
+
+/// The LLVM release that the Rust compiler uses, whose bitcode the linker must read.
+const LLVM: Tool = apt(
+    "llvm-22",
+    &[LLVM_OBJCOPY, "/usr/lib/llvm-22/lib/libLLVMCore.a", "/usr/lib/llvm-22/lib/libPolly.a"],
+    &["llvm-22", "llvm-22-dev", "libpolly-22-dev"],
+);
+
+/// Links Rust's bitcode into an eBPF object.
+pub const BPF_LINKER: Tool =
+    Tool { name: "bpf-linker-0.13.0", programs: &["bpf-linker"], source: Source::BpfLinker };
+
+/// The BPF target ships no compiled `core`, so each build compiles it from this.
+pub(super) const RUST_SOURCE: Tool =
+    Tool { name: "rust-src-1.95.0", programs: &[], source: Source::RustLibrary };
+
+pub(crate) const KERNEL_6_1: Tool =
+    Tool { name: "linux-6.1", programs: &[], source: Source::Kernel("linux-image-cloud-amd64") };
+
+pub(crate) const KERNEL_6_12: Tool = Tool {
+    name: "linux-6.12",
+    programs: &[],
+    source: Source::Kernel("linux-image-6.12-cloud-amd64"),
+};
+
+/// The machine's own busybox may be linked dynamically, which is no use in an initramfs.
+pub(crate) const BUSYBOX: Tool =
+    Tool { name: "busybox-static", programs: &[], source: Source::Unpacked(&["busybox-static"]) };
+
+/// Unpacked, because installing it would remove any QEMU package of another release.
+pub(crate) const QEMU: Tool = Tool {
+    name: "qemu",
+    programs: &["qemu-system-x86_64", "virtiofsd"],
+    source: Source::Unpacked(&[
+        "qemu-system-x86",
+        "qemu-system-common",
+        "qemu-system-data",
+        "seabios",
+    ]),
+};
+
+/// Unpacked, because installing it would start it on the machine.
+pub(crate) const CONTAINERD: Tool = Tool {
+    name: "containerd",
+    programs: &["containerd", "containerd-shim-runc-v2", "ctr", "runc"],
+    source: Source::Unpacked(&["containerd", "runc"]),
+};
+
+pub(crate) const KUBERNETES: Tool = Tool {
+    name: "kubernetes-1.34",
+    programs: &[
+        "etcd",
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-proxy",
+        "kube-scheduler",
+        "kubectl",
+        "kubelet",
+    ],
+    source: Source::Conda(&[
+        "etcd",
+        "kubernetes-client=1.34",
+        "kubernetes-node=1.34",
+        "kubernetes-server=1.34",
+    ]),
+};
+
+pub(crate) const CNI_PLUGINS: Tool =
+    Tool { name: "cni-plugins", programs: &[], source: Source::Conda(&["cni-plugins"]) };
+
+pub(crate) const KMOD: Tool = apt("kmod", &["depmod", "modprobe"], &["kmod"]);
+const IPROUTE: Tool = apt("iproute2", &["ip", "tc"], &["iproute2"]);
+const IPTABLES: Tool = apt("iptables", &["iptables"], &["iptables"]);
+const OPENSSL: Tool = apt("openssl", &["openssl"], &["openssl"]);
+const UTIL_LINUX: Tool =
+    apt("util-linux", &["mount", "nsenter", "setpriv", "unshare"], &["mount", "util-linux"]);
+
+const fn apt(
+    name: &'static str,
+    programs: &'static [&'static str],
+    packages: &'static [&'static str],
+) -> Tool {
+    Tool { name, programs, source: Source::Apt(packages) }
+}

@@ -1,0 +1,76 @@
+//! The kernels that a guest can boot.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+
+use crate::tools::{self, Tool};
+
+/// A Debian kernel with WireGuard and BTF.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// Has no tcx, so programs attach through clsact.
+    V6_1,
+    /// Has tcx.
+    V6_12,
+}
+
+/// Where an unpacked kernel's parts are.
+pub(super) struct Files {
+    pub root: PathBuf,
+    pub release: String,
+}
+
+impl Kernel {
+    /// Oldest first.
+    pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
+
+    /// All that booting it needs.
+    pub fn tools(self) -> impl Iterator<Item = &'static Tool> {
+        tools::VM.iter().chain([self.package()])
+    }
+
+    pub(super) fn files(self) -> Result<Files> {
+        let root = self.package().folder()?;
+        let release = root.join("lib/modules").read_dir().ok().and_then(|mut all| all.next()?.ok());
+        let release = release.with_context(|| format!("{} holds no kernel", root.display()))?;
+        Ok(Files { release: release.file_name().to_string_lossy().into_owned(), root })
+    }
+
+    fn package(self) -> &'static Tool {
+        match self {
+            Self::V6_1 => &tools::KERNEL_6_1,
+            Self::V6_12 => &tools::KERNEL_6_12,
+        }
+    }
+}
+
+impl Files {
+    pub fn image(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn modules(&self) -> PathBuf {
+        self.root.join("lib/modules").join(&self.release)
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::V6_1 => "6.1",
+            Self::V6_12 => "6.12",
+        })
+    }
+}
+
+impl FromStr for Kernel {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let kernel = Self::ALL.into_iter().find(|kernel| kernel.to_string() == text);
+        kernel.context("the kernels are 6.1 and 6.12")
+    }
+}

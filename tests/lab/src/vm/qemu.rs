@@ -1,0 +1,59 @@
+//! The command lines of the emulator and of the file server behind it.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::Machine;
+use super::kernel::Files;
+use crate::tools::QEMU;
+
+/// The sockets between the host's processes, all in one folder.
+pub(super) const FILES_SOCKET: &str = "files";
+pub(super) const PORT_SOCKETS: [&str; 2] = ["stdout", "stderr"];
+
+/// Any kernel fault ends the guest, so that it fails the test instead of hiding in a log. The timer
+/// check fails on a busy host. AppArmor is off because it would depend on the host's profiles.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 no_timer_check \
+    tsc=reliable mitigations=off apparmor=0 audit=0 cryptomgr.notests init_on_alloc=0";
+
+/// Serves the host's root to one guest.
+pub(super) fn file_server(sockets: &Path) -> Result<Command> {
+    let mut command = QEMU.command("virtiofsd")?;
+    command.arg(format!("--socket-path={}", sockets.join(FILES_SOCKET).display()));
+    command.args(["-o", "source=/", "-o", "sandbox=chroot", "-o", "cache=always"]);
+    Ok(command)
+}
+
+/// Runs the guest, with its console on standard output.
+pub(super) fn emulator(
+    machine: &Machine,
+    kernel: &Files,
+    initramfs: &Path,
+    sockets: &Path,
+) -> Result<Command> {
+    let mut command = QEMU.command("qemu-system-x86_64")?;
+    command.current_dir(sockets);
+    command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(initramfs);
+    command.args(["-append", KERNEL_ARGUMENTS]);
+
+    let Machine { cpus, memory_mib, .. } = machine;
+    let mut options = format!(
+        "-nodefaults -no-user-config -no-reboot -display none -serial stdio
+         -accel tcg -cpu max,la57=off -smp {cpus} -m {memory_mib} -machine q35,memory-backend=ram
+         -object memory-backend-memfd,id=ram,size={memory_mib}M,share=on
+         -chardev socket,id=files,path={FILES_SOCKET} -device vhost-user-fs-pci,chardev=files,tag=host
+         -device virtio-serial-pci"
+    );
+    for (port, name) in (1..).zip(PORT_SOCKETS) {
+        options += &format!(" -chardev socket,id={name},path={name}");
+        options += &format!(" -device virtserialport,chardev={name},nr={port}");
+    }
+    if let Some((_, tap)) = machine.tap {
+        options += &format!(" -netdev tap,id=lan,ifname={tap},script=no,downscript=no");
+        options += " -device virtio-net-pci,netdev=lan,romfile=";
+    }
+    command.args(options.split_whitespace());
+    Ok(command)
+}
