@@ -1,1 +1,54 @@
-fn main() {}
+//! Development commands, run as `cargo xtask COMMAND`. Each installs what it needs.
+
+mod cargo;
+mod ebpf;
+mod image;
+mod test;
+mod vm;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Development commands for wgnode. Each installs what it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run the lints and the tests
+    Test(test::Args),
+    /// Compile the eBPF programs into the committed object
+    BuildEbpf(ebpf::Args),
+    /// Write a container image archive of the release build
+    Image(image::Args),
+    /// Run a command as root in an emulated kernel that has WireGuard
+    Vm(vm::Args),
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Test(args) => test::run(&args)?,
+        Task::BuildEbpf(args) => ebpf::run(&args)?,
+        Task::Image(args) => image::run(&args)?,
+        Task::Vm(args) => return vm::run(&args),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// This program, to run again as root.
+fn executable() -> Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    // A build of the workspace replaces the file, and Linux then adds this to the name.
+    Ok(path
+        .to_str()
+        .and_then(|path| path.strip_suffix(" (deleted)"))
+        .map_or(path.clone(), Into::into))
+}

@@ -1,0 +1,102 @@
+//! `cargo xtask build-ebpf`: the committed eBPF object, built the same on every machine.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use wgnode_lab::tools::{self, BPF_LINKER, LLVM_OBJCOPY, RUST_VERSION};
+use wgnode_lab::{paths, process};
+
+use crate::cargo;
+
+const OBJECT: &str = "ebpf/wgnode.bpf.o";
+const PACKAGE: &str = "--locked --package wgnode-ebpf --features bpf --target bpfel-unknown-none";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Write nothing, and fail if the committed object is stale
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    if args.check {
+        return check();
+    }
+    let (object, path) = (compile()?, paths::workspace().join(OBJECT));
+    // Writing equal bytes would still make Cargo rebuild the agent, which embeds them.
+    if fs::read(&path).is_ok_and(|committed| committed == object) {
+        eprintln!("==> {OBJECT} is up to date");
+    } else {
+        fs::write(&path, &object).with_context(|| format!("cannot write {}", path.display()))?;
+        eprintln!("==> Wrote {OBJECT} ({} bytes)", object.len());
+    }
+    Ok(())
+}
+
+/// Fails unless the committed object is what the source compiles to.
+pub fn check() -> Result<()> {
+    let object = compile()?;
+    ensure!(
+        fs::read(paths::workspace().join(OBJECT)).is_ok_and(|committed| committed == object),
+        "{OBJECT} does not match the source: run `cargo xtask build-ebpf` and commit the result"
+    );
+    eprintln!("==> {OBJECT} is up to date");
+    Ok(())
+}
+
+/// Runs clippy on the programs, which builds of the workspace leave out.
+pub fn clippy() -> Result<()> {
+    process::run_visibly(for_bpf("clippy")?.args(["--", "-D", "warnings"]))
+}
+
+fn compile() -> Result<Vec<u8>> {
+    let linked = cargo::binary(&cargo::build(&mut for_bpf("build")?)?, "wgnode-ebpf")?;
+    // DWARF served only to derive the BTF, which stays.
+    let stripped = linked.with_extension("stripped");
+    process::run(Command::new(LLVM_OBJCOPY).arg("--strip-debug").arg(linked).arg(&stripped))?;
+    Ok(fs::read(stripped)?)
+}
+
+/// A Cargo command for the BPF target.
+fn for_bpf(subcommand: &str) -> Result<Command> {
+    let version = process::run(Command::new("rustc").arg("--version"))?;
+    ensure!(
+        version.split_whitespace().nth(1) == Some(RUST_VERSION),
+        "the eBPF object is built with Rust {RUST_VERSION}, and this is {}: run \
+         `rustup toolchain install {RUST_VERSION}` and use `cargo +{RUST_VERSION} xtask`",
+        version.trim()
+    );
+    tools::ensure(tools::EBPF)?;
+    let library = tools::rust_library()?;
+    let mut flags = vec![
+        format!("-Clinker={}", BPF_LINKER.program("bpf-linker")?.display()),
+        "-Clink-arg=--btf".to_owned(),
+        "-Ctarget-cpu=v3".to_owned(),
+    ];
+    for (folder, name) in neutral_names(&library)? {
+        flags.push(format!("--remap-path-prefix={}={name}", folder.display()));
+    }
+
+    let mut command =
+        cargo::command(&format!("{subcommand} {PACKAGE} --profile ebpf -Z build-std=core"));
+    // `-Z build-std` is unstable; the second variable is its only way to use another rust-src.
+    command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+    command.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).env("CARGO_INCREMENTAL", "0");
+    command.env("RUSTC_WRAPPER", paths::workspace().join("xtask/src/ebpf/stable-rustc"));
+    Ok(command)
+}
+
+/// What the object calls each folder of sources, in place of its path on this machine. Where two
+/// match, the later counts.
+fn neutral_names(library: &Path) -> Result<Vec<(PathBuf, &'static str)>> {
+    let mut names = vec![(paths::workspace().to_owned(), "."), (library.to_owned(), "/rust")];
+    // The registry's folder is named after its address, and exists only once a crate is fetched.
+    process::run(&mut cargo::command(&format!("tree {PACKAGE}")))?;
+    for registry in fs::read_dir(cargo::home()?.join("registry/src"))? {
+        names.push((registry?.path(), "/crates"));
+    }
+    names.sort();
+    Ok(names)
+}

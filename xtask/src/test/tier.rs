@@ -1,0 +1,144 @@
+//! The tiers of tests: what each needs and where it runs.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Context;
+use clap::ValueEnum;
+use wgnode_lab::tools::{self, Tool};
+use wgnode_lab::vm::Kernel;
+
+/// In the order in which they run: cheapest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Tier {
+    /// lint and unit, which need no root
+    Quick,
+    /// rustfmt, clippy, and whether the eBPF object is stale
+    Lint,
+    /// Every test outside the wgnode-tests package
+    Unit,
+    /// The eBPF programs, on every kernel
+    Datapath,
+    /// Stock clients through a gateway, on every kernel
+    Tunnel,
+    /// The kernel's WireGuard, on the emulated kernels
+    Kernel,
+    /// The controller and agents against an API server
+    Control,
+    /// The image on a Kubernetes node
+    Cluster,
+    /// The binary that `cargo install` gives
+    Install,
+}
+
+/// The kernel that a test binary runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Host,
+    Guest(Kernel),
+}
+
+/// One line of the final table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub tier: Tier,
+    pub place: Place,
+}
+
+/// The steps for the `asked` tiers (all, if none), narrowed to the places in `on` (if any).
+pub fn plan(asked: &[Tier], on: &[Place]) -> Vec<Step> {
+    let is_asked = |tier: &&Tier| {
+        asked.is_empty()
+            || asked.contains(tier)
+            || (!tier.needs_root() && asked.contains(&Tier::Quick))
+    };
+    let tiers = Tier::value_variants().iter().filter(is_asked);
+    tiers
+        .flat_map(|&tier| tier.places().into_iter().map(move |place| Step { tier, place }))
+        .filter(|step| on.is_empty() || on.contains(&step.place))
+        .collect()
+}
+
+impl Tier {
+    pub fn needs_root(self) -> bool {
+        !matches!(self, Self::Quick | Self::Lint | Self::Unit)
+    }
+
+    fn places(self) -> Vec<Place> {
+        let guests = Kernel::ALL.map(Place::Guest);
+        match self {
+            Self::Quick => Vec::new(),
+            Self::Datapath | Self::Tunnel => [Place::Host].into_iter().chain(guests).collect(),
+            Self::Kernel => guests.to_vec(),
+            Self::Lint | Self::Unit | Self::Control | Self::Cluster | Self::Install => {
+                vec![Place::Host]
+            }
+        }
+    }
+}
+
+impl Step {
+    /// All that must be installed for it.
+    pub fn tools(self) -> Vec<&'static Tool> {
+        let groups: &[&'static [Tool]] = match self.tier {
+            Tier::Quick | Tier::Unit => &[],
+            Tier::Lint => &[tools::EBPF],
+            Tier::Datapath | Tier::Tunnel | Tier::Kernel => &[tools::NETWORK],
+            Tier::Control => &[tools::NETWORK, tools::CONTROL_PLANE],
+            Tier::Cluster => &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, tools::NODE],
+            Tier::Install => &[tools::NETWORK, &[tools::GIT]],
+        };
+        let mut tools: Vec<_> = groups.iter().copied().flatten().collect();
+        if let Place::Guest(kernel) = self.place {
+            tools.extend(kernel.tools());
+        }
+        tools
+    }
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.place {
+            Place::Host => write!(f, "{}", self.tier),
+            Place::Guest(kernel) => write!(f, "{} on {kernel}", self.tier),
+        }
+    }
+}
+
+impl FromStr for Place {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        match text {
+            "host" => Ok(Self::Host),
+            _ => text.parse().map(Self::Guest).context("choose host, 6.1 or 6.12"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(asked: &[Tier], on: &[Place]) -> Vec<String> {
+        plan(asked, on).iter().map(Step::to_string).collect()
+    }
+
+    #[test]
+    fn tiers_run_once_each_and_cheapest_first() {
+        let asked = [Tier::Kernel, Tier::Unit, Tier::Quick];
+        assert_eq!(names(&asked, &[]), ["lint", "unit", "kernel on 6.1", "kernel on 6.12"]);
+    }
+
+    #[test]
+    fn naming_a_kernel_leaves_only_what_runs_on_it() {
+        let on = [Place::Guest(Kernel::V6_1)];
+        assert_eq!(names(&[], &on), ["datapath on 6.1", "tunnel on 6.1", "kernel on 6.1"]);
+    }
+}
