@@ -12,6 +12,9 @@ ip address add "$address/$prefix" dev eth0
 ip link set eth0 up
 # A ClusterIP needs some route before it is translated. The gateway forwards nothing.
 ip route add default via "$gateway"
+# A packet for a ClusterIP that kube-proxy has yet to learn leaves by the link it came from. A redirect
+# would then steer its sender past the node for five minutes.
+for link in all eth0; do echo 0 >"/proc/sys/net/ipv4/conf/$link/send_redirects"; done
 modprobe --all br_netfilter nf_conntrack
 echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
 echo 1 >/proc/sys/net/ipv4/ip_forward
