@@ -17,6 +17,9 @@ pub struct Args {
     /// How many processors the guest has
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=64))]
     cpus: u32,
+    /// Run the processors on separate host threads: faster, but the guest may crash
+    #[arg(long)]
+    parallel: bool,
     /// Fail if the command takes longer than this
     #[arg(long, value_name = "SECONDS", default_value_t = 1200)]
     timeout: u32,
@@ -32,6 +35,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             root::command(crate::executable()?, &[])?.args(std::env::args_os().skip(1)).exec();
         return Err(error).context("cannot start sudo");
     }
-    let vm = Machine { cpus: args.cpus, ..Machine::new(args.kernel) }.boot()?;
+    let vm =
+        Machine { cpus: args.cpus, parallel: args.parallel, ..Machine::new(args.kernel) }.boot()?;
     Ok(vm.run_visibly(&args.command, Duration::from_secs(args.timeout.into()))?.into())
 }

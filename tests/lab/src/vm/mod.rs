@@ -18,7 +18,7 @@ use std::{env, io};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::netns::Netns;
-use crate::process::Daemon;
+use crate::process::{Daemon, tail};
 use crate::{paths, root, tools, wait};
 use channel::Channel;
 pub use channel::Sink;
@@ -26,6 +26,8 @@ pub use kernel::Kernel;
 
 /// The factor for timeouts in the guest.
 const SLOWDOWN: u32 = 5;
+/// Enough for an oops, whose first line says the most.
+const CONSOLE_LINES: usize = 150;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// What to emulate.
@@ -34,6 +36,10 @@ pub struct Machine<'a> {
     pub kernel: Kernel,
     pub cpus: u32,
     pub memory_mib: u32,
+    /// Gives each processor a host thread; otherwise they take turns on one. That is faster, but
+    /// QEMU 7.2 can then run stale code while the kernel patches itself, as it does for the first
+    /// tc hook or netfilter rule, and the guest dies with an `int3` oops.
+    pub parallel: bool,
     /// A tap device to be the guest's `eth0`. Without one, the guest has only a loopback.
     pub tap: Option<(&'a Netns, &'a str)>,
 }
@@ -41,7 +47,7 @@ pub struct Machine<'a> {
 impl Machine<'_> {
     /// Two processors, 4 GiB and no network.
     pub fn new(kernel: Kernel) -> Self {
-        Self { kernel, cpus: 2, memory_mib: 4096, tap: None }
+        Self { kernel, cpus: 2, memory_mib: 4096, parallel: false, tap: None }
     }
 
     /// Starts the guest and waits until it can run scripts.
@@ -89,7 +95,7 @@ impl Vm {
     pub fn script(&self, script: &[u8], out: Sink, err: Sink, limit: Duration) -> Result<u8> {
         let mut channel = self.channel.lock().unwrap_or_else(PoisonError::into_inner);
         let status = channel.run(script, out, err, limit);
-        status.map_err(|error| anyhow!("{error:#}\n{}", self.emulator.report()))
+        status.map_err(|error| anyhow!("{error:#}\n{}", self.console_tail()))
     }
 
     /// Runs a shell script that must succeed, and returns its standard output.
@@ -118,6 +124,10 @@ impl Vm {
     /// All that the guest's kernel has printed.
     pub fn console(&self) -> String {
         self.emulator.output()
+    }
+
+    fn console_tail(&self) -> String {
+        format!("--- guest console ---\n{}", tail(&self.console(), CONSOLE_LINES))
     }
 }
 

@@ -39,9 +39,10 @@ pub(super) fn emulator(
     command.args(["-append", KERNEL_ARGUMENTS]);
 
     let Machine { cpus, memory_mib, .. } = machine;
+    let threads = if machine.parallel { "multi" } else { "single" };
     let mut options = format!(
         "-nodefaults -no-user-config -no-reboot -display none -serial stdio
-         -accel tcg -cpu max,la57=off -smp {cpus} -m {memory_mib} -machine q35,memory-backend=ram
+         -accel tcg,thread={threads} -cpu max,la57=off -smp {cpus} -m {memory_mib} -machine q35,memory-backend=ram
          -object memory-backend-memfd,id=ram,size={memory_mib}M,share=on
          -chardev socket,id=files,path={FILES_SOCKET} -device vhost-user-fs-pci,chardev=files,tag=host
          -device virtio-serial-pci"
