@@ -75,7 +75,13 @@ pub fn send<A: Family>(skb: Skb, flow: &mut Flow<A>, way: Way) -> Outcome {
 
 /// At the far hook, for a packet that came by the kernel's path: renews its direction's lease.
 #[inline(always)]
-pub fn crossed<A: Family>(skb: Skb, packet: &Packet<A>, key: &Tuple<A>, flow: &mut Flow<A>, way: Way) {
+pub fn crossed<A: Family>(
+    skb: Skb,
+    packet: &Packet<A>,
+    key: &Tuple<A>,
+    flow: &mut Flow<A>,
+    way: Way,
+) {
     if !is_ordinary(packet) || !flow.is_answered() {
         return;
     }

@@ -27,8 +27,13 @@ pub trait Family: Address + Tables + Plain {
 
     /// Writes one address, and takes `hops` off the hop limit. Returns by how much the header's
     /// bytes changed, which matters to an ICMP error that quotes them.
-    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self, hops: u8)
-    -> Result<Sum, Counter>;
+    fn set_address(
+        skb: Skb,
+        packet: &Packet<Self>,
+        end: End,
+        to: Self,
+        hops: u8,
+    ) -> Result<Sum, Counter>;
 
     fn icmp_header(source: Self, destination: Self, payload: u16) -> Self::Header;
     fn policy_key(self, table: u64) -> PolicyKey;
@@ -79,8 +84,13 @@ impl Family for V4 {
     }
 
     #[inline(always)]
-    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self, hops: u8)
-    -> Result<Sum, Counter> {
+    fn set_address(
+        skb: Skb,
+        packet: &Packet<Self>,
+        end: End,
+        to: Self,
+        hops: u8,
+    ) -> Result<Sum, Counter> {
         let (mut source, mut destination) = (packet.tuple.source, packet.tuple.destination);
         let old = core::mem::replace(end.pick(&mut source, &mut destination), to);
         let word = |ttl: u8| u16::from_ne_bytes([ttl, packet.tuple.protocol as u8]);
@@ -121,7 +131,9 @@ impl Family for V4 {
     fn is_link_local_or_metadata(self) -> bool {
         const ALIBABA: V4 = V4::new(Ipv4Addr::new(100, 100, 100, 200));
         const AZURE: V4 = V4::new(Ipv4Addr::new(168, 63, 129, 16));
-        matches!(self.0[0].to_ne_bytes(), [169, 254, _, _]) || self.same(&ALIBABA) || self.same(&AZURE)
+        matches!(self.0[0].to_ne_bytes(), [169, 254, _, _])
+            || self.same(&ALIBABA)
+            || self.same(&AZURE)
     }
 
     #[inline(always)]
@@ -150,12 +162,16 @@ impl Family for V6 {
         packet.tuple.source = header.source;
         packet.tuple.destination = header.destination;
         packet.transport = packet.start + size_of::<Ipv6Header>() as u32;
-        packet.length = size_of::<Ipv6Header>() as u32 + u32::from(u16::from_be(header.payload_length));
+        packet.length =
+            size_of::<Ipv6Header>() as u32 + u32::from(u16::from_be(header.payload_length));
         packet.hop_limit = header.hop_limit;
 
         let mut next = header.next_header;
         for _ in 0..=MOST_HEADERS {
-            let chained = matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS);
+            let chained = matches!(
+                next,
+                HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS
+            );
             if !chained || packet.piece == Piece::Later {
                 packet.tuple.protocol = next.into();
                 return Some(());
@@ -192,8 +208,13 @@ impl Family for V6 {
     }
 
     #[inline(always)]
-    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self, hops: u8)
-    -> Result<Sum, Counter> {
+    fn set_address(
+        skb: Skb,
+        packet: &Packet<Self>,
+        end: End,
+        to: Self,
+        hops: u8,
+    ) -> Result<Sum, Counter> {
         // With no header checksum to make up for it, the change must enter the sum that the network
         // card took of the whole packet. In a quoted header the ICMP checksum makes up for it.
         let flags = if packet.is_quoted { 0 } else { BPF_F_RECOMPUTE_CSUM };
@@ -228,7 +249,9 @@ impl Family for V6 {
     fn is_link_local_or_metadata(self) -> bool {
         const AMAZON: V6 = V6::new(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0));
         const GOOGLE: V6 = V6::new(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254));
-        u32::from_be(self.0[0]) >> 22 == 0xfe80 >> 6 || self.0[0] == AMAZON.0[0] || self.same(&GOOGLE)
+        u32::from_be(self.0[0]) >> 22 == 0xfe80 >> 6
+            || self.0[0] == AMAZON.0[0]
+            || self.same(&GOOGLE)
     }
 
     #[inline(always)]

@@ -62,13 +62,31 @@ macro_rules! tables {
 
 tables!(
     V4,
-    ["peers4_1", "uplinks4_1", "flows4_1", "ports4_1", "approvals4_1", "nominations4", "fragments4_1", "draft4"],
+    [
+        "peers4_1",
+        "uplinks4_1",
+        "flows4_1",
+        "ports4_1",
+        "approvals4_1",
+        "nominations4",
+        "fragments4_1",
+        "draft4"
+    ],
     0
 );
 // Most gateways carry no IPv6, so its flows take memory only as they come.
 tables!(
     V6,
-    ["peers6_1", "uplinks6_1", "flows6_1", "ports6_1", "approvals6_1", "nominations6", "fragments6_1", "draft6"],
+    [
+        "peers6_1",
+        "uplinks6_1",
+        "flows6_1",
+        "ports6_1",
+        "approvals6_1",
+        "nominations6",
+        "fragments6_1",
+        "draft6"
+    ],
     BPF_F_NO_PREALLOC
 );
 

@@ -69,8 +69,13 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
         }
         close(key, old);
     }
-    let new_owner =
-        Owner { address: key.source, port: key.source_port, padding: 0, uplink, taken_at: seconds(now) };
+    let new_owner = Owner {
+        address: key.source,
+        port: key.source_port,
+        padding: 0,
+        uplink,
+        taken_at: seconds(now),
+    };
 
     // The node keeps its port if it can. A peer's socket gets the same port towards every
     // destination if it can, which NAT traversal needs (RFC 4787, REQ-1).

@@ -2,12 +2,12 @@
 
 use wgnode_abi::{Counter, MILLISECOND, SECOND};
 
+use crate::Outcome;
 use crate::family::Family;
 use crate::maps::{self, REJECTIONS, entry};
 use crate::packet::checksum::Sum;
 use crate::packet::{Kind, Packet, Piece, SHORT_TRANSPORT_HEADER};
 use crate::skb::{self, Skb};
-use crate::Outcome;
 
 /// Enough of the rejected packet for the longest IPv4 header and the ports.
 const QUOTED_WORDS: usize = 18;

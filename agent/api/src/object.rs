@@ -4,27 +4,60 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use crate::{Problem, manifest};
 
 /// What sets one of our kinds apart from the other.
-pub trait Spec: Clone + Debug + Default + DeserializeOwned + JsonSchema {
+pub trait Spec: Clone + Debug + Default + PartialEq + DeserializeOwned + JsonSchema {
     type Status: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + JsonSchema;
     const KIND: &'static str;
     const PLURAL: &'static str;
     /// The name, JSON path and type of each column of `kubectl get`.
     const COLUMNS: &'static [(&'static str, &'static str, &'static str)];
+
+    /// What must still be known of a spec that cannot be read.
+    fn salvage(_spec: &Value) -> Self {
+        Self::default()
+    }
 }
 
 /// A stored object. Unlike kube's derived types it may lack a spec, as wireguard-operator's may.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, bound = "")]
+#[derive(Clone, Debug, Default)]
 pub struct Object<S: Spec> {
     pub metadata: ObjectMeta,
     pub spec: S,
     pub status: S::Status,
+    /// Why the spec could not be read. It is then not to be trusted.
+    pub fault: Option<Problem>,
+}
+
+/// Never fails over a spec, since one object that did would end the watch of all.
+impl<'de, S: Spec> Deserialize<'de> for Object<S> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Loose {
+            metadata: ObjectMeta,
+            spec: Option<Value>,
+            status: Value,
+        }
+
+        let Loose { metadata, spec, status } = Loose::deserialize(deserializer)?;
+        let read = spec.as_ref().map_or(Ok(S::default()), |spec| manifest::typed("spec", spec));
+        let status = S::Status::deserialize(status).unwrap_or_default();
+        Ok(Self { status, ..Self::new(metadata, read, &spec.unwrap_or_default()) })
+    }
 }
 
 impl<S: Spec> Object<S> {
+    pub(crate) fn new(metadata: ObjectMeta, read: Result<S, Problem>, written: &Value) -> Self {
+        let fault = read.as_ref().err().cloned();
+        let spec = read.unwrap_or_else(|_| S::salvage(written));
+        Self { metadata, spec, status: S::Status::default(), fault }
+    }
+
     pub fn id(&self) -> ObjectId {
         ObjectId::of(&self.metadata)
     }

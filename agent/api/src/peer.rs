@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Object, ObjectId, Spec};
+use crate::{Object, ObjectId, Spec, is_default};
 
 pub type WireguardPeer = Object<PeerSpec>;
 
@@ -17,7 +17,14 @@ impl Spec for PeerSpec {
         ("Age", ".metadata.creationTimestamp", "date"),
         ("Network", ".spec.wireguardRef", "string"),
         ("Address", ".spec.address", "string"),
+        ("Reason", ".status.conditions[?(@.type==\"Ready\")].reason", "string"),
     ];
+
+    /// The peer still belongs to its network, where it keeps its address.
+    fn salvage(spec: &serde_json::Value) -> Self {
+        let wireguard_ref = spec["wireguardRef"].as_str().unwrap_or_default().to_owned();
+        Self { wireguard_ref, ..Self::default() }
+    }
 }
 
 impl WireguardPeer {
@@ -48,6 +55,8 @@ pub struct PeerSpec {
     pub allowed_ips: String,
     /// Takes the peer off the gateways. It keeps its key and its address.
     pub disabled: bool,
+    /// When the peer goes off the gateways, in RFC 3339. Each gateway judges by its own clock.
+    pub expires_at: String,
     /// What the peer may reach. The first match wins; with any rule, the rest is rejected.
     pub egress_network_policies: Vec<PolicyRule>,
     /// DNS servers for this peer's config, in place of the network's.
@@ -83,20 +92,22 @@ pub struct SecretKeyRef {
     pub optional: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PolicyRule {
     /// What to do with a packet that matches. The default is to reject it.
     #[schemars(extend("enum" = ["ACCEPT", "REJECT", "Accept", "Reject"]))]
+    #[serde(skip_serializing_if = "is_default")]
     pub action: String,
     /// The protocol to match. With a port and no protocol, TCP and UDP match.
     #[schemars(extend("enum" = ["TCP", "UDP", "ICMP"]))]
+    #[serde(skip_serializing_if = "is_default")]
     pub protocol: String,
     /// The destination to match, as the client addressed it.
     pub to: Destination,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Destination {
     /// An address or a prefix.
@@ -119,11 +130,15 @@ pub struct Speed {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerStatus {
-    /// pending, ready or error. A peer is ready once the network's gateway has it.
+    /// pending, ready, disabled, expired or error. A peer is ready once the network's gateway has it.
     pub status: String,
     /// Why the peer is in that state.
     pub message: String,
-    /// Ready and Degraded.
+    /// The generation of the spec that this status is about.
+    pub observed_generation: Option<i64>,
+    /// The Secret that holds the peer's client config, under the peer's name.
+    pub config_secret: Option<String>,
+    /// Ready; and Stalled, Degraded and ConfigOutdated where they apply.
     #[schemars(with = "Vec<crate::crd::ConditionSchema>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -145,6 +160,13 @@ pub struct PeerRecord {
     pub preshared: bool,
     /// The peer's addresses, at most one for each family.
     pub addresses: Vec<String>,
+    /// Those of them that wgnode chose, rather than the spec.
+    pub assigned: Vec<String>,
+    /// A digest of the three keys of the peer's config, by which a rotation is noticed.
+    pub keys: String,
     /// The spec is invalid: the peer keeps what it holds, but is off the gateways.
     pub suspended: bool,
 }
+
+/// The condition of a peer whose keys were rotated, until it connects with the new ones.
+pub const CONFIG_OUTDATED: &str = "ConfigOutdated";

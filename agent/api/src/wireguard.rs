@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{Object, Spec, is_default};
+use crate::{Object, PolicyRule, Spec, is_default};
 
 pub type Wireguard = Object<WireguardSpec>;
 
@@ -52,6 +52,11 @@ pub struct WireguardSpec {
     pub dns_search_domain: String,
     /// Seconds between keepalives in client configs, for peers that set none.
     pub persistent_keepalive: Option<i32>,
+    /// What clients send through the tunnel, for peers that set none.
+    #[serde(rename = "allowedIPs")]
+    pub allowed_ips: String,
+    /// The rules of peers that set none.
+    pub egress_network_policies: Vec<PolicyRule>,
     /// LoadBalancer (the default), NodePort or ClusterIP.
     pub service_type: String,
     /// Annotations for the Service.
@@ -150,6 +155,8 @@ pub struct WireguardStatus {
     pub status: String,
     /// Why the network is in that state.
     pub message: String,
+    /// The generation of the spec that this status is about.
+    pub observed_generation: Option<i64>,
     /// The host in client configs.
     pub address: String,
     /// The port in client configs.
@@ -167,7 +174,7 @@ pub struct WireguardStatus {
     /// The objects that wireguard-operator made. wgnode leaves the list as it is.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Vec<ResourceStatus>,
-    /// Ready, Progressing and Degraded.
+    /// Ready, Progressing and Degraded; and Stalled and Managed where they apply.
     #[schemars(with = "Vec<crate::crd::ConditionSchema>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -211,6 +218,11 @@ pub struct NetworkRecord {
     pub dns_search_domain: String,
     /// The default keepalive in client configs.
     pub persistent_keepalive: Option<i32>,
+    /// The default AllowedIPs in client configs.
+    #[serde(rename = "allowedIPs")]
+    pub allowed_ips: String,
+    /// The rules of peers that set none.
+    pub egress_network_policies: Vec<PolicyRule>,
     /// The labels of the gateways that serve the network.
     #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
     pub node_selector: BTreeMap<String, String>,

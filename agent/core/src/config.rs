@@ -29,7 +29,7 @@ impl ClientConfig<'_> {
             Family::V4 => "0.0.0.0/0",
             Family::V6 => "::/0",
         });
-        let allowed_ips = match &peer.allowed_ips {
+        let allowed_ips = match peer.allowed_ips.as_ref().or(network.allowed_ips.as_ref()) {
             Some(list) => list.text.clone(),
             None => join(everything),
         };

@@ -1,27 +1,23 @@
 //! What a gateway should have, from what was accepted and what the specs say right now.
 //!
-//! Keys and addresses come from the records, which only change by resolving. Deletion, `disabled`
-//! and policy come from the spec, so they take effect while no controller runs.
+//! Keys and addresses come from the records, which only change by resolving. Deletion, `disabled`,
+//! expiry and policy come from the spec, so they take effect while no controller runs.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
-use sha2::{Digest, Sha256};
+use jiff::Timestamp;
 use wgnode_api::{NetworkRecord, ObjectId, Problem, WireguardPeer};
 
 use crate::Host;
-use crate::keys::{GatewayKeys, PublicKey, SecretKey};
+use crate::keys::{GatewayKeys, PublicKey, SecretKey, digest};
 use crate::policy::Rule;
 use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings};
 
-/// Every device of ours has a name that starts so.
-pub const DEVICE_PREFIX: &str = "wgn";
-
-/// The same for a network on every node, and at most 15 bytes.
+/// The same for a network on every node, and 15 bytes long, which is all that Linux allows.
 pub fn device_name(network: &ObjectId) -> String {
-    let hash = Sha256::digest(String::from(network.clone()));
-    hash.iter().take(5).fold(DEVICE_PREFIX.to_owned(), |name, byte| format!("{name}{byte:02x}"))
+    format!("wgn{}", digest(String::from(network.clone()).as_bytes()))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,24 +52,31 @@ pub struct Member {
     pub preshared: bool,
     /// The peer's own DNS servers, in place of the network's.
     pub dns: Option<Vec<IpAddr>>,
-    /// `None` allows everything.
+    pub expires_at: Option<Timestamp>,
+    /// `None` leaves it to the network.
     pub rules: Option<Vec<Rule>>,
 }
 
 impl Member {
     /// `None` for a peer that is not accepted, is disabled, or has a spec that cannot be enforced.
     pub fn of(peer: &WireguardPeer) -> Option<Self> {
-        let record = peer.status.accepted.as_ref()?;
+        let record = peer.status.accepted.as_ref().filter(|_| peer.fault.is_none())?;
         let settings = PeerSettings::parse(&peer.spec).ok()?;
-        if record.suspended || settings.disabled || record.wireguard_ref != peer.spec.wireguard_ref {
+        if record.suspended || settings.disabled || record.wireguard_ref != peer.spec.wireguard_ref
+        {
             return None;
         }
         Some(Self {
             name: peer.name().to_owned(),
             public_key: record.public_key.parse().ok()?,
-            addresses: record.addresses.iter().map(|text| text.parse().ok()).collect::<Option<_>>()?,
+            addresses: record
+                .addresses
+                .iter()
+                .map(|text| text.parse().ok())
+                .collect::<Option<_>>()?,
             preshared: record.preshared,
             dns: settings.dns.map(|dns| dns.items.iter().filter_map(Host::address).collect()),
+            expires_at: settings.expires_at,
             rules: settings.rules,
         })
     }
@@ -118,7 +121,7 @@ impl Network {
 
     /// The peer's rules, after those for what every peer may do. `None` allows everything.
     pub fn rules_for(&self, member: &Member) -> Option<Vec<Rule>> {
-        let own = member.rules.as_ref()?;
+        let own = member.rules.as_ref().or(self.settings.rules.as_ref())?;
         let dns = member.dns.clone().unwrap_or_else(|| self.dns_servers().collect());
         let endpoint = self.settings.endpoint_host.as_ref().and_then(Host::address);
         let gateways = self.settings.pools.iter().map(|pool| pool.gateway());

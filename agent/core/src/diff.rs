@@ -80,13 +80,17 @@ impl DeviceDiff {
                 public_key: *public_key,
                 is_new: before.is_none(),
                 peer: peer.clone(),
-                preshared_key_changed: before.unwrap_or(&absent).preshared_key != peer.preshared_key,
+                preshared_key_changed: before.unwrap_or(&absent).preshared_key
+                    != peer.preshared_key,
                 gained: missing_from(peer, before.unwrap_or(&absent)),
                 lost: missing_from(before.unwrap_or(&absent), peer),
             })
         });
         Self {
-            private_key: desired.private_key.clone().filter(|_| identity(observed) != identity(desired)),
+            private_key: desired
+                .private_key
+                .clone()
+                .filter(|_| identity(observed) != identity(desired)),
             listen_port: Some(desired.listen_port).filter(|port| *port != observed.listen_port),
             removed: (observed.peers.keys().copied())
                 .filter(|key| !desired.peers.contains_key(key))

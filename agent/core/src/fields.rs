@@ -36,7 +36,10 @@ pub(crate) fn bounded(
 ) -> Result<Option<u16>, Problem> {
     let check = |number: i32| {
         u16::try_from(number).ok().filter(|number| range.contains(number)).ok_or_else(|| {
-            Problem::new(field, format!("{number} is not from {} to {}", range.start(), range.end()))
+            Problem::new(
+                field,
+                format!("{number} is not from {} to {}", range.start(), range.end()),
+            )
         })
     };
     number.map(check).transpose()
@@ -50,7 +53,9 @@ pub(crate) fn address(text: &str, family: Family) -> Result<IpAddr, String> {
     match text.parse() {
         Ok(address) if Family::of(address) == family && is_unicast(address) => Ok(address),
         Ok(address) if Family::of(address) == family => Err(is_not(text, "a unicast address")),
-        _ if text.contains('/') => Err(is_not(text, "a plain address: leave out the prefix length")),
+        _ if text.contains('/') => {
+            Err(is_not(text, "a plain address: leave out the prefix length"))
+        }
         _ => Err(is_not(text, format_args!("an {family} address"))),
     }
 }

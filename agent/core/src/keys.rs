@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use sha2::{Digest, Sha256};
 use zeroize::{Zeroize, Zeroizing};
 
 /// The entries of a key Secret, as wireguard-operator and its forks name them.
@@ -148,6 +149,18 @@ impl KeySecret {
     pub fn insert(&mut self, entry: &str, key: SecretKey) {
         self.0.insert(entry.to_owned(), Ok(key));
     }
+}
+
+/// Changes when any key of a client's config does, and gives none of them away.
+pub fn fingerprint(server: PublicKey, peer: PublicKey, preshared: Option<&SecretKey>) -> String {
+    let preshared = preshared.map_or([0; 32], SecretKey::expose_bytes);
+    digest(&[server.0, peer.0, preshared].concat())
+}
+
+/// Twelve lower-case letters and digits: 60 bits of a hash, too many to collide with on purpose.
+pub fn digest(bytes: &[u8]) -> String {
+    let digit = |byte: &u8| char::from_digit(u32::from(byte & 31), 32);
+    Sha256::digest(bytes).iter().take(12).filter_map(digit).collect()
 }
 
 /// All that a gateway learns of a network's secrets. No peer's private key is among them.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use wgnode_api::{NetworkRecord, PeerSpec, Problem, WireguardSpec};
+use jiff::Timestamp;
+use wgnode_api::{NetworkRecord, PeerSpec, PolicyRule, Problem, WireguardSpec};
 
 pub use crate::fields::List;
 use crate::fields::{self, Host, bounded, is_not, optional};
@@ -28,6 +29,10 @@ pub struct NetworkSettings {
     pub dns: Option<List<Host>>,
     pub search_domains: Option<List<Host>>,
     pub keepalive: Option<u16>,
+    pub allowed_ips: Option<List<IpNetwork>>,
+    /// For peers with no rules of their own, as parsed and as written.
+    pub rules: Option<Vec<Rule>>,
+    written_rules: Vec<PolicyRule>,
     pub node_selector: BTreeMap<String, String>,
     pub userspace: bool,
     pub direct_path: bool,
@@ -73,7 +78,8 @@ impl NetworkSettings {
             return Err(Problem::new("spec.tunnel.enabled", cause));
         }
         let pools = pools(spec)?;
-        let least_mtu = if pools.iter().any(|pool| pool.family() == Family::V6) { 1280 } else { 576 };
+        let least_mtu =
+            if pools.iter().any(|pool| pool.family() == Family::V6) { 1280 } else { 576 };
         let mtu = optional("spec.mtu", &spec.mtu, |text| {
             text.parse().map_err(|_| is_not(text, "a number"))
         })?;
@@ -85,8 +91,15 @@ impl NetworkSettings {
             listen_port: fields::port("spec.agentListenPort", spec.agent_listen_port)?,
             endpoint_port: fields::port("spec.externalPort", spec.external_port)?,
             dns: optional("spec.dns", &spec.dns, fields::hosts)?,
-            search_domains: optional("spec.dnsSearchDomain", &spec.dns_search_domain, fields::hosts)?,
+            search_domains: optional(
+                "spec.dnsSearchDomain",
+                &spec.dns_search_domain,
+                fields::hosts,
+            )?,
             keepalive: keepalive(spec.persistent_keepalive)?,
+            allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
+            rules: policy::parse(&spec.egress_network_policies)?,
+            written_rules: spec.egress_network_policies.clone(),
             node_selector: spec.node_selector.clone(),
             userspace: spec.use_wg_userspace_implementation,
             direct_path: spec.direct_path.unwrap_or(true),
@@ -115,6 +128,8 @@ impl NetworkSettings {
             dns: record.dns.clone(),
             dns_search_domain: record.dns_search_domain.clone(),
             persistent_keepalive: record.persistent_keepalive,
+            allowed_ips: record.allowed_ips.clone(),
+            egress_network_policies: record.egress_network_policies.clone(),
             node_selector: record.node_selector.clone(),
             use_wg_userspace_implementation: record.userspace,
             direct_path: Some(record.direct_path),
@@ -134,6 +149,12 @@ impl NetworkSettings {
             dns: text(&self.dns).unwrap_or_default(),
             dns_search_domain: text(&self.search_domains).unwrap_or_default(),
             persistent_keepalive: self.keepalive.map(i32::from),
+            allowed_ips: self
+                .allowed_ips
+                .as_ref()
+                .map(|list| list.text.clone())
+                .unwrap_or_default(),
+            egress_network_policies: self.written_rules.clone(),
             node_selector: self.node_selector.clone(),
             userspace: self.userspace,
             direct_path: self.direct_path,
@@ -184,7 +205,8 @@ pub struct PeerSettings {
     pub search_domains: Option<List<Host>>,
     pub keepalive: Option<u16>,
     pub disabled: bool,
-    /// `None` allows everything. An empty list allows nothing.
+    pub expires_at: Option<Timestamp>,
+    /// `None` leaves it to the network. An empty list allows nothing.
     pub rules: Option<Vec<Rule>>,
 }
 
@@ -193,10 +215,19 @@ impl PeerSettings {
         if spec.wireguard_ref.is_empty() {
             return Err(Problem::new("spec.wireguardRef", "missing: name the Wireguard to join"));
         }
+        // Not quoted, since a key is sometimes pasted where its Secret's name belongs.
+        let secret = &spec.private_key_ref.secret_key_ref.name;
+        if !secret.is_empty() && Problem::unless_name("", secret).is_err() {
+            return Err(Problem::new(
+                "spec.privateKeyRef.secretKeyRef.name",
+                "not the name of a Secret",
+            ));
+        }
         let address = |family: Family, text: &str| {
             optional(family.address_field(), text, |text| fields::address(text, family))
         };
-        let (v4, v6) = (address(Family::V4, &spec.address)?, address(Family::V6, &spec.address_v6)?);
+        let (v4, v6) =
+            (address(Family::V4, &spec.address)?, address(Family::V6, &spec.address_v6)?);
         Ok(Self {
             public_key: optional("spec.publicKey", &spec.public_key, |text| {
                 text.parse().map_err(|error| format!("{error}"))
@@ -204,9 +235,17 @@ impl PeerSettings {
             addresses: v4.into_iter().chain(v6).collect(),
             allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
             dns: optional("spec.dns", &spec.dns, fields::hosts)?,
-            search_domains: optional("spec.dnsSearchDomain", &spec.dns_search_domain, fields::hosts)?,
+            search_domains: optional(
+                "spec.dnsSearchDomain",
+                &spec.dns_search_domain,
+                fields::hosts,
+            )?,
             keepalive: keepalive(spec.persistent_keepalive)?,
             disabled: spec.disabled,
+            expires_at: optional("spec.expiresAt", &spec.expires_at, |text| {
+                text.parse()
+                    .map_err(|_| is_not(text, "an RFC 3339 time, such as 2030-01-31T17:00:00Z"))
+            })?,
             rules: policy::parse(&spec.egress_network_policies)?,
         })
     }

@@ -1,7 +1,9 @@
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// An address as it lies in a packet. Words, so that the programs compare and sum them quickly.
-pub trait Address: Copy + Default + Eq + Ord + core::hash::Hash + core::fmt::Debug + 'static {
+pub trait Address:
+    Copy + Default + Eq + Ord + core::hash::Hash + core::fmt::Debug + 'static
+{
     /// Ends the names of this family's maps.
     const VERSION: u8;
 
@@ -33,7 +35,8 @@ impl V4 {
 impl V6 {
     pub const fn new(address: Ipv6Addr) -> Self {
         let bits = address.to_bits();
-        let (a, b, c, d) = ((bits >> 96) as u32, (bits >> 64) as u32, (bits >> 32) as u32, bits as u32);
+        let (a, b, c, d) =
+            ((bits >> 96) as u32, (bits >> 64) as u32, (bits >> 32) as u32, bits as u32);
         Self([a.to_be(), b.to_be(), c.to_be(), d.to_be()])
     }
 }

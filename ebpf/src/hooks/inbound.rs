@@ -51,7 +51,8 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
     }
     nat::note(flow, Way::Inbound, &packet, now);
     if packet.piece == Piece::First {
-        let rest = Fragments { address: owner.address, until: nat::seconds(now) + FRAGMENT_SECONDS };
+        let rest =
+            Fragments { address: owner.address, until: nat::seconds(now) + FRAGMENT_SECONDS };
         A::fragments().insert(packet.fragment_key(), rest, 0).ok();
     }
     if flow.peer != NODE || owner.port != reply.destination_port {

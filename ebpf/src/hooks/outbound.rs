@@ -57,13 +57,20 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
     match (peer, entry(A::uplinks().get_ptr_mut(skb.device()))) {
         (Some(peer), Some(uplink)) => masquerade(skb, &packet, peer, uplink),
         (Some(_), None) => Err(Counter::NoSourceAddress),
-        (None, Some(uplink)) if uplink.address.same(&packet.tuple.source) => make_room(skb, &packet),
+        (None, Some(uplink)) if uplink.address.same(&packet.tuple.source) => {
+            make_room(skb, &packet)
+        }
         (None, _) => Ok(Action::Pass),
     }
 }
 
 #[inline(always)]
-fn masquerade<A: Family>(skb: Skb, packet: &Packet<A>, peer: &Peer<A>, uplink: &Uplink<A>) -> Outcome {
+fn masquerade<A: Family>(
+    skb: Skb,
+    packet: &Packet<A>,
+    peer: &Peer<A>,
+    uplink: &Uplink<A>,
+) -> Outcome {
     if packet.piece == Piece::Later {
         packet.rewrite(skb, End::Source, uplink.address, 0, 0)?;
         return Ok(Action::Pass);

@@ -122,7 +122,8 @@ impl<A: Family> Packet<A> {
         self.payload = self.transport + SHORT_TRANSPORT_HEADER;
         if self.tuple.is(protocol::TCP) && !self.is_quoted {
             let header: TcpHeader = skb.load(self.transport)?;
-            (self.tuple.source_port, self.tuple.destination_port) = (header.ports[0], header.ports[1]);
+            (self.tuple.source_port, self.tuple.destination_port) =
+                (header.ports[0], header.ports[1]);
             self.tcp_flags = header.flags;
             self.payload = self.transport + u32::from(header.length >> 4) * 4;
             (header.length >> 4 >= 5).then_some(Kind::Ports)

@@ -9,7 +9,14 @@ use super::*;
 impl<A: Family> Packet<A> {
     /// Sets an address and, if the packet has one, its port. `hops` is taken off the hop limit.
     #[inline(always)]
-    pub fn rewrite(&self, skb: Skb, end: End, address: A, port: u16, hops: u8) -> Result<(), Counter> {
+    pub fn rewrite(
+        &self,
+        skb: Skb,
+        end: End,
+        address: A,
+        port: u16,
+        hops: u8,
+    ) -> Result<(), Counter> {
         A::set_address(skb, self, end, address, hops)?;
         if self.piece == Piece::Later {
             return Ok(());
@@ -46,7 +53,9 @@ impl<A: Family> Packet<A> {
 
         // The quote may end before TCP's checksum.
         let is_udp = quoted.tuple.is(protocol::UDP);
-        if let Some(old) = skb.load::<u16>(quoted.checksum_offset()).filter(|old| *old != 0 || !is_udp) {
+        if let Some(old) =
+            skb.load::<u16>(quoted.checksum_offset()).filter(|old| *old != 0 || !is_udp)
+        {
             let mut covered = port_change;
             if quoted.checksum_covers_addresses() {
                 covered = covered.and(Sum::of_change(quoted.address(end).words(), address.words()));

@@ -27,7 +27,7 @@ pub(super) fn spec<S: Spec>(document: &Value) -> Result<S, Problem> {
 }
 
 /// Errors say what was expected and never what was found, which may be a key in the wrong place.
-pub(super) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, Problem> {
+pub(crate) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, Problem> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let field = format!("{root}.{}", error.path().to_string().escape_debug());
         let message = error.inner().to_string();
@@ -45,9 +45,10 @@ pub(super) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T,
 fn unknown_in_spec<S: Spec>(path: &str) -> Problem {
     let schema = crd::schema::<S>();
     let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
-    let parent = parents.split('.').filter(|step| !step.is_empty()).fold(&schema, |node, step| {
-        node.get("items").unwrap_or_else(|| &node["properties"][step])
-    });
+    let parent = parents
+        .split('.')
+        .filter(|step| !step.is_empty())
+        .fold(&schema, |node, step| node.get("items").unwrap_or_else(|| &node["properties"][step]));
     let known = parent["properties"].as_object().into_iter().flat_map(|fields| fields.keys());
     unknown(&format!("spec.{path}"), name, known.map(String::as_str))
 }

@@ -1,7 +1,7 @@
 //! Reads manifest files as people save them.
 //!
 //! A file that cannot be read is an [`Error`]. A mistake inside one object is that object's
-//! [`Entry::fault`], so that it harms no other.
+//! [`Object::fault`], so that it harms no other.
 
 mod fields;
 mod secret;
@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub(crate) use self::fields::typed;
 pub use self::secret::Secret;
 pub use self::text::MAX_BYTES;
 use crate::{API_VERSION, GROUP, Object, PeerSpec, Problem, Spec, WireguardSpec};
@@ -30,18 +31,11 @@ pub enum Error {
     Document { number: usize, problem: Problem },
 }
 
-#[derive(Clone, Debug)]
-pub struct Entry<S: Spec> {
-    pub object: Object<S>,
-    /// A field that is unknown or of the wrong type. The spec is then not to be trusted.
-    pub fault: Option<Problem>,
-}
-
 /// The objects of one file that concern wgnode, in the order written.
 #[derive(Clone, Debug, Default)]
 pub struct Manifest {
-    pub wireguards: Vec<Entry<WireguardSpec>>,
-    pub peers: Vec<Entry<PeerSpec>>,
+    pub wireguards: Vec<Object<WireguardSpec>>,
+    pub peers: Vec<Object<PeerSpec>>,
     pub secrets: Vec<Secret>,
 }
 
@@ -80,14 +74,9 @@ impl Manifest {
         } else if kind == "Secret" && api_version == "v1" {
             self.secrets.push(Secret::read(&metadata(&document)?, &document));
         } else if api_version == API_VERSION && kind == WireguardSpec::KIND {
-            self.wireguards.push(entry(&document)?);
+            self.wireguards.push(object(&document)?);
         } else if api_version == API_VERSION && kind == PeerSpec::KIND {
-            let mut entry: Entry<PeerSpec> = entry(&document)?;
-            // A peer with a fault still belongs to its network, where it keeps its address.
-            if let Some(network) = document["spec"]["wireguardRef"].as_str() {
-                entry.object.spec.wireguard_ref = network.to_owned();
-            }
-            self.peers.push(entry);
+            self.peers.push(object(&document)?);
         } else if our_kind && group == FORMER_GROUP {
             let cause = format!("{FORMER_GROUP} is wireguard-operator's former group");
             return Err(Problem::new("apiVersion", format!("{cause}: write {API_VERSION}")));
@@ -103,13 +92,8 @@ impl Manifest {
 }
 
 /// A file's `status` is not read: what was accepted is kept in the state folder.
-fn entry<S: Spec>(document: &Value) -> Result<Entry<S>, Problem> {
-    let metadata = metadata(document)?;
-    let (spec, fault) = match fields::spec(document) {
-        Ok(spec) => (spec, None),
-        Err(fault) => (S::default(), Some(fault)),
-    };
-    Ok(Entry { object: Object { metadata, spec, status: S::Status::default() }, fault })
+fn object<S: Spec>(document: &Value) -> Result<Object<S>, Problem> {
+    Ok(Object::new(metadata(document)?, fields::spec(document), &document["spec"]))
 }
 
 fn metadata(document: &Value) -> Result<ObjectMeta, Problem> {
@@ -121,19 +105,15 @@ fn metadata(document: &Value) -> Result<ObjectMeta, Problem> {
     }
 
     let Names { name, namespace } = match document.get("metadata") {
-        Some(metadata) => fields::typed("metadata", metadata)?,
+        Some(metadata) => typed("metadata", metadata)?,
         None => Names::default(),
     };
     if name.is_empty() {
         return Err(Problem::new("metadata.name", "missing"));
     }
-    for (field, text) in [("metadata.name", &name), ("metadata.namespace", &namespace)] {
-        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
-        if text.len() > 253 || !text.chars().all(allowed) {
-            let rule = "use at most 253 lower-case letters, digits, '-' and '.'";
-            let cause = format!("{} is not a Kubernetes name: {rule}", Problem::quote(text));
-            return Err(Problem::new(field, cause));
-        }
+    Problem::unless_name("metadata.name", &name)?;
+    if !namespace.is_empty() {
+        Problem::unless_name("metadata.namespace", &namespace)?;
     }
     Ok(ObjectMeta { name: Some(name), namespace: Some(namespace), ..ObjectMeta::default() })
 }

@@ -123,8 +123,8 @@ fn name_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
         hash.update(value.to_le_bytes());
     }
     // The top bit keeps a name apart from the verdicts and from "no policy".
-    let name = hash.finalize().iter().take(8).fold(0, |name, byte| name << 8 | u64::from(*byte))
-        | 1 << 63;
+    let name =
+        hash.finalize().iter().take(8).fold(0, |name, byte| name << 8 | u64::from(*byte)) | 1 << 63;
     entries.extend(rows.into_iter().map(|(bits, key, value)| {
         (PolicyKey::TABLE_BITS + bits, PolicyKey { table: name.to_ne_bytes(), ..key }, value)
     }));

@@ -54,10 +54,12 @@ pub(crate) fn parse(rules: &[PolicyRule]) -> Result<Option<Vec<Rule>>, Problem> 
         let cause = format!("{} rules are more than the limit of {MAX_RULES}", rules.len());
         return Err(Problem::new(FIELD, cause));
     }
-    let parsed = rules.iter().enumerate().filter(|(_, rule)| !is_empty(rule)).map(|(index, rule)| {
-        parse_rule(rule)
-            .map_err(|problem| Problem::new(format!("{FIELD}[{index}].{}", problem.field), problem.cause))
-    });
+    let parsed =
+        rules.iter().enumerate().filter(|(_, rule)| !is_empty(rule)).map(|(index, rule)| {
+            parse_rule(rule).map_err(|problem| {
+                Problem::new(format!("{FIELD}[{index}].{}", problem.field), problem.cause)
+            })
+        });
     (!rules.is_empty()).then(|| parsed.collect()).transpose()
 }
 

@@ -24,7 +24,10 @@ impl KeyRef {
 
     fn problem(&self, cause: impl std::fmt::Display) -> Problem {
         let Self { secret, entry } = self;
-        Problem::new(format!("Secret {}, entry {}", secret.escape_debug(), entry.escape_debug()), cause)
+        Problem::new(
+            format!("Secret {}, entry {}", secret.escape_debug(), entry.escape_debug()),
+            cause,
+        )
     }
 }
 
@@ -99,7 +102,8 @@ fn key_pair<'a>(
             identity(public_key, None, Some(place.problem(cause)))
         }
         (stored, Some(public_key)) => {
-            let state = stored.and_then(Result::err).map_or("missing".to_owned(), |e| e.to_string());
+            let state =
+                stored.and_then(Result::err).map_or("missing".to_owned(), |e| e.to_string());
             let cause = format!("{state}; the tunnel goes on, but restore it to get new configs");
             identity(public_key, None, Some(place.problem(cause)))
         }

@@ -16,13 +16,6 @@ pub use self::identity::{KeyRef, peer_secret_name, secrets_of};
 use crate::Host;
 use crate::keys::{GatewayKeys, KeySecret};
 
-/// An object, and what its source already knows to be wrong with it.
-#[derive(Debug)]
-pub struct Candidate<'a, T> {
-    pub object: &'a T,
-    pub fault: Option<&'a Problem>,
-}
-
 /// What the cluster or the machine offers where the spec says nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Surroundings {
@@ -39,9 +32,9 @@ pub struct Surroundings {
 pub type Secrets<'a> = &'a dyn Fn(&str) -> Option<&'a KeySecret>;
 
 pub struct Input<'a> {
-    pub wireguard: Candidate<'a, Wireguard>,
+    pub wireguard: &'a Wireguard,
     /// Of two peers that are equally old, the first wins a tie.
-    pub peers: &'a [Candidate<'a, WireguardPeer>],
+    pub peers: &'a [&'a WireguardPeer],
     pub secrets: Secrets<'a>,
     /// What the gateways were given last. It stands in for Secrets that are lost.
     pub gateway_keys: Option<&'a GatewayKeys>,
@@ -59,10 +52,13 @@ pub struct Resolution {
 impl Resolution {
     /// The Secrets that need a new key, each with the place of its peer, if it is not the server's.
     pub fn keys_wanted(&self) -> impl Iterator<Item = (&str, Option<usize>)> {
-        let peers = self.peers.iter().enumerate().map(|(place, peer)| (&peer.outcome.verdict, Some(place)));
-        [(&self.network.verdict, None)].into_iter().chain(peers).filter_map(|(verdict, place)| match verdict {
-            Verdict::NeedsKey(secret) => Some((secret.as_str(), place)),
-            _ => None,
+        let peers =
+            self.peers.iter().enumerate().map(|(place, peer)| (&peer.outcome.verdict, Some(place)));
+        [(&self.network.verdict, None)].into_iter().chain(peers).filter_map(|(verdict, place)| {
+            match verdict {
+                Verdict::NeedsKey(secret) => Some((secret.as_str(), place)),
+                _ => None,
+            }
         })
     }
 }
@@ -101,6 +97,8 @@ pub struct PeerOutcome {
     /// Where the private key was found.
     pub key_ref: Option<KeyRef>,
     pub config: Config,
+    /// An address that wgnode wrote to the spec belongs to an older peer too. Clear it there.
+    pub doubly_assigned: Option<crate::pool::Family>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -125,21 +123,23 @@ impl std::fmt::Debug for Config {
 pub fn resolve(input: &Input<'_>) -> Resolution {
     let (network, accepted) = network::resolve(input);
     let Some(accepted) = accepted else {
-        let name = Problem::quote(input.wireguard.object.name());
+        let name = Problem::quote(input.wireguard.name());
         let waiting = Problem::new("spec.wireguardRef", format!("Wireguard {name} is not set up"));
         let peers = input.peers.iter().map(|peer| peers::parked(peer, &waiting)).collect();
         return Resolution { network, peers, gateway_keys: input.gateway_keys.cloned() };
     };
     let mut preshared_keys = BTreeMap::new();
     let peers = peers::resolve(input, &accepted, &mut preshared_keys);
-    let gateway_keys =
-        accepted.private_key.cloned().map(|private_key| GatewayKeys { private_key, preshared_keys });
+    let gateway_keys = accepted
+        .private_key
+        .cloned()
+        .map(|private_key| GatewayKeys { private_key, preshared_keys });
     Resolution { network, peers, gateway_keys }
 }
 
 /// The outcome for a peer whose `Wireguard` does not exist. It keeps what it holds.
-pub fn orphan(peer: &Candidate<'_, WireguardPeer>) -> PeerOutcome {
-    let name = Problem::quote(&peer.object.spec.wireguard_ref);
+pub fn orphan(peer: &WireguardPeer) -> PeerOutcome {
+    let name = Problem::quote(&peer.spec.wireguard_ref);
     let cause = format!("there is no Wireguard {name} in this namespace");
     peers::parked(peer, &Problem::new("spec.wireguardRef", cause))
 }

@@ -19,7 +19,7 @@ pub(super) struct Accepted<'a> {
 }
 
 pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<Accepted<'a>>) {
-    let wireguard = input.wireguard.object;
+    let wireguard = input.wireguard;
     let before = wireguard.status.accepted.as_ref();
     let last_good = before.and_then(|record| NetworkSettings::from_record(record).ok());
     let mut outcome = Outcome {
@@ -29,7 +29,7 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
         warnings: network_warnings(&wireguard.spec),
     };
 
-    let wanted = match input.wireguard.fault {
+    let wanted = match &wireguard.fault {
         Some(fault) => Err(fault.clone()),
         None => NetworkSettings::parse(&wireguard.spec),
     };
@@ -69,7 +69,9 @@ fn complete(
     let held = last_good.and_then(|settings| settings.listen_port);
     let listen_port = match settings.listen_port {
         Some(port) if free(&port) => port,
-        Some(port) => return Err(Problem::new(FIELD, format!("another Wireguard has port {port}"))),
+        Some(port) => {
+            return Err(Problem::new(FIELD, format!("another Wireguard has port {port}")));
+        }
         None => held.into_iter().chain(DEFAULT_PORT..=u16::MAX).find(free).ok_or_else(|| {
             Problem::new(FIELD, format!("every port from {DEFAULT_PORT} up is taken"))
         })?,
@@ -98,7 +100,7 @@ enum ServerKey<'a> {
 }
 
 fn server_key<'a>(input: &Input<'a>) -> ServerKey<'a> {
-    let wireguard = input.wireguard.object;
+    let wireguard = input.wireguard;
     let name = wireguard.name();
     let damage = match (input.secrets)(name).and_then(|secret| secret.get(PRIVATE_KEY)) {
         Some(Ok(key)) => return ServerKey::Found(key),
@@ -117,7 +119,9 @@ fn server_key<'a>(input: &Input<'a>) -> ServerKey<'a> {
             let copy = copy.filter(|key| key.public_key() == public_key);
             ServerKey::Lost { public_key, copy, problem: Problem::new(field, cause) }
         }
-        (Err(_), Some(error)) => ServerKey::Unavailable(Verdict::Refused(Problem::new(field, error))),
+        (Err(_), Some(error)) => {
+            ServerKey::Unavailable(Verdict::Refused(Problem::new(field, error)))
+        }
         (Err(_), None) => ServerKey::Unavailable(Verdict::NeedsKey(name.to_owned())),
     }
 }

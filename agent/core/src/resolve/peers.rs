@@ -8,9 +8,9 @@ use wgnode_api::{PeerRecord, Problem, WireguardPeer};
 use super::claims::{Allocator, Claims};
 use super::identity::{Identity, identify};
 use super::network::Accepted;
-use super::{Candidate, Config, Input, Outcome, PeerOutcome, Verdict};
+use super::{Config, Input, Outcome, PeerOutcome, Verdict};
 use crate::config::ClientConfig;
-use crate::keys::{PublicKey, SecretKey};
+use crate::keys::{PublicKey, SecretKey, fingerprint};
 use crate::pool::Family;
 use crate::settings::{NetworkSettings, PeerSettings, peer_warnings};
 
@@ -33,39 +33,43 @@ pub(super) fn resolve(
     network: &Accepted<'_>,
     preshared_keys: &mut BTreeMap<String, SecretKey>,
 ) -> Vec<PeerOutcome> {
-    let held: Vec<Held> = input.peers.iter().map(|peer| held(peer.object)).collect();
+    let held: Vec<Held> = input.peers.iter().map(|peer| held(peer)).collect();
     let mut applicants: Vec<Result<Applicant<'_>, Verdict>> = (input.peers.iter().zip(&held))
         .map(|(peer, held)| apply(input, network, peer, held))
         .collect();
-    share_out(input, &network.settings, &held, &mut applicants);
+    let doubles = share_out(input, &network.settings, &held, &mut applicants);
 
-    let outcomes = input.peers.iter().zip(applicants).map(|(peer, applicant)| {
-        let name = peer.object.name();
-        let preshared = match &applicant {
-            Ok(applicant) => applicant.identity.preshared_key,
-            Err(_) => input.gateway_keys.and_then(|keys| keys.preshared_keys.get(name)),
-        };
-        preshared_keys.extend(preshared.map(|key| (name.to_owned(), key.clone())));
-        match applicant {
-            Ok(applicant) => accepted(network, peer.object, applicant),
-            Err(verdict) => turned_away(peer.object, verdict, true),
-        }
-    });
+    let outcomes =
+        input.peers.iter().zip(applicants).enumerate().map(|(place, (peer, applicant))| {
+            let name = peer.name();
+            let preshared = match &applicant {
+                Ok(applicant) => applicant.identity.preshared_key,
+                Err(_) => input.gateway_keys.and_then(|keys| keys.preshared_keys.get(name)),
+            };
+            preshared_keys.extend(preshared.map(|key| (name.to_owned(), key.clone())));
+            match applicant {
+                Ok(applicant) => accepted(network, peer, applicant),
+                Err(verdict) => PeerOutcome {
+                    doubly_assigned: doubles.get(&place).copied(),
+                    ..turned_away(peer, verdict, true)
+                },
+            }
+        });
     outcomes.collect()
 }
 
 /// The outcome for a peer that has no network to join for now.
-pub(super) fn parked(peer: &Candidate<'_, WireguardPeer>, why: &Problem) -> PeerOutcome {
+pub(super) fn parked(peer: &WireguardPeer, why: &Problem) -> PeerOutcome {
     match settings(peer) {
-        Ok(_) => turned_away(peer.object, Verdict::Waiting(why.clone()), false),
-        Err(verdict) => turned_away(peer.object, verdict, true),
+        Ok(_) => turned_away(peer, Verdict::Waiting(why.clone()), false),
+        Err(verdict) => turned_away(peer, verdict, true),
     }
 }
 
-fn settings(peer: &Candidate<'_, WireguardPeer>) -> Result<PeerSettings, Verdict> {
-    match peer.fault {
+fn settings(peer: &WireguardPeer) -> Result<PeerSettings, Verdict> {
+    match &peer.fault {
         Some(fault) => Err(Verdict::Refused(fault.clone())),
-        None => PeerSettings::parse(&peer.object.spec).map_err(Verdict::Refused),
+        None => PeerSettings::parse(&peer.spec).map_err(Verdict::Refused),
     }
 }
 
@@ -82,7 +86,7 @@ fn held(peer: &WireguardPeer) -> Held {
 fn apply<'a>(
     input: &Input<'a>,
     network: &Accepted<'_>,
-    peer: &Candidate<'_, WireguardPeer>,
+    peer: &WireguardPeer,
     held: &Held,
 ) -> Result<Applicant<'a>, Verdict> {
     let settings = settings(peer)?;
@@ -100,20 +104,23 @@ fn apply<'a>(
             ),
         }
     }
-    let identity = identify(input, peer.object, settings.public_key)?;
+    let identity = identify(input, peer, settings.public_key)?;
     if identity.public_key == network.public_key {
         return Err(refused("spec.publicKey", "this is the server's own key"));
     }
     Ok(Applicant { settings, identity, addresses })
 }
 
+/// Returns the peers that lost an address which wgnode itself had written to their spec, as happens
+/// when two controllers both believe that they lead.
 fn share_out(
     input: &Input<'_>,
     network: &NetworkSettings,
     held: &[Held],
     applicants: &mut [Result<Applicant<'_>, Verdict>],
-) {
-    let object = |peer: usize| input.peers[peer].object;
+) -> BTreeMap<usize, Family> {
+    let mut doubles = BTreeMap::new();
+    let object = |peer: usize| input.peers[peer];
     let mut by_age: Vec<usize> = (0..applicants.len()).collect();
     by_age.sort_by_key(|peer| &object(*peer).metadata.creation_timestamp);
 
@@ -150,8 +157,16 @@ fn share_out(
             }
             for address in &applicant.settings.addresses {
                 if let Some(holder) = addresses.holder(address).filter(other) {
-                    let field = Family::of(*address).address_field();
-                    return Err(taken(field, &address.to_string(), holder));
+                    let (family, text) = (Family::of(*address), address.to_string());
+                    if object(peer)
+                        .status
+                        .accepted
+                        .as_ref()
+                        .is_some_and(|r| r.assigned.contains(&text))
+                    {
+                        doubles.insert(peer, family);
+                    }
+                    return Err(taken(family.address_field(), &text, holder));
                 }
             }
             // An address that was handed out twice is replaced, since no one asked for that one.
@@ -174,6 +189,7 @@ fn share_out(
             applicants[peer] = Err(verdict);
         }
     }
+    doubles
 }
 
 fn refused(field: &str, cause: impl std::fmt::Display) -> Verdict {
@@ -196,7 +212,13 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'
         None if identity.degraded.is_some() => Config::Keep,
         None => Config::None,
     };
+    let before = peer.status.accepted.as_ref().map_or(&[][..], |record| &record.assigned);
+    let is_ours = |address: &&IpAddr| {
+        !settings.addresses.contains(address) || before.contains(&address.to_string())
+    };
     let record = PeerRecord {
+        assigned: addresses.iter().filter(is_ours).map(IpAddr::to_string).collect(),
+        keys: fingerprint(network.public_key, identity.public_key, identity.preshared_key),
         wireguard_ref: peer.spec.wireguard_ref.clone(),
         public_key: identity.public_key.to_string(),
         key_from_secret: identity.from_secret,
@@ -210,12 +232,17 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'
         degraded: identity.degraded,
         warnings: peer_warnings(&peer.spec),
     };
-    PeerOutcome { outcome, key_ref: identity.private_key.map(|(place, _)| place), config }
+    PeerOutcome {
+        outcome,
+        key_ref: identity.private_key.map(|(place, _)| place),
+        config,
+        doubly_assigned: None,
+    }
 }
 
 fn turned_away(peer: &WireguardPeer, verdict: Verdict, suspend: bool) -> PeerOutcome {
     let record = (peer.status.accepted.clone())
         .map(|record| PeerRecord { suspended: record.suspended || suspend, ..record });
     let outcome = Outcome { verdict, record, degraded: None, warnings: Vec::new() };
-    PeerOutcome { outcome, key_ref: None, config: Config::Keep }
+    PeerOutcome { outcome, key_ref: None, config: Config::Keep, doubly_assigned: None }
 }

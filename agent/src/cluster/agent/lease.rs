@@ -1,0 +1,87 @@
+//! The gateway's Lease: it says that the agent lives, and what it has programmed.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use serde_json::json;
+use tokio::sync::watch;
+use wgnode_api::ObjectId;
+
+use super::Options;
+use crate::cluster::client::{Requests, status_code};
+use crate::cluster::names::{self, GATEWAY_ROLE, ROLE_LABEL};
+use crate::cluster::report::{ANNOTATION, GatewayReport};
+
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+const VALID_SECONDS: i32 = 7;
+/// Time for the next agent's image to be pulled, during which the kernel serves the tunnels alone.
+const RESTART_SECONDS: i32 = 120;
+/// The least time between two writes, however fast peers change.
+const PACE: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Heartbeat {
+    requests: Requests,
+    id: ObjectId,
+    node: String,
+}
+
+impl Heartbeat {
+    pub fn new(requests: Requests, options: &Options) -> Self {
+        let id = ObjectId::new(&options.namespace, names::lease(&options.node));
+        Self { requests, id, node: options.node.clone() }
+    }
+
+    pub async fn run(self, mut reports: watch::Receiver<Option<GatewayReport>>) {
+        let mut is_failing = false;
+        loop {
+            let report = reports.borrow_and_update().clone();
+            if let Some(report) = report {
+                let renewed = self.renew(&report).await;
+                if let (Err(error), false) = (&renewed, is_failing) {
+                    tracing::warn!("{error:#}; the tunnels go on");
+                }
+                is_failing = renewed.is_err();
+            }
+            tokio::time::sleep(PACE).await;
+            if let Ok(Err(_)) = tokio::time::timeout(RENEW_EVERY - PACE, reports.changed()).await {
+                return;
+            }
+        }
+    }
+
+    async fn renew(&self, report: &GatewayReport) -> Result<()> {
+        let lease = json!({
+            "metadata": {
+                "namespace": self.id.namespace,
+                "name": self.id.name,
+                "labels": {ROLE_LABEL: GATEWAY_ROLE},
+                "annotations": {ANNOTATION: serde_json::to_string(report)?},
+            },
+            "spec": {
+                "holderIdentity": self.node,
+                "leaseDurationSeconds": VALID_SECONDS,
+                "renewTime": MicroTime(Timestamp::now()),
+            },
+        });
+        match self.requests.merge::<Lease>(&self.id, lease.clone()).await {
+            Err(error) if status_code(&error) == Some(404) => {
+                self.requests.create::<Lease>(&serde_json::from_value(lease)?).await.map(drop)
+            }
+            result => result.map(drop),
+        }
+    }
+
+    /// Before a restart, so that it is not taken for a failure.
+    pub async fn pause(&self) {
+        let spec = json!({"leaseDurationSeconds": RESTART_SECONDS, "renewTime": MicroTime(Timestamp::now())});
+        self.requests.merge::<Lease>(&self.id, json!({"spec": spec})).await.ok();
+    }
+
+    pub async fn resign(&self) {
+        self.requests.delete::<Lease>(&self.id).await.ok();
+    }
+}

@@ -1,0 +1,94 @@
+//! Conditions, and the summary that each status starts from.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+pub const READY: &str = "Ready";
+pub const PROGRESSING: &str = "Progressing";
+pub const DEGRADED: &str = "Degraded";
+/// kstatus, and so Flux, stops waiting for an object that has it.
+pub const STALLED: &str = "Stalled";
+/// False while a network is still wireguard-operator's.
+pub const MANAGED: &str = "Managed";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Pending,
+    Ready,
+    Disabled,
+    Expired,
+    Error,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Ready => "ready",
+            Self::Disabled => "disabled",
+            Self::Expired => "expired",
+            Self::Error => "error",
+        }
+    }
+}
+
+/// Where an object stands, and why.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    pub phase: Phase,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Standing {
+    pub fn new(phase: Phase, reason: &'static str, message: impl ToString) -> Self {
+        Self { phase, reason, message: message.to_string() }
+    }
+}
+
+/// Edits an object's conditions. Those of other controllers stay, and so does the time of one whose
+/// status does not change, so that an unchanged meaning is an equal list.
+pub struct Conditions<'a> {
+    pub list: &'a mut Vec<Condition>,
+    pub generation: Option<i64>,
+}
+
+impl Conditions<'_> {
+    pub fn set(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
+        let status = if holds { "True" } else { "False" };
+        let place = self.list.iter().position(|condition| condition.type_ == kind);
+        let unchanged =
+            place.map(|place| &self.list[place]).filter(|before| before.status == status);
+        let now = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+        let condition = Condition {
+            type_: kind.to_owned(),
+            status: status.to_owned(),
+            reason: reason.to_owned(),
+            message: message.to_owned(),
+            observed_generation: self.generation,
+            last_transition_time: unchanged
+                .map_or(now, |before| before.last_transition_time.clone()),
+        };
+        match place {
+            Some(place) => self.list[place] = condition,
+            None => self.list.push(condition),
+        }
+    }
+
+    /// A condition that is there only while it holds.
+    pub fn flag(&mut self, kind: &str, cause: Option<(&str, &str)>) {
+        match cause {
+            Some((reason, message)) => self.set(kind, true, reason, message),
+            None => self.list.retain(|condition| condition.type_ != kind),
+        }
+    }
+
+    pub fn summarise(&mut self, Standing { phase, reason, message }: &Standing) {
+        self.set(READY, *phase == Phase::Ready, reason, message);
+        self.flag(STALLED, (*phase == Phase::Error).then_some((reason, message)));
+    }
+}
+
+pub fn holds(conditions: &[Condition], kind: &str) -> bool {
+    conditions.iter().any(|condition| condition.type_ == kind && condition.status == "True")
+}

@@ -1,0 +1,134 @@
+//! The gateways as their Leases show them, and which of them clients are sent to.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::runtime::watcher::Event;
+use tokio::time::Instant;
+use wgnode_api::ObjectId;
+
+use crate::cluster::mirror::Mirror;
+use crate::cluster::report::{GatewayReport, ServedNetwork};
+
+/// A Lease seen for the first time is judged by its own time, with this much room for a wrong clock.
+const CLOCK_SKEW: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Gateway {
+    pub node: String,
+    pub report: GatewayReport,
+    valid_for: Duration,
+    /// When its last renewal was seen, and since when the renewals have come without a gap.
+    seen_at: Option<Instant>,
+    steady_since: Instant,
+}
+
+impl Gateway {
+    pub fn is_alive(&self) -> bool {
+        self.seen_at.is_some_and(|seen| seen.elapsed() < self.valid_for)
+    }
+
+    /// After an outage of the API server all Leases are stale, and the first to be renewed must not
+    /// take the others' networks. So a successor must have lived through a whole Lease period.
+    fn can_take_over(&self) -> bool {
+        self.is_alive()
+            && self.seen_at.is_some_and(|seen| seen >= self.steady_since + self.valid_for / 2)
+    }
+
+    pub fn network(&self, id: &ObjectId) -> Option<&ServedNetwork> {
+        self.report.networks.get(id)
+    }
+
+    pub fn serves(&self, id: &ObjectId) -> bool {
+        self.network(id).is_some_and(|network| network.implementation.is_some())
+    }
+}
+
+#[derive(Default)]
+pub struct Gateways {
+    leases: Mirror<Gateway>,
+    judged: Vec<(bool, bool)>,
+}
+
+impl Gateways {
+    pub fn is_whole(&self) -> bool {
+        self.leases.is_whole()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Gateway> {
+        self.leases.values()
+    }
+
+    /// Returns the networks about which a gateway now says something else.
+    pub fn apply(&mut self, event: Event<Lease>) -> Vec<ObjectId> {
+        let before = match &event {
+            Event::Apply(lease) | Event::InitApply(lease) => {
+                self.leases.get(&ObjectId::of(&lease.metadata)).cloned()
+            }
+            _ => None,
+        };
+        let is_renewal = matches!(event, Event::Apply(_));
+        let nothing = GatewayReport::default();
+        let mut concerned = Vec::new();
+        for (id, old) in
+            self.leases.apply(event, |lease| gateway(&lease, before.as_ref(), is_renewal))
+        {
+            let old = old.as_ref().map_or(&nothing, |gateway| &gateway.report);
+            let new = self.leases.get(&id).map_or(&nothing, |gateway| &gateway.report);
+            let differs = |id: &&ObjectId| {
+                old.addresses != new.addresses || old.networks.get(id) != new.networks.get(id)
+            };
+            concerned
+                .extend(old.networks.keys().chain(new.networks.keys()).filter(differs).cloned());
+        }
+        concerned
+    }
+
+    /// Returns whether time alone, or a renewal, has changed what some gateway counts for.
+    pub fn judge(&mut self) -> bool {
+        let now = self.all().map(|gateway| (gateway.is_alive(), gateway.can_take_over())).collect();
+        std::mem::replace(&mut self.judged, now) != self.judged
+    }
+
+    /// The gateway for the network's clients. `current` stays unless it has failed and another is
+    /// fit, so there is no failing back. `load` counts each node's networks.
+    pub fn choose(
+        &self,
+        id: &ObjectId,
+        current: &str,
+        load: &BTreeMap<&str, usize>,
+    ) -> Option<&Gateway> {
+        let serving = || self.all().filter(|gateway| gateway.serves(id));
+        let least_loaded = |is_fit: fn(&Gateway) -> bool| {
+            serving()
+                .filter(|gateway| is_fit(gateway))
+                .min_by_key(|gateway| load.get(gateway.node.as_str()))
+        };
+        match serving().find(|gateway| gateway.node == current) {
+            Some(current) if current.is_alive() => Some(current),
+            Some(current) => least_loaded(Gateway::can_take_over).or(Some(current)),
+            None => least_loaded(Gateway::is_alive),
+        }
+    }
+}
+
+fn gateway(lease: &Lease, before: Option<&Gateway>, is_renewal: bool) -> Gateway {
+    let spec = lease.spec.clone().unwrap_or_default();
+    let valid_for =
+        Duration::from_secs(spec.lease_duration_seconds.unwrap_or(0).unsigned_abs().into());
+    let age = spec.renew_time.map(|time| {
+        Duration::try_from(Timestamp::now().duration_since(time.0)).unwrap_or_default()
+    });
+    let now = Instant::now();
+    Gateway {
+        node: spec.holder_identity.unwrap_or_default(),
+        report: GatewayReport::of(lease),
+        valid_for,
+        seen_at: (is_renewal || age.is_some_and(|age| age < valid_for + CLOCK_SKEW)).then_some(now),
+        steady_since: before
+            .filter(|before| before.is_alive())
+            .map_or(now, |before| before.steady_since),
+    }
+}

@@ -1,0 +1,273 @@
+//! One pass over one network, from its Service to its peers' status.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Service;
+use serde_json::json;
+use wgnode_api::{ObjectId, Problem, Wireguard, WireguardPeer, WireguardStatus};
+use wgnode_core::keys::GatewayKeys;
+use wgnode_core::resolve::{
+    self, Input, Resolution, Surroundings, Verdict, peer_secret_name, secrets_of,
+};
+use wgnode_core::settings::NetworkSettings;
+
+use super::keys::{self, Wanted, owner};
+use super::network_status::{Facts, left_alone};
+use super::peer_status::Served;
+use super::peers::{self, PEERS_IN_A_PASS};
+use super::world::{World, slim};
+use super::{configs, service, slices};
+use crate::cluster::client::{difference, status_code};
+use crate::cluster::names::{self, CUTTING_OVER, PREPARING, ROLLED_BACK};
+
+/// Returns after how long the network needs another look, if nothing changes.
+pub async fn reconcile(world: &mut World, id: &ObjectId) -> Result<Option<Duration>> {
+    let is_member = |peer: &&Arc<WireguardPeer>| {
+        peer.spec.wireguard_ref == id.name && peer.metadata.deletion_timestamp.is_none()
+    };
+    let mut peers: Vec<_> =
+        world.peers.in_namespace(&id.namespace).filter(is_member).cloned().collect();
+    peers.sort_by_key(|peer| peer.metadata.creation_timestamp.clone());
+    let used_before = world.secrets.begin(id);
+
+    let wireguard = world
+        .wireguards
+        .get(id)
+        .filter(|found| found.metadata.deletion_timestamp.is_none())
+        .cloned();
+    let has_old_pod = world.old_deployments.get(&names::old_deployment(id)).is_some();
+    let result = match wireguard.as_ref().map(|wireguard| (wireguard, names::migration(wireguard)))
+    {
+        None => absent(world, id, &peers).await,
+        Some((wireguard, Some(PREPARING))) => serve(world, wireguard, &peers, false).await,
+        Some((wireguard, Some(CUTTING_OVER))) => serve(world, wireguard, &peers, true).await,
+        Some((wireguard, stage)) if has_old_pod || stage == Some(ROLLED_BACK) => {
+            leave_alone(world, wireguard).await
+        }
+        Some((wireguard, _)) => serve(world, wireguard, &peers, true).await,
+    };
+    // Nothing watches on behalf of a network that is gone.
+    let unused = if wireguard.is_none() { world.secrets.begin(id) } else { Default::default() };
+    world.secrets.release(used_before.into_iter().chain(unused).collect());
+    result
+}
+
+/// Its peers keep their keys and addresses, and wait.
+async fn absent(
+    world: &mut World,
+    id: &ObjectId,
+    peers: &[Arc<WireguardPeer>],
+) -> Result<Option<Duration>> {
+    keys::withdraw_from_gateways(world, id).await?;
+    let outcomes: Vec<_> = peers.iter().map(|peer| resolve::orphan(peer)).collect();
+    peers::write(world, id, peers, &outcomes, &HashMap::new(), Served::default()).await
+}
+
+async fn leave_alone(world: &mut World, wireguard: &Wireguard) -> Result<Option<Duration>> {
+    let id = wireguard.id();
+    world.waiting.remove(&id);
+    slices::remove(world, &id).await?;
+    write_status(world, wireguard, left_alone(wireguard)).await?;
+    keys::withdraw_from_gateways(world, &id).await.map(|()| None)
+}
+
+async fn serve(
+    world: &mut World,
+    wireguard: &Wireguard,
+    peers: &[Arc<WireguardPeer>],
+    may_cut_over: bool,
+) -> Result<Option<Duration>> {
+    let id = wireguard.id();
+    // What the API server refuses goes into the status, and the rest of the pass goes on.
+    let mut failure = None;
+    let mut service = world.services.get(&names::service(&id)).cloned();
+    if let (Ok(settings), None) = (NetworkSettings::parse(&wireguard.spec), &wireguard.fault) {
+        match service::ensure(world, wireguard, &settings.service, may_cut_over).await {
+            Ok(ensured) => service = Some(ensured),
+            Err(error) => failure = Some(refusal(error)?),
+        }
+    }
+
+    let copy = keys::gateway_secret(world, &id);
+    let names = peers.iter().flat_map(|peer| secrets_of(peer)).chain([id.name.clone()]);
+    world.secrets.load(&id, names.map(|name| id.sibling(name)).chain([copy.clone()])).await?;
+    keys::rescue(world, &id, &owner(wireguard)).await?;
+    for peer in peers.iter().filter(|peer| peer.status.accepted.is_none()) {
+        keys::rescue(world, &id.sibling(peer_secret_name(peer.name())), &owner(peer)).await?;
+    }
+    let copied = world.secrets.get(&copy).and_then(|stored| keys::gateway_keys(stored));
+    let around = surroundings(world, wireguard, service.as_ref());
+    let (resolution, wants_more) =
+        with_keys(world, wireguard, peers, copied.as_ref(), &around, &mut failure).await?;
+
+    // Keys, then configs, then records: whatever a status promises is there by then.
+    if let Some(keys) =
+        resolution.gateway_keys.as_ref().filter(|keys| Some(*keys) != copied.as_ref())
+    {
+        keys::copy_for_gateways(world, &id, keys).await?;
+    }
+    let record = resolution.network.record.as_ref();
+    let config_secrets = match record {
+        Some(_) => configs::store(world, wireguard, peers, &resolution.peers).await,
+        None => Ok(HashMap::new()),
+    };
+    let config_secrets = match config_secrets {
+        Ok(places) => Some(places),
+        Err(error) => {
+            failure = Some(refusal(error)?);
+            None
+        }
+    };
+
+    let mut load = BTreeMap::new();
+    world
+        .wireguards
+        .values()
+        .for_each(|other| *load.entry(other.status.gateway.as_str()).or_default() += 1);
+    let gateway = world.gateways.choose(&id, &wireguard.status.gateway, &load).cloned();
+    if let (Some(service), Some(record), true) = (&service, record, may_cut_over) {
+        slices::ensure(world, &id, service, gateway.as_ref(), record.listen_port).await?;
+    }
+    let failure_text = failure.as_ref().map(|error| format!("{error:#}"));
+    let (outcome, gateways) = (&resolution.network, &world.gateways);
+    let facts = Facts {
+        wireguard,
+        outcome,
+        failure: failure_text.as_deref(),
+        gateways,
+        gateway: gateway.as_ref(),
+    };
+    let keys_version = world.secrets.get(&copy).map(|stored| stored.version);
+    let (status, confirmation) = (facts.status(), facts.confirmation().cloned());
+    write_status(world, wireguard, status).await?;
+
+    let confirmation = confirmation
+        .filter(|served| Some(served.keys_version) == keys_version && served.error.is_none());
+    let served = Served {
+        has_gateway: gateway.is_some(),
+        confirmed: gateway
+            .as_ref()
+            .zip(confirmation.as_ref())
+            .map(|(g, served)| (g.node.as_str(), served, g.report.peers_version)),
+        has_endpoint: config_secrets.is_some()
+            && record.is_some_and(|record| !record.endpoint_host.is_empty()),
+    };
+    let config_secrets = config_secrets.unwrap_or_else(|| {
+        peers
+            .iter()
+            .filter_map(|peer| Some((peer.name().to_owned(), peer.status.config_secret.clone()?)))
+            .collect()
+    });
+    let again = peers::write(world, &id, peers, &resolution.peers, &config_secrets, served).await?;
+    match failure {
+        _ if wants_more || again == Some(Duration::ZERO) => Ok(Some(Duration::ZERO)),
+        Some(error) => Err(error),
+        None => Ok(again),
+    }
+}
+
+/// Passes on an error that trying again may cure, and returns one that the user must.
+fn refusal(error: anyhow::Error) -> Result<anyhow::Error> {
+    if matches!(status_code(&error), Some(400 | 403 | 413 | 422)) { Ok(error) } else { Err(error) }
+}
+
+/// Resolves the network, after making the keys that one pass has room for. Also returns whether more
+/// are wanted.
+async fn with_keys(
+    world: &mut World,
+    wireguard: &Wireguard,
+    peers: &[Arc<WireguardPeer>],
+    gateway_keys: Option<&GatewayKeys>,
+    surroundings: &Surroundings,
+    failure: &mut Option<anyhow::Error>,
+) -> Result<(Resolution, bool)> {
+    let id = wireguard.id();
+    let borrowed: Vec<&WireguardPeer> = peers.iter().map(Arc::as_ref).collect();
+    let resolve = |world: &World| {
+        let secrets = &|name: &str| world.secrets.get(&id.sibling(name)).map(|stored| &stored.keys);
+        resolve::resolve(&Input {
+            wireguard,
+            peers: &borrowed,
+            secrets,
+            gateway_keys,
+            surroundings: surroundings.clone(),
+        })
+    };
+    let first = resolve(world);
+    let wanted: Vec<Wanted> = (first.keys_wanted().take(PEERS_IN_A_PASS))
+        .map(|(secret, place)| {
+            let peer = place.map(|place| &peers[place]);
+            let instance = peer.map_or(wireguard.name(), |peer| peer.name()).to_owned();
+            Wanted { secret: id.sibling(secret), instance, owner: peer.map(|peer| owner(peer)) }
+        })
+        .collect();
+    if wanted.is_empty() {
+        return Ok((first, false));
+    }
+    let asked = wanted.len();
+    let mut refused = HashMap::new();
+    for (secret, error) in keys::generate(world, wanted).await {
+        refused.insert(secret.name, refusal(error)?);
+    }
+    // A refused write was forgotten, and must not read as a Secret that is absent.
+    world.secrets.load(&id, refused.keys().map(|name| id.sibling(name))).await?;
+    let mut resolution = resolve(world);
+    for outcome in resolution.peers.iter_mut().map(|peer| &mut peer.outcome) {
+        if let Verdict::NeedsKey(secret) = &outcome.verdict
+            && let Some(error) = refused.get(secret)
+        {
+            outcome.verdict =
+                Verdict::Refused(Problem::new("its key cannot be stored", format!("{error:#}")));
+        }
+    }
+    let wants_more = refused.len() < asked && resolution.keys_wanted().next().is_some();
+    *failure = failure.take().or(refused.remove(&id.name));
+    Ok((resolution, wants_more))
+}
+
+fn surroundings(world: &World, wireguard: &Wireguard, service: Option<&Service>) -> Surroundings {
+    // For a NodePort: a gateway's own address saves a hop.
+    let gateways = world
+        .gateways
+        .all()
+        .filter_map(|gateway| world.nodes.get(&ObjectId::new("default", &gateway.node)));
+    let nodes: Vec<_> = gateways.chain(world.nodes.values()).flatten().copied().collect();
+    let around =
+        service::surroundings(wireguard, service, &nodes, world.dns.values().find_map(|dns| *dns));
+
+    // Of two networks that were given one port, the older keeps it.
+    let port =
+        |wireguard: &Wireguard| wireguard.status.accepted.as_ref().map(|record| record.listen_port);
+    let age =
+        |wireguard: &Wireguard| (wireguard.metadata.creation_timestamp.clone(), wireguard.id());
+    let others = world
+        .wireguards
+        .values()
+        .filter(|other| port(other) != port(wireguard) || age(other) < age(wireguard));
+    Surroundings {
+        ports_taken: others.filter_map(|other| port(other)?.try_into().ok()).collect(),
+        ..around
+    }
+}
+
+async fn write_status(
+    world: &mut World,
+    wireguard: &Wireguard,
+    status: WireguardStatus,
+) -> Result<()> {
+    if status != wireguard.status {
+        let written = world
+            .requests
+            .patch_status(wireguard, difference(&json!(wireguard.status), &json!(status)))
+            .await?;
+        world.wireguards.remember(written, slim);
+        world
+            .events
+            .announce(wireguard, &wireguard.status.conditions, &status.conditions, true)
+            .await;
+    }
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! The controller's copy of the cluster, and which networks each change concerns.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{BoxStream, StreamExt};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::Api;
+use kube::core::PartialObjectMeta;
+use kube::runtime::watcher::{Config, Event};
+use wgnode_api::{Object, ObjectId, Spec, Wireguard, WireguardPeer};
+
+use super::events::Events;
+use super::gateways::Gateways;
+use super::queue::Queue;
+use super::secrets::Secrets;
+use crate::cluster::client::{Kind, Requests};
+use crate::cluster::mirror::{Mirror, labelled, named, watch};
+use crate::cluster::names::{self, APP_SELECTOR, GATEWAY_ROLE, KEYS_ROLE, ROLE_LABEL};
+
+const TICK: Duration = Duration::from_millis(500);
+
+pub enum Change {
+    Wireguard(Box<Event<Wireguard>>),
+    Peer(Box<Event<WireguardPeer>>),
+    Secret(Box<Event<PartialObjectMeta<Secret>>>),
+    Service(Box<Event<Service>>),
+    Slice(Box<Event<EndpointSlice>>),
+    OldDeployment(Box<Event<PartialObjectMeta<Deployment>>>),
+    Dns(Box<Event<Service>>),
+    Node(Box<Event<Node>>),
+    Lease(Box<Event<Lease>>),
+    Tick,
+}
+
+pub fn changes(requests: &Requests, namespace: &str) -> BoxStream<'static, Change> {
+    fn all<K: Kind>(
+        requests: &Requests,
+        config: Config,
+        wrap: fn(Box<Event<K>>) -> Change,
+    ) -> BoxStream<'static, Change> {
+        watch(Api::all(requests.0.clone()), config).map(Box::new).map(wrap).boxed()
+    }
+    let leases = watch(requests.api(namespace), labelled(&names::role_selector(GATEWAY_ROLE)));
+    let ticks = futures::stream::repeat(()).then(|()| tokio::time::sleep(TICK));
+    futures::stream::select_all([
+        all(requests, Config::default(), Change::Wireguard),
+        all(requests, Config::default(), Change::Peer),
+        all(requests, Config::default(), Change::Secret),
+        all(requests, labelled(APP_SELECTOR), Change::Service),
+        all(requests, labelled(APP_SELECTOR), Change::Slice),
+        all(requests, labelled(APP_SELECTOR), Change::OldDeployment),
+        all(requests, Config::default(), Change::Node),
+        watch(requests.api("kube-system"), named("kube-dns"))
+            .map(Box::new)
+            .map(Change::Dns)
+            .boxed(),
+        leases.map(Box::new).map(Change::Lease).boxed(),
+        ticks.map(|()| Change::Tick).boxed(),
+    ])
+    .boxed()
+}
+
+/// A node's addresses for clients outside the cluster, the external ones first.
+pub type NodeAddresses = Vec<IpAddr>;
+
+pub struct World {
+    pub requests: Requests,
+    /// The namespace that wgnode is installed in.
+    pub namespace: String,
+    pub events: Events,
+    pub wireguards: Mirror<Arc<Wireguard>>,
+    pub peers: Mirror<Arc<WireguardPeer>>,
+    pub secrets: Secrets,
+    pub services: Mirror<Service>,
+    pub slices: Mirror<EndpointSlice>,
+    pub old_deployments: Mirror<()>,
+    pub dns: Mirror<Option<IpAddr>>,
+    pub nodes: Mirror<NodeAddresses>,
+    pub gateways: Gateways,
+    /// Networks with a peer that its gateway has yet to confirm.
+    pub waiting: BTreeSet<ObjectId>,
+}
+
+impl World {
+    pub fn new(requests: Requests, namespace: String) -> Self {
+        Self {
+            events: Events::new(requests.0.clone()),
+            secrets: Secrets::new(requests.clone()),
+            requests,
+            namespace,
+            wireguards: Mirror::default(),
+            peers: Mirror::default(),
+            services: Mirror::default(),
+            slices: Mirror::default(),
+            old_deployments: Mirror::default(),
+            dns: Mirror::default(),
+            nodes: Mirror::default(),
+            gateways: Gateways::default(),
+            waiting: BTreeSet::new(),
+        }
+    }
+
+    /// Nothing is decided on half a listing: an address might look free, or a key lost.
+    pub fn is_whole(&self) -> bool {
+        [
+            self.wireguards.is_whole(),
+            self.peers.is_whole(),
+            self.secrets.is_whole(),
+            self.services.is_whole(),
+            self.slices.is_whole(),
+            self.old_deployments.is_whole(),
+            self.dns.is_whole(),
+            self.nodes.is_whole(),
+            self.gateways.is_whole(),
+        ] == [true; 9]
+    }
+
+    pub fn apply(&mut self, change: Change, queue: &mut Queue) {
+        let without =
+            |suffix: &str, id: &ObjectId| id.name.strip_suffix(suffix).map(|name| id.sibling(name));
+        let concerned: Vec<ObjectId> = match change {
+            Change::Wireguard(event) => {
+                let changed = self.wireguards.apply(*event, slim).into_iter().map(|(id, _)| id);
+                // A listen port may have become free for a network that asks for it.
+                let refused =
+                    self.wireguards.iter().filter(|(_, other)| other.status.status == "error");
+                changed.chain(refused.map(|(id, _)| id.clone())).collect()
+            }
+            Change::Peer(event) => (self.peers.apply(*event, slim).into_iter())
+                .flat_map(|(id, before)| before.into_iter().chain(self.peers.get(&id).cloned()))
+                .map(|peer| peer.network())
+                .collect(),
+            Change::Secret(event) => {
+                let copied_for = self.gateway_secret_of(&event);
+                self.secrets.apply(*event).into_iter().chain(copied_for).collect()
+            }
+            Change::Service(event) => {
+                let changed = self.services.apply(*event, |service| service);
+                changed.iter().filter_map(|(id, _)| without("-svc", id)).collect()
+            }
+            Change::Slice(event) => (self.slices.apply(*event, |slice| slice).into_iter())
+                .flat_map(|(id, before)| before.into_iter().chain(self.slices.get(&id).cloned()))
+                .filter_map(|slice| without("-svc", &super::slices::service_of(&slice)?))
+                .collect(),
+            Change::OldDeployment(event) => {
+                let changed = self.old_deployments.apply(*event, drop);
+                changed.iter().filter_map(|(id, _)| without("-dep", id)).collect()
+            }
+            Change::Dns(event) => {
+                let changed =
+                    self.dns.apply(*event, |service| service.spec?.cluster_ip?.parse().ok());
+                self.everything_if(!changed.is_empty())
+            }
+            Change::Node(event) => {
+                let changed = self.nodes.apply(*event, node_addresses);
+                self.everything_if(
+                    changed.iter().any(|(id, before)| before.as_ref() != self.nodes.get(id)),
+                )
+            }
+            Change::Lease(event) => self
+                .gateways
+                .apply(*event)
+                .into_iter()
+                .chain(self.waiting.iter().cloned())
+                .collect(),
+            Change::Tick => {
+                let changed = self.gateways.judge();
+                self.everything_if(changed)
+            }
+        };
+        concerned.into_iter().for_each(|network| queue.add(network));
+    }
+
+    fn everything_if(&self, changed: bool) -> Vec<ObjectId> {
+        self.wireguards.iter().filter(|_| changed).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// The network of a gateway Secret whose `Wireguard` has gone, also while no controller ran.
+    fn gateway_secret_of(&self, event: &Event<PartialObjectMeta<Secret>>) -> Option<ObjectId> {
+        let (Event::Apply(secret) | Event::InitApply(secret)) = event else { return None };
+        let metadata = &secret.metadata;
+        let is_ours = metadata.namespace.as_ref() == Some(&self.namespace)
+            && metadata.labels.as_ref()?.get(ROLE_LABEL)? == KEYS_ROLE;
+        let network =
+            ObjectId::try_from(metadata.annotations.as_ref()?.get(super::keys::NETWORK)?.clone())
+                .ok()?;
+        (is_ours && self.wireguards.get(&network).is_none()).then_some(network)
+    }
+}
+
+/// Without what the controller never reads, which is most of a small object.
+pub fn slim<S: Spec>(mut object: Object<S>) -> Arc<Object<S>> {
+    object.metadata.managed_fields = None;
+    object.metadata.labels = None;
+    if let Some(annotations) = &mut object.metadata.annotations {
+        annotations.retain(|key, _| key == names::MIGRATION);
+    }
+    Arc::new(object)
+}
+
+pub fn node_addresses(node: Node) -> NodeAddresses {
+    let all = node.status.and_then(|status| status.addresses).unwrap_or_default();
+    let of_type = |kind: &'static str| all.iter().filter(move |address| address.type_ == kind);
+    of_type("ExternalIP")
+        .chain(of_type("InternalIP"))
+        .filter_map(|a| a.address.parse().ok())
+        .collect()
+}

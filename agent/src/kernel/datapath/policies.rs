@@ -1,0 +1,86 @@
+//! The map of compiled policies. A policy is whole before a peer refers to it, and stays until none does.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::MapData;
+use aya::maps::lpm_trie::{Key, LpmTrie};
+use wgnode_abi::policy::{PolicyKey, UNRESTRICTED};
+use wgnode_core::policy::{Rule, compile};
+
+use super::table::unless_gone;
+
+pub struct Policies {
+    map: LpmTrie<MapData, PolicyKey, u64>,
+    /// What the map holds, by table: each entry's prefix length and key, and its value.
+    tables: HashMap<u64, HashMap<(u32, PolicyKey), u64>>,
+    /// The first table of each policy that was asked for, and whether it was asked for again.
+    installed: HashMap<Vec<Rule>, (Result<u64, String>, bool)>,
+    in_use: BTreeSet<u64>,
+}
+
+impl Policies {
+    pub fn open(ebpf: &mut Ebpf) -> Result<Self> {
+        let map = LpmTrie::try_from(ebpf.take_map("policy_1").context("no policy map")?)?;
+        let mut tables: HashMap<u64, HashMap<_, _>> = HashMap::new();
+        for entry in map.iter() {
+            let (key, value): (Key<PolicyKey>, u64) = entry?;
+            let table = tables.entry(u64::from_ne_bytes(key.data().table)).or_default();
+            table.insert((key.prefix_len(), key.data()), value);
+        }
+        Ok(Self { map, tables, installed: HashMap::new(), in_use: BTreeSet::new() })
+    }
+
+    /// Returns the policy's first table, or why the peer must get no traffic.
+    pub fn install(&mut self, rules: Option<Vec<Rule>>) -> Result<u64, String> {
+        let Some(rules) = rules else { return Ok(UNRESTRICTED) };
+        if let Some((root, is_wanted)) = self.installed.get_mut(&rules) {
+            *is_wanted = true;
+            return root.clone();
+        }
+        let root =
+            self.write(&rules).map_err(|error| format!("spec.egressNetworkPolicies: {error:#}"));
+        self.in_use.clear();
+        self.installed.insert(rules, (root.clone(), true));
+        root
+    }
+
+    fn write(&mut self, rules: &[Rule]) -> Result<u64> {
+        let compiled = compile(rules)?;
+        for (bits, key, value) in compiled.entries {
+            let table = self.tables.entry(u64::from_ne_bytes(key.table)).or_default();
+            if table.get(&(bits, key)) != Some(&value) {
+                self.map
+                    .insert(&Key::new(bits, key), value, 0)
+                    .context("the node's policy map is full")?;
+                table.insert((bits, key), value);
+            }
+        }
+        Ok(compiled.root)
+    }
+
+    /// Removes the tables that cannot be reached from `roots`.
+    pub fn prune(&mut self, roots: BTreeSet<u64>) -> Result<()> {
+        let changed = roots != self.in_use;
+        self.installed.retain(|_, (root, is_wanted)| {
+            std::mem::take(is_wanted) && root.as_ref().map_or(true, |root| roots.contains(root))
+        });
+        if !changed {
+            return Ok(());
+        }
+        let named = roots.iter().filter_map(|root| self.tables.get(root)).flat_map(HashMap::values);
+        let reachable: HashSet<u64> = named.chain(&roots).copied().collect();
+        let unused: Vec<_> =
+            self.tables.extract_if(|table, _| !reachable.contains(table)).collect();
+        for (bits, key) in unused.iter().flat_map(|(_, entries)| entries.keys()) {
+            unless_gone(self.map.remove(&Key::new(*bits, *key)))?;
+        }
+        if !unused.is_empty() {
+            // There may be room now for a policy that found none.
+            self.installed.retain(|_, (root, _)| root.is_ok());
+        }
+        self.in_use = roots;
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! The forwarding sysctls. They are never turned off again: other software may have come to rely on them.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use wgnode_core::pool::Family;
+
+const IPV6_DEVICES: &str = "/proc/sys/net/ipv6/conf";
+
+pub fn enable(family: Family) -> Result<()> {
+    let switch = Path::new(match family {
+        Family::V4 => "/proc/sys/net/ipv4/ip_forward",
+        Family::V6 => "/proc/sys/net/ipv6/conf/all/forwarding",
+    });
+    let state = fs::read_to_string(switch).with_context(|| format!("this node has no {family}"))?;
+    if state.trim() != "0" {
+        return Ok(());
+    }
+    let turn_on = || {
+        if family == Family::V6 {
+            keep_router_advertisements()?;
+        }
+        fs::write(switch, "1")
+    };
+    turn_on()
+        .with_context(|| format!("{family} forwarding is off: write 1 to {}", switch.display()))?;
+    tracing::info!("turned {family} forwarding on");
+    Ok(())
+}
+
+/// A router ignores advertisements unless `accept_ra` is 2, and would lose its default route.
+fn keep_router_advertisements() -> std::io::Result<()> {
+    for device in fs::read_dir(IPV6_DEVICES)? {
+        let device = device?;
+        let setting = device.path().join("accept_ra");
+        let is_template = device.file_name() == "all" || device.file_name() == "default";
+        if !is_template && fs::read_to_string(&setting).is_ok_and(|value| value.trim() == "1") {
+            fs::write(setting, "2")?;
+        }
+    }
+    Ok(())
+}

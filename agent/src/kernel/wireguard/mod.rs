@@ -1,0 +1,173 @@
+//! A WireGuard device: the kernel's, or else one in this process.
+
+mod netlink;
+mod userspace;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+use netlink_packet_route::link::InfoKind;
+use rtnetlink::Handle;
+use serde::{Deserialize, Serialize};
+use wgnode_core::desired::{Network, device_name};
+use wgnode_core::diff::{DeviceDiff, DeviceState};
+use wgnode_core::keys::{PublicKey, fingerprint};
+
+use self::netlink::KernelDevice;
+use self::userspace::UserspaceDevice;
+use super::links;
+use super::topology::Link;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Implementation {
+    Kernel,
+    Userspace,
+}
+
+impl fmt::Display for Implementation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernel => "kernel",
+            Self::Userspace => "userspace",
+        })
+    }
+}
+
+/// When each peer that ever did last completed a handshake.
+type Handshakes = HashMap<PublicKey, SystemTime>;
+
+enum Backend {
+    Kernel(KernelDevice),
+    Userspace(UserspaceDevice),
+}
+
+pub struct Device {
+    pub index: u32,
+    backend: Backend,
+    /// Whether the spec asked for userspace when the device was made.
+    forced: bool,
+    /// As last read or written. `None` when it must be read again.
+    state: Option<DeviceState>,
+    handshakes: Handshakes,
+    /// When the server key was written, or else when the device was adopted.
+    keyed_at: SystemTime,
+    /// When a preshared key was changed since then.
+    rekeyed: Handshakes,
+}
+
+impl Device {
+    /// Adopts `link` if it suits the network, and else makes a device.
+    pub async fn open(handle: &Handle, network: &Network, link: Option<&Link>) -> Result<Self> {
+        let name = device_name(&network.id);
+        let forced = network.settings.userspace;
+        let in_kernel = match link {
+            Some(link) if link.kind != Some(InfoKind::Wireguard) => {
+                bail!("the device {name} exists, and is not the kernel's WireGuard: remove it")
+            }
+            Some(_) if !forced => true,
+            _ if network.private_key.is_none() => bail!("the server key has not reached this node"),
+            Some(link) => links::delete(handle, link.index).await.map(|()| false)?,
+            None => !forced && links::create_wireguard(handle, &name).await?,
+        };
+        let backend = match in_kernel {
+            true => Backend::Kernel(KernelDevice::new(&name)?),
+            false => Backend::Userspace(UserspaceDevice::create(&name).await?),
+        };
+        let index = match link {
+            Some(link) if in_kernel && link.is_ours() => link.index,
+            _ => links::claim(handle, &name, &network.id).await?,
+        };
+        let (handshakes, rekeyed) = Default::default();
+        Ok(Self {
+            index,
+            backend,
+            forced,
+            state: None,
+            handshakes,
+            keyed_at: SystemTime::now(),
+            rekeyed,
+        })
+    }
+
+    pub fn implementation(&self) -> Implementation {
+        match self.backend {
+            Backend::Kernel(_) => Implementation::Kernel,
+            Backend::Userspace(_) => Implementation::Userspace,
+        }
+    }
+
+    /// Whether this is still the device for `network`, whose link is now `link`.
+    pub fn suits(&self, network: &Network, link: Option<&Link>) -> bool {
+        link.is_some_and(|link| link.index == self.index && link.is_ours())
+            && (self.forced == network.settings.userspace || network.private_key.is_none())
+    }
+
+    /// Ends a userspace device. The kernel's stays.
+    pub async fn close(self) {
+        if let Backend::Userspace(device) = self.backend {
+            device.stop().await;
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.state = None;
+    }
+
+    /// Returns the state that serves `network`, and the way there.
+    pub async fn plan(&mut self, network: &Network) -> Result<(DeviceState, DeviceDiff)> {
+        let observed = match self.state.take() {
+            Some(state) => state,
+            None => self.read().await?,
+        };
+        let desired = observed.serving(network);
+        let diff = DeviceDiff::between(&observed, &desired);
+        Ok((desired, diff))
+    }
+
+    async fn read(&mut self) -> Result<DeviceState> {
+        let (state, handshakes) = match &self.backend {
+            Backend::Kernel(device) => device.read()?,
+            Backend::Userspace(device) => device.read().await,
+        };
+        self.handshakes = handshakes;
+        Ok(state)
+    }
+
+    pub fn keys_in_use(&self, peer: PublicKey) -> Option<String> {
+        let state = self.state.as_ref()?;
+        let (server, preshared) =
+            (state.private_key.as_ref()?, &state.peers.get(&peer)?.preshared_key);
+        let written_at = self.rekeyed.get(&peer).unwrap_or(&self.keyed_at);
+        (self.handshakes.get(&peer)? > written_at)
+            .then(|| fingerprint(server.public_key(), peer, preshared.as_ref()))
+    }
+
+    /// The first half of a diff: all that is taken away.
+    pub async fn revoke(&mut self, diff: &DeviceDiff) -> Result<()> {
+        match &mut self.backend {
+            Backend::Kernel(device) => device.revoke(diff),
+            Backend::Userspace(device) => device.revoke(diff).await,
+        }
+    }
+
+    /// The second half, after which the device is in `state`.
+    pub async fn grant(&mut self, diff: &DeviceDiff, state: DeviceState) -> Result<()> {
+        match &mut self.backend {
+            Backend::Kernel(device) => device.grant(diff)?,
+            Backend::Userspace(device) => device.grant(diff).await?,
+        }
+        let now = SystemTime::now();
+        let rekeyed =
+            diff.written.iter().filter(|change| change.preshared_key_changed && !change.is_new);
+        self.rekeyed.extend(rekeyed.map(|change| (change.public_key, now)));
+        self.rekeyed.retain(|peer, _| state.peers.contains_key(peer));
+        if diff.private_key.is_some() {
+            (self.keyed_at, self.rekeyed) = (now, Handshakes::new());
+        }
+        self.state = Some(state);
+        Ok(())
+    }
+}

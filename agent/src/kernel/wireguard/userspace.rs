@@ -1,0 +1,126 @@
+//! WireGuard in this process, on a TUN device. It ends with the process.
+
+use std::net::{Ipv4Addr, UdpSocket};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow};
+use gotatun::device::configure::PeerMut;
+use gotatun::device::uapi::UapiServer;
+use gotatun::device::{DefaultDeviceTransports, Device, DeviceBuilder, Peer};
+use gotatun::x25519::StaticSecret;
+use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
+use wgnode_core::keys::{PublicKey, SecretKey};
+
+use super::Handshakes;
+use crate::kernel::links::port_in_use;
+
+const SOCKET_BUFFER: usize = 7 << 20;
+
+/// Peers are written one at a time: a batch holds the device's lock, and stalls all traffic.
+pub struct UserspaceDevice {
+    device: Device<DefaultDeviceTransports>,
+    socket: PathBuf,
+}
+
+impl UserspaceDevice {
+    pub async fn create(name: &str) -> Result<Self> {
+        let mut builder = DeviceBuilder::new()
+            .with_default_udp()
+            .udp_recv_buffer_size(SOCKET_BUFFER)
+            .udp_send_buffer_size(SOCKET_BUFFER)
+            .create_tun(name)
+            .context("the userspace WireGuard device needs /dev/net/tun")?;
+        // For `wg show`. The socket shows the private key; the process's umask keeps it to root.
+        match UapiServer::default_unix_socket(name, None, None) {
+            Ok(server) => builder = builder.with_uapi(server),
+            Err(error) => tracing::debug!("`wg show` will not see {name}: {error}"),
+        }
+        let device = builder.build().await.context("starting the userspace WireGuard device")?;
+        Ok(Self { device, socket: format!("/var/run/wireguard/{name}.sock").into() })
+    }
+
+    pub async fn stop(self) {
+        self.device.stop().await;
+        std::fs::remove_file(self.socket).ok();
+    }
+
+    pub async fn read(&self) -> (DeviceState, Handshakes) {
+        let (private_key, listen_port, peers) = (self.device)
+            .read(async |device| {
+                let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
+                (key, device.listen_port(), device.peers().await)
+            })
+            .await;
+        // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
+        let now = SystemTime::now();
+        let handshakes = (peers.iter().filter(|entry| entry.stats.rx_bytes > 0))
+            .filter_map(|entry| {
+                let time = now.checked_sub(entry.stats.last_handshake?)?;
+                Some((PublicKey(entry.peer.public_key.to_bytes()), time))
+            })
+            .collect();
+        let peers = peers.into_iter().map(|entry| {
+            let Peer { public_key, preshared_key, mut allowed_ips, .. } = entry.peer;
+            allowed_ips.sort();
+            let preshared_key = preshared_key.map(SecretKey::from_bytes);
+            (PublicKey(public_key.to_bytes()), DevicePeer { preshared_key, allowed_ips })
+        });
+        (DeviceState { private_key, listen_port, peers: peers.collect() }, handshakes)
+    }
+
+    pub async fn revoke(&mut self, diff: &DeviceDiff) -> Result<()> {
+        for key in &diff.removed {
+            self.device.remove_peer(&key.0.into()).await?;
+        }
+        for change in diff.written.iter().filter(|change| !change.lost.is_empty()) {
+            let kept =
+                change.peer.allowed_ips.iter().filter(|prefix| !change.gained.contains(prefix));
+            let revoke = |peer: &mut PeerMut| {
+                peer.clear_allowed_ips();
+                peer.add_allowed_ips(kept.copied());
+            };
+            self.device.modify_peer(&change.public_key.0.into(), revoke).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn grant(&mut self, diff: &DeviceDiff) -> Result<()> {
+        // gotatun closes its socket before it binds the next, so find out first if it can.
+        let taken = diff
+            .listen_port
+            .filter(|port| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, *port)).is_err());
+        let port = diff.listen_port.filter(|_| taken.is_none());
+        if port.is_some() || diff.private_key.is_some() {
+            (self.device)
+                .write(async |device| {
+                    if let Some(port) = port {
+                        device.set_listen_port(port);
+                    }
+                    if let Some(key) = &diff.private_key {
+                        device.set_private_key(StaticSecret::from(key.expose_bytes())).await;
+                    }
+                })
+                .await
+                .context("setting the userspace device's key and port")?;
+        }
+        for change in &diff.written {
+            let key = change.public_key.0.into();
+            let preshared_key = change.peer.preshared_key.as_ref().map(SecretKey::expose_bytes);
+            if change.is_new || change.preshared_key_changed {
+                // A new preshared key starts the peer afresh, so that data can prove its handshake.
+                self.device.remove_peer(&key).await?;
+                let mut peer =
+                    Peer::new(key).with_allowed_ips(change.peer.allowed_ips.iter().copied());
+                peer.preshared_key = preshared_key;
+                self.device.add_peer(peer).await?;
+            } else {
+                // Unlike `update_peer`, this keeps the endpoint that the device has learned.
+                let grant =
+                    |peer: &mut PeerMut| peer.add_allowed_ips(change.gained.iter().copied());
+                self.device.modify_peer(&key, grant).await?;
+            }
+        }
+        taken.map_or(Ok(()), |port| Err(anyhow!(port_in_use(port))))
+    }
+}

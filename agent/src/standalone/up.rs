@@ -1,0 +1,149 @@
+//! `wgnode up`: serves the manifests in the foreground, and follows their changes.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use wgnode_core::desired::device_name;
+
+use super::files::Files;
+use super::resolver::{Finding, resolve_all};
+use super::state::{State, StateDir};
+use crate::kernel::{self, Desired, Gateway, Report};
+use crate::signals::Stop;
+
+/// A change is read once the files have been still for this long, so not while they are written.
+const LOOK_EVERY: Duration = Duration::from_millis(150);
+
+/// The files and the state folder, which together say what is desired.
+struct Source {
+    files: Files,
+    dir: StateDir,
+    state: State,
+    reported: HashSet<Finding>,
+}
+
+pub async fn up(paths: Vec<PathBuf>, state_dir: &Path, bpf_dir: &Path) -> Result<()> {
+    let mut stop = Stop::listen()?;
+    let mut files = Files::new(paths);
+    let errors = files.load(files.snapshot());
+    if !errors.is_empty() {
+        bail!(errors.join("\n"));
+    }
+    if files.manifests().all(|(_, manifest)| manifest.wireguards.is_empty()) {
+        bail!("the manifests hold no Wireguard; to remove what is running, use `wgnode down`");
+    }
+    kernel::require_privileges()?;
+
+    let mut gateway = Gateway::open(bpf_dir)?;
+    let (source, desired) = match start(files, state_dir, &mut gateway).await {
+        Ok(started) => started,
+        Err(error) => {
+            // What an earlier run left goes on serving. Else nothing is left behind.
+            if gateway.has_devices().await? {
+                gateway.close().await
+            } else {
+                gateway.down().await?
+            }
+            return Err(error);
+        }
+    };
+    tokio::select! {
+        () = stop.asked() => {}
+        () = follow(source, desired, &mut gateway) => {}
+    }
+    gateway.close().await;
+    Ok(())
+}
+
+async fn start(files: Files, state_dir: &Path, gateway: &mut Gateway) -> Result<(Source, Desired)> {
+    let dir = StateDir::open(state_dir)?;
+    let state = State::read(state_dir)?.unwrap_or_default();
+    let mut source = Source { files, dir, state, reported: HashSet::new() };
+    let desired = source.resolve().await?;
+    let report = gateway.apply(&desired).await?;
+    if report.values().all(|network| network.implementation.is_none()) {
+        bail!("no network could be served");
+    }
+    announce("ready", &desired, &report);
+    Ok((source, desired))
+}
+
+async fn follow(mut source: Source, mut desired: Desired, gateway: &mut Gateway) {
+    let mut seen = source.files.snapshot();
+    let mut looks = tokio::time::interval(LOOK_EVERY);
+    looks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let (mut is_stale, mut last_error) = (false, String::new());
+    loop {
+        tokio::select! {
+            () = gateway.disturbed() => {}
+            _ = looks.tick() => {
+                let before = std::mem::replace(&mut seen, source.files.snapshot());
+                if before != seen || source.files.is_loaded(&seen) {
+                    continue;
+                }
+                for error in source.files.load(seen.clone()) {
+                    tracing::error!("{error}; what was last read from there stays in force");
+                }
+                is_stale = true;
+            }
+        }
+        // If the state cannot be stored, as on a full disk, the old stays in force until it can.
+        let was_stale = is_stale;
+        let mut resolve_error = None;
+        if is_stale {
+            match source.resolve().await {
+                Ok(fresh) => (desired, is_stale) = (fresh, false),
+                Err(error) => resolve_error = Some(error),
+            }
+        }
+        let applied = gateway.apply(&desired).await;
+        if let (true, Ok(report)) = (was_stale && !is_stale, &applied) {
+            announce("reloaded", &desired, report);
+        }
+        let error =
+            resolve_error.or(applied.err()).map(|error| format!("{error:#}")).unwrap_or_default();
+        if !error.is_empty() && error != last_error {
+            tracing::error!("{error}");
+        }
+        last_error = error;
+    }
+}
+
+impl Source {
+    /// No key reaches a device or a config before it is on the disk.
+    async fn resolve(&mut self) -> Result<Desired> {
+        let mut state = self.state.clone();
+        let resolved = resolve_all(&self.files, &mut state, kernel::main_address().await?)?;
+        if state != self.state {
+            self.dir.write(&mut state)?;
+        }
+        self.state = state;
+        for finding in resolved.findings.iter().filter(|finding| !self.reported.contains(finding)) {
+            match finding.is_error {
+                true => tracing::error!("{finding}"),
+                false => tracing::warn!("{finding}"),
+            }
+        }
+        self.reported = resolved.findings.into_iter().collect();
+        Ok(resolved.desired)
+    }
+}
+
+/// One line on standard output, for people and for scripts that wait for it.
+fn announce(word: &str, desired: &Desired, report: &Report) {
+    let networks: Vec<String> = (desired.networks.iter())
+        .filter_map(|network| {
+            let served = report.get(&network.id)?;
+            let (id, device, port) = (&network.id, device_name(&network.id), network.listen_port());
+            let (implementation, peers) =
+                (served.implementation?, crate::cli::count(served.peers, "peer"));
+            Some(format!("{id} on {device} ({implementation} WireGuard), UDP port {port}, {peers}"))
+        })
+        .collect();
+    let networks = if networks.is_empty() { "no network".to_owned() } else { networks.join("; ") };
+    // A reader that has gone away is no reason to stop serving.
+    writeln!(std::io::stdout(), "{word}: {networks}").ok();
+}
