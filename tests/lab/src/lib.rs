@@ -3,6 +3,7 @@
 //! Nothing here changes the machine's own network namespace, and nothing outlives the process that
 //! made it, however that process ends.
 
+pub mod client;
 pub mod cluster;
 pub mod image;
 pub mod netns;

@@ -1,0 +1,737 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: wireguards.vpn.wireguard-operator.io
+spec:
+  group: vpn.wireguard-operator.io
+  names:
+    kind: Wireguard
+    listKind: WireguardList
+    plural: wireguards
+    singular: wireguard
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.status
+      name: Status
+      type: string
+    - jsonPath: .status.address
+      name: Address
+      type: string
+    - jsonPath: .status.tunnel
+      name: Tunnel
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.gateway
+      name: Gateway
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A VPN network, served by the gateway nodes.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A VPN network, served by the gateway nodes.
+            properties:
+              address:
+                description: >-
+                  The host that clients connect to. An IP address is also the Service's
+                  loadBalancerIP.
+                type: string
+              agent:
+                description: "Has no effect: set resources on the DaemonSet."
+                properties:
+                  resources:
+                    description: The container's resources.
+                    properties:
+                      claims:
+                        description: The pod's resource claims that the container uses.
+                        items:
+                          properties:
+                            name:
+                              description: The claim's name.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: What the container is guaranteed.
+                        type: object
+                    type: object
+                type: object
+              agentListenPort:
+                description: >-
+                  The UDP port that gateways listen on. The default is the first free one from
+                  51820.
+                format: int32
+                type: integer
+              allowedIPs:
+                description: What clients send through the tunnel, for peers that set none.
+                type: string
+              directPath:
+                description: Set to false to send every packet through the node's routing and netfilter.
+                type: boolean
+              dns:
+                description: >-
+                  DNS servers for client configs, separated by commas. The default is the
+                  cluster's DNS.
+                type: string
+              dnsSearchDomain:
+                description: The search domain for client configs.
+                type: string
+              egressNetworkPolicies:
+                description: The rules of peers that set none.
+                items:
+                  properties:
+                    action:
+                      description: What to do with a packet that matches. The default is to reject it.
+                      enum:
+                      - ACCEPT
+                      - REJECT
+                      - Accept
+                      - Reject
+                      type: string
+                    protocol:
+                      description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                      enum:
+                      - TCP
+                      - UDP
+                      - ICMP
+                      type: string
+                    to:
+                      description: The destination to match, as the client addressed it.
+                      properties:
+                        ip:
+                          description: An address or a prefix.
+                          type: string
+                        port:
+                          description: A TCP or UDP port.
+                          format: int32
+                          type: integer
+                      type: object
+                  type: object
+                type: array
+              enableIpForwardOnPodInit:
+                description: "Has no effect: the DaemonSet turns forwarding on."
+                type: boolean
+              externalAddress:
+                description: >-
+                  The host that clients connect to. It wins over address and does not affect the
+                  Service.
+                type: string
+              externalPort:
+                description: >-
+                  The port that clients connect to, when something in front of the Service
+                  changes it.
+                format: int32
+                type: integer
+              ipv6Only:
+                description: Gives peers no IPv4 address. Needs peerCIDRv6.
+                type: boolean
+              metric:
+                description: "Has no effect: there is no metrics container."
+                properties:
+                  resources:
+                    description: The container's resources.
+                    properties:
+                      claims:
+                        description: The pod's resource claims that the container uses.
+                        items:
+                          properties:
+                            name:
+                              description: The claim's name.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: What the container is guaranteed.
+                        type: object
+                    type: object
+                type: object
+              mtu:
+                description: The tunnel's MTU. Client configs name it only when it is set.
+                type: string
+              nodeSelector:
+                additionalProperties:
+                  type: string
+                description: Node labels that narrow which gateways serve this network.
+                type: object
+              peerCIDR:
+                description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host.
+                type: string
+              peerCIDRv6:
+                description: The IPv6 pool. Without it peers have no IPv6 address.
+                type: string
+              persistentKeepalive:
+                description: Seconds between keepalives in client configs, for peers that set none.
+                format: int32
+                type: integer
+              port:
+                description: The Service's node port. This is not the port that gateways listen on.
+                format: int32
+                type: integer
+              serviceAnnotations:
+                additionalProperties:
+                  type: string
+                description: Annotations for the Service.
+                type: object
+              serviceType:
+                description: LoadBalancer (the default), NodePort or ClusterIP.
+                type: string
+              tolerations:
+                description: "Has no effect: set tolerations on the DaemonSet."
+                items:
+                  properties:
+                    effect:
+                      description: The taint's effect.
+                      type: string
+                    key:
+                      description: The taint's key.
+                      type: string
+                    operator:
+                      description: Exists or Equal.
+                      type: string
+                    tolerationSeconds:
+                      description: How long a NoExecute taint is tolerated.
+                      format: int64
+                      type: integer
+                    value:
+                      description: The taint's value.
+                      type: string
+                  type: object
+                type: array
+              tunnel:
+                description: WireGuard over WebSocket.
+                properties:
+                  dualMode:
+                    description: Serves plain UDP beside the tunnel.
+                    type: boolean
+                  enabled:
+                    description: Turns the tunnel on.
+                    type: boolean
+                  image:
+                    description: The tunnel program's image.
+                    type: string
+                  port:
+                    default: 443
+                    description: The tunnel's TCP port.
+                    format: int32
+                    type: integer
+                  resources:
+                    description: The tunnel container's resources.
+                    properties:
+                      claims:
+                        description: The pod's resource claims that the container uses.
+                        items:
+                          properties:
+                            name:
+                              description: The claim's name.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: What the container is guaranteed.
+                        type: object
+                    type: object
+                  type:
+                    default: wstunnel
+                    description: The tunnel program.
+                    enum:
+                    - wstunnel
+                    type: string
+                type: object
+              useWgUserspaceImplementation:
+                description: Uses the userspace device even where the kernel has WireGuard.
+                type: boolean
+            type: object
+          status:
+            description: The network as the controller last saw it.
+            properties:
+              accepted:
+                description: The last valid settings. Gateways program these, not the spec.
+                properties:
+                  allowedIPs:
+                    description: The default AllowedIPs in client configs.
+                    type: string
+                  directPath:
+                    description: Whether approved flows skip routing and netfilter.
+                    type: boolean
+                  dns:
+                    description: The DNS servers in client configs.
+                    type: string
+                  dnsSearchDomain:
+                    description: The search domain in client configs.
+                    type: string
+                  egressNetworkPolicies:
+                    description: The rules of peers that set none.
+                    items:
+                      properties:
+                        action:
+                          description: What to do with a packet that matches. The default is to reject it.
+                          enum:
+                          - ACCEPT
+                          - REJECT
+                          - Accept
+                          - Reject
+                          type: string
+                        protocol:
+                          description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                          enum:
+                          - TCP
+                          - UDP
+                          - ICMP
+                          type: string
+                        to:
+                          description: The destination to match, as the client addressed it.
+                          properties:
+                            ip:
+                              description: An address or a prefix.
+                              type: string
+                            port:
+                              description: A TCP or UDP port.
+                              format: int32
+                              type: integer
+                          type: object
+                      type: object
+                    type: array
+                  endpointHost:
+                    description: The host in client configs.
+                    type: string
+                  endpointPort:
+                    description: The port in client configs.
+                    format: int32
+                    type: integer
+                  listenPort:
+                    description: The UDP port that gateways listen on.
+                    format: int32
+                    type: integer
+                  mtu:
+                    description: The tunnel's MTU, if one was asked for.
+                    format: int32
+                    type: integer
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: The labels of the gateways that serve the network.
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  persistentKeepalive:
+                    description: The default keepalive in client configs.
+                    format: int32
+                    type: integer
+                  pools:
+                    description: The address pools, at most one for each family.
+                    items:
+                      type: string
+                    type: array
+                  publicKey:
+                    description: The server's public key.
+                    type: string
+                  userspace:
+                    description: Whether the userspace device is forced.
+                    type: boolean
+                type: object
+              address:
+                description: The host in client configs.
+                type: string
+              conditions:
+                description: Ready, Progressing and Degraded; and Stalled and Managed where they apply.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that was judged.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect that the condition describes.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              dns:
+                description: The DNS servers in client configs.
+                type: string
+              gateway:
+                description: The node that the Service sends clients to.
+                type: string
+              implementation:
+                description: "The WireGuard implementation on that node: kernel or userspace."
+                type: string
+              message:
+                description: Why the network is in that state.
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+              port:
+                description: The port in client configs.
+                type: string
+              resources:
+                description: The objects that wireguard-operator made. wgnode leaves the list as it is.
+                items:
+                  properties:
+                    image:
+                      description: The object's image.
+                      type: string
+                    name:
+                      description: The object's name.
+                      type: string
+                    status:
+                      description: The object's state.
+                      type: string
+                    type:
+                      description: The object's kind.
+                      type: string
+                  type: object
+                type: array
+              status:
+                description: pending, ready or error.
+                type: string
+              tunnel:
+                description: The tunnel program, or disabled.
+                type: string
+              uniqueIdentifier:
+                description: The server's public key.
+                type: string
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: wireguardpeers.vpn.wireguard-operator.io
+spec:
+  group: vpn.wireguard-operator.io
+  names:
+    kind: WireguardPeer
+    listKind: WireguardPeerList
+    plural: wireguardpeers
+    singular: wireguardpeer
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.status
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.wireguardRef
+      name: Network
+      type: string
+    - jsonPath: .spec.address
+      name: Address
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A client of a VPN network.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A client of a VPN network.
+            properties:
+              address:
+                description: The peer's IPv4 address. When empty, the lowest free one is written here.
+                type: string
+              addressV6:
+                description: The peer's IPv6 address. When empty, the lowest free one is written here.
+                type: string
+              allowedIPs:
+                description: >-
+                  What the client sends through the tunnel. It does not change what the gateway
+                  allows.
+                type: string
+              disabled:
+                description: Takes the peer off the gateways. It keeps its key and its address.
+                type: boolean
+              dns:
+                description: DNS servers for this peer's config, in place of the network's.
+                type: string
+              dnsSearchDomain:
+                description: The search domain for this peer's config, in place of the network's.
+                type: string
+              downloadSpeed:
+                description: A limit on traffic to the peer. Not enforced.
+                properties:
+                  config:
+                    description: The rate.
+                    format: int64
+                    type: integer
+                  unit:
+                    description: The rate's unit.
+                    enum:
+                    - mbps
+                    - kbps
+                    type: string
+                type: object
+              egressNetworkPolicies:
+                description: >-
+                  What the peer may reach. The first match wins; with any rule, the rest is
+                  rejected.
+                items:
+                  properties:
+                    action:
+                      description: What to do with a packet that matches. The default is to reject it.
+                      enum:
+                      - ACCEPT
+                      - REJECT
+                      - Accept
+                      - Reject
+                      type: string
+                    protocol:
+                      description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                      enum:
+                      - TCP
+                      - UDP
+                      - ICMP
+                      type: string
+                    to:
+                      description: The destination to match, as the client addressed it.
+                      properties:
+                        ip:
+                          description: An address or a prefix.
+                          type: string
+                        port:
+                          description: A TCP or UDP port.
+                          format: int32
+                          type: integer
+                      type: object
+                  type: object
+                type: array
+              expiresAt:
+                description: >-
+                  When the peer goes off the gateways, in RFC 3339. Each gateway judges by its
+                  own clock.
+                type: string
+              persistentKeepalive:
+                description: Seconds between keepalives in this peer's config. 0 turns them off.
+                format: int32
+                type: integer
+              privateKeyRef:
+                description: >-
+                  Where the private key is. When neither key is given, one is made in the Secret
+                  <name>-peer.
+                properties:
+                  secretKeyRef:
+                    description: An entry of a Secret in the same namespace.
+                    properties:
+                      key:
+                        description: The entry that holds the key.
+                        type: string
+                      name:
+                        default: ""
+                        description: The Secret's name.
+                        type: string
+                      optional:
+                        description: "Has no effect: a peer waits for its Secret."
+                        type: boolean
+                    required:
+                    - key
+                    type: object
+                    x-kubernetes-map-type: atomic
+                required:
+                - secretKeyRef
+                type: object
+              publicKey:
+                description: The peer's public key. Set it alone to keep the private key out of the cluster.
+                type: string
+              uploadSpeed:
+                description: A limit on traffic from the peer. Not enforced.
+                properties:
+                  config:
+                    description: The rate.
+                    format: int64
+                    type: integer
+                  unit:
+                    description: The rate's unit.
+                    enum:
+                    - mbps
+                    - kbps
+                    type: string
+                type: object
+              wireguardRef:
+                description: The Wireguard to join, in the same namespace.
+                minLength: 1
+                type: string
+            required:
+            - wireguardRef
+            type: object
+          status:
+            description: The peer as the controller last saw it.
+            properties:
+              accepted:
+                description: >-
+                  The key and the addresses that the peer holds. Gateways program these, not the
+                  spec.
+                properties:
+                  addresses:
+                    description: The peer's addresses, at most one for each family.
+                    items:
+                      type: string
+                    type: array
+                  assigned:
+                    description: Those of them that wgnode chose, rather than the spec.
+                    items:
+                      type: string
+                    type: array
+                  keyFromSecret:
+                    description: Whether that key follows a Secret, rather than having been given in the spec.
+                    type: boolean
+                  keys:
+                    description: A digest of the three keys of the peer's config, by which a rotation is noticed.
+                    type: string
+                  preshared:
+                    description: Whether the peer has a preshared key.
+                    type: boolean
+                  publicKey:
+                    description: The peer's public key.
+                    type: string
+                  suspended:
+                    description: "The spec is invalid: the peer keeps what it holds, but is off the gateways."
+                    type: boolean
+                  wireguardRef:
+                    description: The network in which they are held.
+                    type: string
+                type: object
+              conditions:
+                description: Ready; and Stalled, Degraded and ConfigOutdated where they apply.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that was judged.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect that the condition describes.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              configSecret:
+                description: The Secret that holds the peer's client config, under the peer's name.
+                type: string
+              message:
+                description: Why the peer is in that state.
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+              status:
+                description: >-
+                  pending, ready, disabled, expired or error. A peer is ready once the network's
+                  gateway has it.
+                type: string
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,16 @@
+# One network and one client. The same file works with kubectl and with `wgnode up`.
+apiVersion: vpn.wireguard-operator.io/v1alpha1
+kind: Wireguard
+metadata:
+  name: vpn
+spec:
+  serviceType: NodePort
+  # Where clients connect. Without it: a node's address, or this machine's.
+  # externalAddress: vpn.example.com
+---
+apiVersion: vpn.wireguard-operator.io/v1alpha1
+kind: WireguardPeer
+metadata:
+  name: laptop
+spec:
+  wireguardRef: vpn

@@ -1,0 +1,110 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: wgnode-agent, namespace: wgnode-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: wgnode-agent}
+rules:
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguards, wireguardpeers]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: wgnode-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wgnode-agent}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-agent, namespace: wgnode-system}
+---
+# The agent reads Secrets in this namespace only, so put no peers here.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: wgnode-agent, namespace: wgnode-system}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, patch, delete]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [wgnode-agent]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: wgnode-agent, namespace: wgnode-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wgnode-agent}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-agent, namespace: wgnode-system}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: wgnode-controller, namespace: wgnode-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: wgnode-controller}
+rules:
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguards]
+    verbs: [list, watch]
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguardpeers]
+    verbs: [list, watch, patch]
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguards/status, wireguardpeers/status]
+    verbs: [patch]
+  # It cannot delete a Secret outside its own namespace, so no fault of its can.
+  - apiGroups: [""]
+    resources: [secrets, services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  # To see wireguard-operator's pods, and to take their Services over.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [endpoints]
+    verbs: [delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: wgnode-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wgnode-controller}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-controller, namespace: wgnode-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: wgnode-controller, namespace: wgnode-system}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: wgnode-controller, namespace: wgnode-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wgnode-controller}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-controller, namespace: wgnode-system}

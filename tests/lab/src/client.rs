@@ -1,0 +1,107 @@
+//! A stock WireGuard client: the kernel's where there is one, and else wireguard-go.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::netns::Netns;
+use crate::process::{self, Daemon};
+
+/// A host with a tunnel up. The tunnel ends when this is dropped.
+pub struct Client {
+    host: Netns,
+    device: String,
+    addresses: Vec<IpAddr>,
+    userspace: Option<Daemon>,
+}
+
+impl Client {
+    /// Does what wg-quick does with `config`, but for DNS. `host` must have a route to the endpoint
+    /// that is narrower than the config's AllowedIPs.
+    pub fn connect(host: &Netns, config: &str) -> Result<Self> {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        // wireguard-go's sockets share one folder, whatever their network namespace.
+        let device = format!("c{}x{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let mut client =
+            Self { host: host.clone(), device, addresses: Vec::new(), userspace: None };
+        let device = &client.device;
+        if host.run(&format!("ip link add {device} type wireguard")).is_err() {
+            let mut command = host.command("wireguard-go");
+            command.args(["--foreground", device]);
+            let daemon = Daemon::spawn("wireguard-go", command)?;
+            daemon.wait_until("wireguard-go's socket", Duration::from_secs(20), || {
+                Ok(client.socket().exists().then_some(()))
+            })?;
+            client.userspace = Some(daemon);
+        }
+        client.configure(config)?;
+
+        let mtu = setting(config, "MTU").next().unwrap_or("1420");
+        host.run(&format!("ip link set {device} mtu {mtu} up"))?;
+        for address in setting(config, "Address") {
+            host.add_address(device, address)?;
+            client.addresses.push(address.parse()?);
+        }
+        for prefix in setting(config, "AllowedIPs") {
+            host.run(&format!("ip route replace {prefix} dev {device}"))?;
+        }
+        Ok(client)
+    }
+
+    /// Gives the device the keys and the endpoint of `config`, through wg-quick's own parser.
+    pub fn configure(&self, config: &str) -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let file = folder.path().join(format!("{}.conf", self.device));
+        std::fs::write(&file, config)?;
+        let stripped = process::run(self.host.command("wg-quick").arg("strip").arg(&file))?;
+        std::fs::write(&file, stripped)?;
+        process::run(self.host.command("wg").args(["setconf", &self.device]).arg(&file)).map(drop)
+    }
+
+    pub fn host(&self) -> &Netns {
+        &self.host
+    }
+
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// Its addresses in the tunnel, IPv4 first.
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
+    /// When it last completed a handshake, in seconds since 1970, or 0.
+    pub fn last_handshake(&self) -> Result<u64> {
+        let shown = self.host.run(&format!("wg show {} latest-handshakes", self.device))?;
+        Ok(shown.split_whitespace().nth(1).context("the client has no peer")?.parse()?)
+    }
+
+    /// Sends one echo request, and says whether it was answered within a second.
+    pub fn pings(&self, address: impl std::fmt::Display) -> bool {
+        let seconds = crate::wait::scaled(Duration::from_secs(1)).as_secs();
+        self.host.run(&format!("ping -n -c 1 -W {seconds} {address}")).is_ok()
+    }
+
+    fn socket(&self) -> PathBuf {
+        format!("/var/run/wireguard/{}.sock", self.device).into()
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.host.run(&format!("ip link del {}", self.device)).ok();
+        if self.userspace.take().is_some() {
+            std::fs::remove_file(self.socket()).ok();
+        }
+    }
+}
+
+/// The values of a setting in a client config.
+pub fn setting<'a>(config: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
+    let lines = config.lines().filter_map(move |line| line.strip_prefix(name)?.strip_prefix(" = "));
+    lines.flat_map(|values| values.split(',')).map(str::trim)
+}
