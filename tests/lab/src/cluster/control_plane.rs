@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{API_ADDRESS, API_PORT, LAN_PREFIX, SERVICE_RANGE, credentials, lan_address};
+use super::{API_ADDRESS, API_PORT, LAN_PREFIX, SERVICE_RANGE, audit, credentials, lan_address};
 use crate::netns::{self, Netns};
 use crate::process::{self, Daemon};
 use crate::tools::{self, KUBERNETES};
@@ -42,6 +42,7 @@ impl ControlPlane {
         let folder = tempfile::Builder::new().prefix("wgnode-cluster-").tempdir()?;
         let token = credentials::generate(folder.path())?;
         let kubeconfig = credentials::kubeconfig(folder.path(), "admin", "default", &token)?;
+        audit::write_policy(folder.path())?;
         let kubectl = KUBERNETES.program("kubectl")?;
         let mut plane = Self { daemons: Vec::new(), netns, kubectl, kubeconfig, folder };
 
@@ -57,7 +58,8 @@ impl ControlPlane {
                  --service-account-key-file accounts.key
                  --service-account-signing-key-file accounts.key
                  --service-cluster-ip-range {SERVICE_RANGE}
-                 --allow-privileged --kubelet-preferred-address-types InternalIP"
+                 --allow-privileged --kubelet-preferred-address-types InternalIP {}",
+                audit::FLAGS
             ),
         )?;
         let alive = || plane.ensure_running();
@@ -119,6 +121,11 @@ impl ControlPlane {
         netns::link((&self.netns, &port, ""), (&host, "eth0", &address))?;
         self.netns.run(&format!("ip link set {port} master {BRIDGE}"))?;
         Ok(host)
+    }
+
+    /// Unplugs a host at once, so that its number is free for another.
+    pub fn detach_host(&self, last_octet: u8) -> Result<()> {
+        self.netns.run(&format!("ip link del host{last_octet}")).map(drop)
     }
 
     /// Holds the credentials, and is the working folder of the components.

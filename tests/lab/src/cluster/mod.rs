@@ -7,6 +7,8 @@
 //!                           └─ 172.30.0.N attached hosts
 //! ```
 
+mod api;
+mod audit;
 mod control_plane;
 mod credentials;
 mod full;
@@ -14,6 +16,8 @@ mod node;
 
 use std::net::Ipv4Addr;
 
+pub use api::Api;
+pub use audit::{Audit, Request};
 pub use control_plane::ControlPlane;
 pub use full::Cluster;
 

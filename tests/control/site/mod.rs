@@ -1,0 +1,167 @@
+//! A cluster that one test has to itself, and the processes and hosts around it.
+
+mod gateway;
+mod objects;
+mod plane;
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use wgnode_lab::client::{Client, setting};
+use wgnode_lab::cluster::{Audit, Request, lan_address};
+use wgnode_lab::netns::Netns;
+use wgnode_lab::process::{self, Daemon};
+use wgnode_lab::{paths, wait};
+
+pub use self::gateway::{Gateway, SERVER, SERVER_V6};
+pub use self::objects::*;
+use self::plane::Plane;
+
+pub const PATIENCE: Duration = Duration::from_secs(40);
+/// Longer than a Lease's renewal, which is the only thing that a settled system does.
+const QUIET: Duration = Duration::from_millis(2500);
+
+pub struct Site {
+    plane: Option<Plane>,
+    /// Those on the LAN, numbered from 3.
+    hosts: Mutex<Vec<Netns>>,
+}
+
+impl Site {
+    pub fn new() -> Result<Self> {
+        Ok(Self { plane: Some(Plane::take()?), hosts: Mutex::default() })
+    }
+
+    pub fn plane(&self) -> &Plane {
+        self.plane.as_ref().expect("it is there until the site is dropped")
+    }
+
+    pub fn objects<'a>(&'a self, namespace: &'a str) -> Objects<'a> {
+        Objects { api: &self.plane().api, namespace }
+    }
+
+    pub fn kubectl(&self, line: &str) -> Result<String> {
+        self.plane().control.kubectl(&line.split(' ').collect::<Vec<_>>())
+    }
+
+    /// Runs wgnode as the administrator.
+    pub fn wgnode(&self, line: &str) -> Result<String> {
+        let control = &self.plane().control;
+        process::run(wgnode(control.netns(), control.kubeconfig())?.args(line.split(' ')))
+    }
+
+    pub fn controller(&self) -> Result<Daemon> {
+        self.controller_with(&self.plane().controller_config)
+    }
+
+    pub fn controller_with(&self, kubeconfig: &Path) -> Result<Daemon> {
+        let mut command = wgnode(self.plane().control.netns(), kubeconfig)?;
+        command.arg("controller");
+        Daemon::spawn("controller", command)
+    }
+
+    /// The first is at 172.30.0.3 if no host was made before it.
+    pub fn gateway(&self, name: &str) -> Result<Gateway> {
+        let (host, number) = self.host(name)?;
+        let address = lan_address(number);
+        let labels = json!({"vpn.wireguard-operator.io/gateway": "true", "name": name});
+        let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
+        let node = json!({"metadata": {"labels": labels}, "status": status});
+        self.objects("").create("Node", name, node)?;
+        Gateway::start(name, host, address, self.plane().agent_config.clone())
+    }
+
+    /// A stock client on a host of its own.
+    pub fn client(&self, config: &str) -> Result<Client> {
+        Client::connect(&self.host("client")?.0, config)
+    }
+
+    /// A client whose packets go where kube-proxy would send those for the network's Service.
+    pub fn client_of(&self, objects: Objects, network: &str, config: &str) -> Result<Client> {
+        let slice = objects.get("EndpointSlice", &format!("{network}-svc-ipv4"))?;
+        let (address, port) = (&slice["endpoints"][0]["addresses"][0], &slice["ports"][0]["port"]);
+        let endpoint = setting(config, "Endpoint").next().context("the config has no endpoint")?;
+        self.client(&config.replace(endpoint, &format!("{}:{port}", text(address))))
+    }
+
+    pub fn audit(&self) -> Audit {
+        Audit::from_now(&self.plane().control)
+    }
+
+    /// Waits until wgnode has written nothing but Leases for a while.
+    pub fn settle(&self) -> Result<()> {
+        wait::until("the writes to end", PATIENCE, || {
+            let audit = self.audit();
+            Ok(writes_after_a_pause(&audit)?.is_empty().then_some(()))
+        })
+    }
+
+    fn host(&self, label: &str) -> Result<(Netns, u8)> {
+        let mut hosts = self.hosts.lock().unwrap();
+        let number = u8::try_from(hosts.len() + 3)?;
+        let host = self.plane().control.attach_host(label, number)?;
+        hosts.push(host.clone());
+        Ok((host, number))
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        let (Some(plane), Ok(hosts)) = (self.plane.take(), self.hosts.get_mut()) else { return };
+        let detached = (3..).take(hosts.len()).try_for_each(|n| plane.control.detach_host(n));
+        if let Err(error) = detached.and_then(|()| plane.give_back()) {
+            eprintln!("this control plane is not used again: {error:#}");
+        }
+    }
+}
+
+pub fn wgnode(host: &Netns, kubeconfig: &Path) -> Result<Command> {
+    let mut command = host.command(paths::wgnode()?);
+    command.env_clear().env("KUBECONFIG", kubeconfig);
+    Ok(command)
+}
+
+/// The writes to anything but Leases, after time enough for any that is on its way.
+pub fn writes_after_a_pause(audit: &Audit) -> Result<Vec<Request>> {
+    std::thread::sleep(QUIET);
+    let mut requests = audit.requests()?;
+    requests.retain(|request| request.is_write() && request.resource != "leases");
+    Ok(requests)
+}
+
+pub fn until_pings(client: &Client, address: &str) -> Result<()> {
+    wait::until(&format!("an answer from {address}"), PATIENCE, || {
+        Ok(client.pings(address).then_some(()))
+    })
+}
+
+pub fn until_silent(client: &Client, address: &str) -> Result<()> {
+    wait::until(&format!("silence from {address}"), PATIENCE, || {
+        Ok((!client.pings(address)).then_some(()))
+    })
+}
+
+/// A private key and its public key, from `wg`.
+pub fn key_pair() -> Result<(String, String)> {
+    let private = process::run(Command::new("wg").arg("genkey"))?;
+    let public = process::run_with_input(Command::new("wg").arg("pubkey"), &private)?;
+    Ok((private.trim().to_owned(), public.trim().to_owned()))
+}
+
+/// What a test returns. `?` panics on the spot, which names the line and, since the daemons are
+/// then dropped by a panic, shows their logs.
+pub type Outcome = Result<(), Failure>;
+
+#[derive(Debug)]
+pub enum Failure {}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    #[track_caller]
+    fn from(error: E) -> Self {
+        panic!("{:#}", error.into())
+    }
+}

@@ -1,0 +1,68 @@
+//! Control planes with wgnode's CRDs and RBAC. One takes seconds to start, so each serves one test
+//! after another, and is emptied in between.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, Once, PoisonError};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use wgnode_lab::cluster::{Api, ControlPlane};
+use wgnode_lab::paths;
+
+use super::objects::{INSTALL, KINDS, NAMESPACES, collection};
+
+static IDLE: Mutex<Vec<Plane>> = Mutex::new(Vec::new());
+
+pub struct Plane {
+    pub api: Api,
+    pub control: ControlPlane,
+    pub controller_config: PathBuf,
+    pub agent_config: PathBuf,
+}
+
+impl Plane {
+    pub fn take() -> Result<Self> {
+        let idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        idle.map_or_else(Self::start, Ok)
+    }
+
+    pub fn give_back(self) -> Result<()> {
+        for namespace in NAMESPACES.into_iter().chain([INSTALL]) {
+            for (kind, ..) in KINDS {
+                // The API server's own Service, with its Endpoints and slice, stays.
+                let path = collection(kind, namespace);
+                let path = format!("{path}?fieldSelector=metadata.name!%3Dkubernetes");
+                self.api.send("DELETE", &path, &Value::Null)?;
+            }
+        }
+        static REGISTER: Once = Once::new();
+        // SAFETY: the function is part of this executable, and does not unwind.
+        REGISTER.call_once(|| _ = unsafe { libc::atexit(stop_idle) });
+        IDLE.lock().unwrap_or_else(PoisonError::into_inner).push(self);
+        Ok(())
+    }
+
+    fn start() -> Result<Self> {
+        let control = ControlPlane::start()?;
+        for file in ["crds.yaml", "00-namespace.yaml", "rbac.yaml"] {
+            control
+                .apply(&std::fs::read_to_string(paths::workspace().join("deploy").join(file))?)?;
+        }
+        control.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
+        let api = Api::open(&control, control.kubeconfig())?;
+        for name in NAMESPACES {
+            api.request("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}))?;
+        }
+        Ok(Self {
+            controller_config: control.kubeconfig_for(INSTALL, "wgnode-controller")?,
+            agent_config: control.kubeconfig_for(INSTALL, "wgnode-agent")?,
+            api,
+            control,
+        })
+    }
+}
+
+/// A static is never dropped, and the planes' folders would stay behind.
+extern "C" fn stop_idle() {
+    IDLE.lock().unwrap_or_else(PoisonError::into_inner).clear();
+}
