@@ -5,7 +5,7 @@
 //! the flow through, and shows the device, the MACs and a size that the route carries.
 
 use wgnode_abi::flow::{Flow, LEASE, Nomination, Tuple};
-use wgnode_abi::{Counter, MILLISECOND, Peer, SECOND};
+use wgnode_abi::{Counter, MILLISECOND, Peer, SECOND, protocol};
 
 use crate::Outcome;
 use crate::family::Family;
@@ -109,20 +109,27 @@ pub fn crossed<A: Family>(
         core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::Release);
         direction.lease_until = approval.until.min(now + LEASE);
     }
-    nominate_if_busy(key, flow, now);
+    let is_leased = now < direction.lease_until;
+    nominate(key, flow, now, is_leased && key.is(protocol::TCP));
 }
 
+/// Puts a busy flow to the agent. A TCP flow that conntrack has just seen the last of for a while is
+/// put to it in any case, so that the entry is loosened after that packet and not before.
 #[inline(never)]
-fn nominate_if_busy<A: Family>(key: &Tuple<A>, flow: &mut Flow<A>, now: u64) {
+fn nominate<A: Family>(key: &Tuple<A>, flow: &mut Flow<A>, now: u64, is_leaving_conntrack: bool) {
     let packets = flow.outbound.packets.wrapping_add(flow.inbound.packets);
-    if now < flow.counted_since + WINDOW {
-        if packets < BUSY || now < flow.quiet_until {
-            return;
-        }
+    let is_slow = now >= flow.counted_since + WINDOW;
+    let is_busy = !is_slow && packets >= BUSY && now >= flow.quiet_until;
+    if is_busy || is_leaving_conntrack {
+        let packets = if is_busy { packets } else { 0 };
         let nomination = Nomination { flow: *key, epoch: flow.epoch, packets };
         // With no agent the ring fills up, and the flow loses only speed.
         A::nominations().output::<Nomination<A>>(&nomination, 0).ok();
+    }
+    if is_busy {
         flow.quiet_until = now + BETWEEN_NOMINATIONS;
     }
-    (flow.outbound.packets, flow.inbound.packets, flow.counted_since) = (0, 0, now);
+    if is_busy || is_slow {
+        (flow.outbound.packets, flow.inbound.packets, flow.counted_since) = (0, 0, now);
+    }
 }

@@ -149,7 +149,7 @@ impl<A> Flow<A> {
             Ok(protocol::UDP) => 300,
             _ => 60,
         };
-        self.last_seen() + u64::from(seconds) * SECOND
+        self.last_seen().wrapping_add(u64::from(seconds) * SECOND)
     }
 }
 
@@ -159,6 +159,7 @@ impl<A> Flow<A> {
 pub struct Nomination<A> {
     pub flow: Tuple<A>,
     pub epoch: u32,
+    /// Since it was last nominated; or 0 if it asks for no approval, only for conntrack's entry.
     pub packets: u32,
 }
 

@@ -6,10 +6,14 @@
 pub mod client;
 pub mod cluster;
 pub mod image;
+pub mod manifest;
 pub mod netns;
 pub mod paths;
 pub mod process;
 pub mod root;
+pub mod site;
+pub mod standalone;
 pub mod tools;
+pub mod traffic;
 pub mod vm;
 pub mod wait;

@@ -18,6 +18,7 @@ use wgnode_abi::{Address, protocol};
 const ESTABLISHED: u8 = 3;
 const BE_LIBERAL: u8 = 0x08;
 const DATA_UNACKNOWLEDGED: u8 = 0x10;
+const MAXACK_SET: u8 = 0x20;
 
 pub struct Conntrack {
     socket: Option<Socket>,
@@ -62,10 +63,11 @@ impl Conntrack {
     }
 
     /// Conntrack will miss most of the connection. So it must not judge sequence numbers, or the
-    /// next packet that it sees is INVALID; and it must not take the last data that it saw for
-    /// unacknowledged, or it forgets the connection after five idle minutes.
+    /// next packet that it sees is INVALID. It must not take the last data that it saw for
+    /// unacknowledged, or it forgets the connection after five idle minutes. And it must not hold a
+    /// reset against the last acknowledgement that it saw, or the entry outlives the connection.
     fn loosen<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<()> {
-        let flags = TCPFlags::parse(&[BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED])
+        let flags = TCPFlags::parse(&[BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET])
             .map_err(io::Error::other)?;
         let tcp = vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
         let change = vec![

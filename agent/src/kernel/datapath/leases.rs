@@ -17,7 +17,7 @@ use super::now;
 use super::pins::Pins;
 
 /// The pause between rounds, and the most flows of a family that one round asks about. Together
-/// they bound the CPU that leases take; beyond 4,000 busy flows, the busiest go direct.
+/// they bound the CPU that leases take; beyond some 2,000 busy flows, the busiest go direct.
 const PAUSE: Duration = Duration::from_millis(50);
 const FLOWS_IN_A_ROUND: usize = 200;
 const RETIRE_AFTER_MILLISECONDS: u16 = 250;
@@ -92,13 +92,13 @@ impl<A: Address> Approvals<A> {
         let time = now();
         for (flow, _) in self.granted.extract_if(|_, until| *until < time) {
             self.map.remove(&flow).ok();
-            // A packet that renewed a lease has set the entry's timeout by conntrack's stale view.
+            // Packets that crossed during the lease have set the entry by conntrack's stale view.
             if flow.is(protocol::TCP) {
                 conntrack.releases(&flow).ok();
             }
         }
-        for Nomination { flow, epoch, .. } in nominees.into_iter().take(FLOWS_IN_A_ROUND) {
-            if conntrack.releases(&flow).context("asking conntrack")? {
+        for Nomination { flow, epoch, packets } in nominees.into_iter().take(FLOWS_IN_A_ROUND) {
+            if conntrack.releases(&flow).context("asking conntrack")? && packets > 0 {
                 let approval = Approval { until: now() + APPROVAL, epoch, padding: 0 };
                 self.map.insert(flow, approval, 0).context("approving a flow")?;
                 self.granted.insert(flow, approval.until);

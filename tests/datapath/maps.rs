@@ -1,0 +1,30 @@
+//! A running gateway's pinned maps.
+
+use anyhow::Result;
+use aya::maps::{HashMap, Map, MapData, PerCpuArray};
+use wgnode_abi::flow::{Approval, Flow, Owner, Tuple};
+use wgnode_abi::{Counter, V4};
+use wgnode_lab::site::Site;
+
+fn pinned(site: &Site, name: &str) -> Result<MapData> {
+    Ok(MapData::from_pin(site.wgnode.bpf_dir().join("maps").join(name))?)
+}
+
+pub fn flows(site: &Site) -> Result<HashMap<MapData, Tuple<V4>, Flow<V4>>> {
+    Ok(Map::HashMap(pinned(site, "flows4_1")?).try_into()?)
+}
+
+pub fn ports(site: &Site) -> Result<HashMap<MapData, Tuple<V4>, Owner<V4>>> {
+    Ok(Map::HashMap(pinned(site, "ports4_1")?).try_into()?)
+}
+
+pub fn approvals(site: &Site) -> Result<usize> {
+    let map: HashMap<_, Tuple<V4>, Approval> =
+        Map::HashMap(pinned(site, "approvals4_1")?).try_into()?;
+    Ok(map.keys().count())
+}
+
+pub fn count(site: &Site, counter: Counter) -> Result<u64> {
+    let counters: PerCpuArray<_, u64> = Map::PerCpuArray(pinned(site, "counters_1")?).try_into()?;
+    Ok(counters.get(&(counter as u32), 0)?.iter().sum())
+}

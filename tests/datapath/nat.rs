@@ -1,0 +1,155 @@
+use std::io::ErrorKind;
+use std::net::{IpAddr, UdpSocket};
+
+use anyhow::Result;
+use wgnode_abi::flow::PORTS;
+use wgnode_abi::{Counter, SECOND};
+use wgnode_lab::manifest::peer;
+use wgnode_lab::netns::{self, Netns};
+use wgnode_lab::site::{self, GATEWAY, SERVER, Site};
+use wgnode_lab::traffic::{self, ECHO, Servers, WHO, exchange, seen_over_udp, udp};
+
+use crate::{eventually, maps, site_with_alice};
+
+#[test]
+fn tcp_udp_and_ping_reach_a_server_with_no_route_to_the_pool() -> Result<()> {
+    let site = Site::start(&(site::network("") + &peer("alice", "") + &peer("bob", "")))?;
+    let (alice, bob) = (site.connect("alice")?, site.connect("bob")?);
+    for (server, gateway) in SERVER.into_iter().zip(GATEWAY) {
+        assert!(alice.pings(server));
+        // Both use the same port, and each must get its own answers.
+        let sockets =
+            [udp(alice.host(), 4000, (server, WHO))?, udp(bob.host(), 4000, (server, WHO))?];
+        let seen = [
+            seen_over_udp(&sockets[0])?,
+            seen_over_udp(&sockets[1])?,
+            traffic::seen_over_tcp(alice.host(), server)?,
+        ];
+        assert!(
+            seen.iter().all(|seen| seen.ip() == gateway && PORTS.contains(&seen.port())),
+            "{seen:?}"
+        );
+        assert_ne!(seen[0], seen[1]);
+        assert_eq!(seen_over_udp(&sockets[0])?, seen[0], "a flow keeps its port");
+    }
+    assert_eq!(site.gateway.run("nft list ruleset")?, "", "netfilter has no part in it");
+
+    // Between peers nothing is translated.
+    let _servers = Servers::start(bob.host())?;
+    assert_eq!(
+        traffic::seen_over_tcp(alice.host(), bob.addresses()[0])?.ip(),
+        alice.addresses()[0]
+    );
+    Ok(())
+}
+
+#[test]
+fn the_node_and_a_peer_never_get_each_others_replies() -> Result<()> {
+    let (site, alice) = site_with_alice()?;
+    let server = (SERVER[0], WHO);
+    let peers = udp(alice.host(), 4000, server)?;
+    let port = seen_over_udp(&peers)?.port();
+
+    // The node comes second, as kube-proxy's masquerade may, and is moved to another port.
+    let nodes = udp(&site.gateway, port, server)?;
+    assert_ne!(seen_over_udp(&nodes)?.port(), port);
+    assert_eq!(seen_over_udp(&peers)?.port(), port);
+
+    // Towards another destination the node comes first, and keeps the port that the peer prefers.
+    let other = (SERVER[0], ECHO);
+    nodes.connect(other)?;
+    peers.connect(other)?;
+    for round in 0..3 {
+        assert_eq!(exchange(&nodes, b"node")?, b"node", "round {round}");
+        assert_eq!(exchange(&peers, b"peer")?, b"peer", "round {round}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_idle_flow_expires_and_a_removed_peers_flows_end() -> Result<()> {
+    let (site, alice) = site_with_alice()?;
+    let listener = site.server.enter(|| Ok(UdpSocket::bind((SERVER[0], 9))?))?;
+    listener.set_read_timeout(Some(traffic::patience()))?;
+    let (idle, live) =
+        (udp(alice.host(), 4000, (SERVER[0], 9))?, udp(alice.host(), 4001, (SERVER[0], 9))?);
+    let mut seen = Vec::new();
+    for socket in [&idle, &live] {
+        socket.send(b"x")?;
+        seen.push(listener.recv_from(&mut [0; 8])?.1);
+    }
+
+    // The clock cannot be moved, so one flow is made 301 s older instead.
+    let mut flows = maps::flows(&site)?;
+    let (key, mut flow) =
+        flows.iter().flatten().find(|(key, _)| key.source_port == 4000u16.to_be()).unwrap();
+    flow.outbound.last_seen = flow.outbound.last_seen.wrapping_sub(301 * SECOND);
+    flows.insert(key, flow, 0)?;
+    eventually("the sweep", || {
+        Ok((flows.keys().count(), maps::ports(&site)?.keys().count()) == (1, 1))
+    })?;
+    listener.send_to(b"late", seen[0])?;
+    listener.send_to(b"soon", seen[1])?;
+    assert_eq!(live.recv(&mut [0; 8])?, 4);
+    idle.set_nonblocking(true)?;
+    assert_eq!(idle.recv(&mut [0; 8]).unwrap_err().kind(), ErrorKind::WouldBlock);
+
+    // Bob takes over the address, and a reply to Alice must not reach him.
+    site.wgnode.reload("vpn.yaml", &(site::network("") + &peer("bob", "")))?;
+    let bob = site.connect("bob")?;
+    assert_eq!(bob.addresses(), alice.addresses());
+    let heir = udp(bob.host(), 4001, (SERVER[0], 9))?;
+    assert!(bob.pings(SERVER[0]));
+    listener.send_to(b"for alice", seen[1])?;
+    assert_eq!(heir.recv(&mut [0; 16]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    eventually("Alice's flow to go", || {
+        Ok(!flows.keys().flatten().any(|key| key.source_port == 4001u16.to_be()))
+    })
+}
+
+#[test]
+fn fragments_and_icmp_errors_are_translated_both_ways() -> Result<()> {
+    let (site, alice) = site_with_alice()?;
+    let large: Vec<u8> = (0..5000u32).map(|number| (number % 251) as u8).collect();
+    for server in SERVER {
+        // An IPv6 server first has to learn from the gateway's error that the tunnel is narrower.
+        let socket = udp(alice.host(), 0, (server, ECHO))?;
+        socket.set_read_timeout(Some(traffic::patience() / 4))?;
+        eventually("a fragmented echo", || Ok(exchange(&socket, &large)? == large))?;
+
+        let closed = udp(alice.host(), 0, (server, 9))?;
+        assert_eq!(
+            exchange(&closed, b"x").unwrap_err().kind(),
+            ErrorKind::ConnectionRefused,
+            "{server}"
+        );
+
+        // The peer's own "port unreachable" reaches the server's socket.
+        let listener = site.server.enter(|| Ok(UdpSocket::bind((server, 10))?))?;
+        listener.set_read_timeout(Some(traffic::patience()))?;
+        udp(alice.host(), 0, (server, 10))?.send(b"x")?;
+        listener.connect(listener.recv_from(&mut [0; 8])?.1)?;
+        assert_eq!(
+            exchange(&listener, b"x").unwrap_err().kind(),
+            ErrorKind::ConnectionRefused,
+            "{server}"
+        );
+    }
+    let learned = site.server.run(&format!("ip -6 route get {}", GATEWAY[1]))?;
+    assert!(learned.contains("mtu 1420"), "{learned}");
+
+    // A narrow link beyond the server, which only path MTU discovery can find.
+    let far = Netns::new("far")?;
+    netns::link((&site.server, "narrow", "203.0.113.1/24"), (&far, "eth0", "203.0.113.2/24"))?;
+    site.server.run("ip link set narrow mtu 1000")?;
+    site.server.sysctl("net.ipv4.ip_forward", "1")?;
+    far.run("ip route add 192.0.2.0/24 via 203.0.113.1")?;
+    site.gateway.run(&format!("ip route add 203.0.113.0/24 via {}", SERVER[0]))?;
+    let _servers = Servers::start(&far)?;
+    let transfer = traffic::Transfer::start(alice.host(), IpAddr::from([203, 0, 113, 2]))?;
+    transfer.advance(200_000)?;
+    transfer.finish()?;
+    assert!(alice.host().run("ip route get 203.0.113.2")?.contains("mtu 1000"));
+    assert_eq!(maps::count(&site, Counter::RewriteFailed)?, 0);
+    Ok(())
+}

@@ -1,0 +1,78 @@
+use std::io::ErrorKind;
+
+use anyhow::Result;
+use wgnode_abi::Counter;
+use wgnode_lab::manifest::{self, peer, peer_of};
+use wgnode_lab::site::{self, ENDPOINT, SERVER, Site};
+use wgnode_lab::traffic::{self, ECHO, Probe, Servers, WHO, exchange, udp};
+
+use crate::{eventually, maps};
+
+fn refusal<T>(result: Result<T>) -> Option<ErrorKind> {
+    Some(result.err()?.downcast_ref::<std::io::Error>()?.kind())
+}
+
+#[test]
+fn rules_are_applied_in_order_and_a_change_cuts_open_flows() -> Result<()> {
+    let with_rules = |rules: &str| {
+        site::network("")
+            + &peer("alice", &format!("egressNetworkPolicies: [{rules}]"))
+            + &peer("bob", "")
+    };
+    let site = Site::start(&with_rules(
+        "{action: Reject, protocol: TCP, to: {port: 7}}, {action: Accept, to: {port: 7}}, {action: ACCEPT, protocol: TCP, to: {ip: 192.0.2.0/24}}",
+    ))?;
+    let (alice, bob) = (site.connect("alice")?, site.connect("bob")?);
+    for server in SERVER {
+        assert_eq!(exchange(&udp(alice.host(), 0, (server, ECHO))?, b"x")?, b"x");
+        assert_eq!(
+            refusal(traffic::tcp(alice.host(), (server, ECHO))),
+            Some(ErrorKind::ConnectionRefused)
+        );
+        assert_eq!(
+            refusal(traffic::seen_over_udp(&udp(alice.host(), 0, (server, WHO))?)),
+            Some(ErrorKind::ConnectionRefused)
+        );
+        assert!(!alice.pings(server));
+        assert_eq!(traffic::seen_over_tcp(alice.host(), server).is_ok(), server.is_ipv4());
+    }
+    assert!(alice.pings("10.8.0.1") && alice.pings("fd00:8::1"), "the gateway answers every peer");
+
+    let bystander = Probe::start(bob.host(), SERVER[0])?;
+    let socket = udp(alice.host(), 0, (SERVER[0], ECHO))?;
+    eventually("Alice's flow to go direct", || {
+        (0..20).try_for_each(|_| exchange(&socket, b"x").map(drop))?;
+        let port = socket.local_addr()?.port().to_be();
+        Ok(maps::flows(&site)?
+            .iter()
+            .flatten()
+            .any(|(key, flow)| key.source_port == port && flow.outbound.lease_until > 0))
+    })?;
+    site.wgnode.reload("vpn.yaml", &with_rules("{}"))?;
+    assert_eq!(exchange(&socket, b"x").unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    site.wgnode.reload("vpn.yaml", &with_rules(""))?;
+    assert!(alice.pings(SERVER[0]));
+    assert_eq!(bystander.finish()?.lost, 0);
+    Ok(())
+}
+
+#[test]
+fn a_peer_reaches_neither_the_gateways_services_nor_another_network() -> Result<()> {
+    let other =
+        manifest::network("other", &format!("externalAddress: {ENDPOINT}, peerCIDR: 10.9.0.0/24"));
+    let site = Site::start(
+        &(site::network("") + &peer("alice", "") + &other + &peer_of("other", "bob", "")),
+    )?;
+    let (alice, bob) = (site.connect("alice")?, site.connect("bob")?);
+    let _servers = Servers::start(&site.gateway)?;
+    assert!(alice.pings(SERVER[0]) && bob.pings(SERVER[0]));
+
+    assert!(!alice.pings(bob.addresses()[0]));
+    assert_eq!(maps::count(&site, Counter::OtherNetwork)?, 1);
+    let socket = udp(alice.host(), 0, ([10, 8, 0, 1], ECHO))?;
+    socket.set_read_timeout(Some(traffic::patience() / 4))?;
+    let before = maps::count(&site, Counter::ClosedAddress)?;
+    assert!(exchange(&socket, b"x").is_err());
+    assert!(maps::count(&site, Counter::ClosedAddress)? > before);
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Manifests for scenarios. A spec's fields are given as the inside of a YAML flow map.
+
+use sha2::{Digest, Sha256};
+
+const API_VERSION: &str = "vpn.wireguard-operator.io/v1alpha1";
+
+/// A `Wireguard` called `name`.
+pub fn network(name: &str, fields: &str) -> String {
+    format!(
+        "---\napiVersion: {API_VERSION}\nkind: Wireguard\nmetadata: {{name: {name}}}\nspec: {{{fields}}}\n"
+    )
+}
+
+/// A peer of the network `vpn`.
+pub fn peer(name: &str, fields: &str) -> String {
+    peer_of("vpn", name, fields)
+}
+
+pub fn peer_of(network: &str, name: &str, fields: &str) -> String {
+    let spec = format!("{{wireguardRef: {network}, {fields}}}");
+    format!(
+        "---\napiVersion: {API_VERSION}\nkind: WireguardPeer\nmetadata: {{name: {name}}}\nspec: {spec}\n"
+    )
+}
+
+pub fn secret(name: &str, entries: &str) -> String {
+    format!(
+        "---\napiVersion: v1\nkind: Secret\nmetadata: {{name: {name}}}\nstringData: {{{entries}}}\n"
+    )
+}
+
+/// Text that passes for a key of any kind, the same for the same `seed`.
+pub fn key(seed: impl std::fmt::Display) -> String {
+    let hash = Sha256::digest(seed.to_string());
+    let digits: String = hash.iter().take(21).map(|byte| format!("{byte:02x}")).collect();
+    format!("{digits}A=")
+}

@@ -1,0 +1,109 @@
+//! `wgnode up` on a lab host, with folders of its own.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::netns::Netns;
+use crate::paths;
+use crate::process::{self, Daemon};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Dropping it stops the process and runs `wgnode down`.
+pub struct Standalone {
+    host: Netns,
+    binary: PathBuf,
+    folder: TempDir,
+    daemon: Option<Daemon>,
+}
+
+impl Standalone {
+    /// Writes `manifest` to `vpn.yaml`, and starts nothing.
+    pub fn new(host: &Netns, manifest: &str) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("wgnode-up-").tempdir()?;
+        let this = Self { host: host.clone(), binary: paths::wgnode()?, folder, daemon: None };
+        std::fs::create_dir(this.manifests())?;
+        this.write("vpn.yaml", manifest)?;
+        Ok(this)
+    }
+
+    pub fn manifests(&self) -> PathBuf {
+        self.folder.path().join("manifests")
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.folder.path().join("state")
+    }
+
+    pub fn bpf_dir(&self) -> PathBuf {
+        self.folder.path().join("bpf")
+    }
+
+    /// `wgnode ARGUMENTS` on the host, with this instance's folders.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.host.command(&self.binary);
+        command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        command.env("WGNODE_STATE_DIR", self.state_dir()).env("WGNODE_BPF_DIR", self.bpf_dir());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Result<String> {
+        process::run(&mut self.command(arguments))
+    }
+
+    /// Runs `wgnode up` until it says that it is ready.
+    pub fn start(&mut self) -> Result<()> {
+        let daemon = Daemon::spawn("wgnode up", self.command("up -f manifests"))?;
+        self.daemon.insert(daemon).wait_for("ready: ", PATIENCE)
+    }
+
+    pub fn daemon(&self) -> Result<&Daemon> {
+        self.daemon.as_ref().context("wgnode up is not running")
+    }
+
+    /// Replaces a manifest file in one step.
+    pub fn write(&self, file: &str, text: &str) -> Result<()> {
+        let draft = self.folder.path().join("draft");
+        std::fs::write(&draft, text)?;
+        Ok(std::fs::rename(draft, self.manifests().join(file))?)
+    }
+
+    /// Replaces a manifest file, and waits until that has been applied.
+    pub fn reload(&self, file: &str, text: &str) -> Result<()> {
+        let daemon = self.daemon()?;
+        let reloads = || daemon.output().matches("reloaded: ").count();
+        let before = reloads();
+        self.write(file, text)?;
+        daemon.wait_until("the reload", PATIENCE, || Ok((reloads() > before).then_some(())))
+    }
+
+    pub fn config(&self, peer: &str) -> Result<String> {
+        self.run(&format!("config {peer}"))
+    }
+
+    /// The name and the index of the first device that wgnode has made.
+    pub fn device(&self) -> Result<(String, u64)> {
+        let links: Vec<serde_json::Value> = serde_json::from_str(&self.host.run("ip -json link")?)?;
+        let named = |link: &serde_json::Value| {
+            Some((link["ifname"].as_str()?.to_owned(), link["ifindex"].as_u64()?))
+        };
+        links
+            .iter()
+            .filter_map(named)
+            .find(|(name, _)| name.starts_with("wgn"))
+            .context("there is no device")
+    }
+}
+
+impl Drop for Standalone {
+    fn drop(&mut self) {
+        if let Some(daemon) = &self.daemon {
+            daemon.terminate().ok();
+        }
+        self.run("down").ok();
+    }
+}

@@ -1,0 +1,181 @@
+//! Traffic that goes on in the background while a scenario does its worst.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Shutdown, TcpStream, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::{ECHO, patience, tcp, udp};
+use crate::netns::Netns;
+use crate::wait;
+
+/// No flow outlasts this, whatever becomes of its scenario.
+const LONGEST: Duration = Duration::from_secs(600);
+
+/// A thread that counts its progress, and stops when asked or dropped.
+struct Background<T> {
+    state: Arc<State>,
+    thread: Option<JoinHandle<Result<T>>>,
+}
+
+struct State {
+    progress: AtomicU64,
+    stop: AtomicBool,
+    started: Instant,
+}
+
+impl State {
+    fn goes_on(&self) -> bool {
+        !self.stop.load(Relaxed) && self.started.elapsed() < LONGEST
+    }
+}
+
+impl<T: Send + 'static> Background<T> {
+    fn spawn(work: impl FnOnce(&State) -> Result<T> + Send + 'static) -> Self {
+        let state =
+            Arc::new(State { progress: 0.into(), stop: false.into(), started: Instant::now() });
+        let shared = Arc::clone(&state);
+        Self { state, thread: Some(thread::spawn(move || work(&shared))) }
+    }
+
+    fn advance(&self, amount: u64) -> Result<()> {
+        let goal = self.state.progress.load(Relaxed) + amount;
+        let is_there = || Ok((self.state.progress.load(Relaxed) >= goal).then_some(()));
+        wait::until("the flow to make progress", Duration::from_secs(30), is_there)
+    }
+
+    fn finish(mut self) -> Result<T> {
+        self.state.stop.store(true, Relaxed);
+        let result = self.thread.take().and_then(|thread| thread.join().ok());
+        result.ok_or_else(|| anyhow!("the flow's thread panicked"))?
+    }
+}
+
+impl<T> Drop for Background<T> {
+    fn drop(&mut self) {
+        self.state.stop.store(true, Relaxed);
+    }
+}
+
+/// Numbered datagrams to an echo server, each after the answer to the last. So none is lost to a
+/// full queue on a slow machine, and one that is lost was dropped.
+pub struct Probe(Background<Tally>);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub answered: u64,
+    pub lost: u64,
+}
+
+impl Probe {
+    pub fn start(host: &Netns, server: IpAddr) -> Result<Self> {
+        Self::over(udp(host, 0, (server, ECHO))?)
+    }
+
+    /// Returns once the first datagram has been answered.
+    pub fn over(socket: UdpSocket) -> Result<Self> {
+        let probe = Self(Background::spawn(move |state| {
+            let mut tally = Tally::default();
+            while state.goes_on() {
+                let number = (tally.answered + tally.lost).to_be_bytes();
+                let mut answer = [0xff; 8];
+                let mut outcome = socket.send(&number);
+                while outcome.is_ok() && answer != number {
+                    outcome = socket.recv(&mut answer);
+                }
+                *(if outcome.is_ok() { &mut tally.answered } else { &mut tally.lost }) += 1;
+                state.progress.store(tally.answered, Relaxed);
+                thread::sleep(patience() / 1000);
+            }
+            Ok(tally)
+        }));
+        probe.advance(1).map(|()| probe)
+    }
+
+    /// How many datagrams have been answered so far.
+    pub fn answered(&self) -> u64 {
+        self.0.state.progress.load(Relaxed)
+    }
+
+    /// Waits until this many more have been.
+    pub fn advance(&self, datagrams: u64) -> Result<()> {
+        self.0.advance(datagrams)
+    }
+
+    pub fn finish(self) -> Result<Tally> {
+        self.0.finish()
+    }
+}
+
+/// One TCP connection to an echo server, on which every byte that comes back is checked.
+pub struct Transfer(Background<u64>);
+
+impl Transfer {
+    /// Returns once data flows.
+    pub fn start(host: &Netns, server: IpAddr) -> Result<Self> {
+        let stream = tcp(host, (server, ECHO))?;
+        let transfer = Self(Background::spawn(move |state| {
+            thread::scope(|scope| {
+                let sender = scope.spawn(|| send(&stream, state));
+                let received =
+                    receive(&stream, state).inspect_err(|_| state.stop.store(true, Relaxed))?;
+                let sent = sender.join().map_err(|_| anyhow!("the sender panicked"))??;
+                ensure!(sent == received, "{sent} bytes were sent, and {received} came back");
+                Ok(received)
+            })
+        }));
+        transfer.advance(1).map(|()| transfer)
+    }
+
+    /// How many bytes have come back so far.
+    pub fn bytes(&self) -> u64 {
+        self.0.state.progress.load(Relaxed)
+    }
+
+    /// Waits until this many more have.
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        self.0.advance(bytes)
+    }
+
+    /// Closes the connection, and returns how many bytes went there and back intact.
+    pub fn finish(self) -> Result<u64> {
+        self.0.finish()
+    }
+}
+
+/// A prime, so that no segment lost or repeated leaves the stream looking right.
+const PERIOD: usize = 65_521;
+
+fn pattern() -> Vec<u8> {
+    (0..2 * PERIOD)
+        .map(|place| ((place % PERIOD) as u32).wrapping_mul(0x9e37_79b1).to_be_bytes()[0])
+        .collect()
+}
+
+fn send(mut stream: &TcpStream, state: &State) -> Result<u64> {
+    let (pattern, mut sent) = (pattern(), 0);
+    while state.goes_on() {
+        stream.write_all(&pattern[..PERIOD])?;
+        sent += PERIOD as u64;
+    }
+    stream.shutdown(Shutdown::Write)?;
+    Ok(sent)
+}
+
+fn receive(mut stream: &TcpStream, state: &State) -> Result<u64> {
+    let (pattern, mut buffer, mut received) = (pattern(), vec![0; PERIOD], 0);
+    while let length @ 1.. = stream.read(&mut buffer)? {
+        let offset = (received % PERIOD as u64) as usize;
+        ensure!(
+            buffer[..length] == pattern[offset..][..length],
+            "the stream is damaged after byte {received}"
+        );
+        received += length as u64;
+        state.progress.store(received, Relaxed);
+    }
+    Ok(received)
+}

@@ -1,0 +1,38 @@
+//! `wgnode up` as its users meet it, with stock clients.
+
+mod failures;
+mod serving;
+mod state;
+
+use std::process::Command;
+
+use anyhow::Result;
+use wgnode_lab::netns::Netns;
+
+/// Runs a command that must fail with exit code 1, and returns what it said.
+fn complaint(mut command: Command) -> Result<String> {
+    let output = command.output()?;
+    let said = String::from_utf8(output.stderr)?;
+    assert_eq!(output.status.code(), Some(1), "{said}");
+    Ok(said)
+}
+
+/// All of a host's network that wgnode could have touched.
+fn network_state(host: &Netns) -> Result<String> {
+    let listings = [
+        "ip -brief link",
+        "ip -4 route",
+        "tc qdisc",
+        "tc filter show dev lan ingress",
+        "tc filter show dev lan egress",
+    ];
+    listings.iter().map(|listing| host.run(listing)).collect()
+}
+
+#[track_caller]
+fn assert_says(text: &str, parts: &[&str]) {
+    assert!(
+        text.lines().any(|line| parts.iter().all(|part| line.contains(part))),
+        "{parts:?} is on no line of:\n{text}"
+    );
+}
