@@ -84,6 +84,9 @@ spec:
                   51820.
                 format: int32
                 type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
               allowedIPs:
                 description: What clients send through the tunnel, for peers that set none.
                 type: string
@@ -127,6 +130,9 @@ spec:
                           description: A TCP or UDP port.
                           format: int32
                           type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
                       type: object
                   type: object
                 type: array
@@ -144,6 +150,9 @@ spec:
                   changes it.
                 format: int32
                 type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
               ipv6Only:
                 description: Gives peers no IPv4 address. Needs peerCIDRv6.
                 type: boolean
@@ -182,6 +191,9 @@ spec:
               mtu:
                 description: The tunnel's MTU. Client configs name it only when it is set.
                 type: string
+                x-kubernetes-validations:
+                - message: must be a number in quotes, such as "1380"
+                  rule: self.matches(r'^\s*([0-9]+)?\s*$')
               nodeSelector:
                 additionalProperties:
                   type: string
@@ -190,17 +202,29 @@ spec:
               peerCIDR:
                 description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host.
                 type: string
+                x-kubernetes-validations:
+                - message: must be an IPv4 prefix, such as 10.8.0.0/24
+                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$')
               peerCIDRv6:
                 description: The IPv6 pool. Without it peers have no IPv6 address.
                 type: string
+                x-kubernetes-validations:
+                - message: must be an IPv6 prefix, such as fd00::/64
+                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$')
               persistentKeepalive:
                 description: Seconds between keepalives in client configs, for peers that set none.
                 format: int32
                 type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
               port:
                 description: The Service's node port. This is not the port that gateways listen on.
                 format: int32
                 type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
               serviceAnnotations:
                 additionalProperties:
                   type: string
@@ -209,6 +233,9 @@ spec:
               serviceType:
                 description: LoadBalancer (the default), NodePort or ClusterIP.
                 type: string
+                x-kubernetes-validations:
+                - message: must be LoadBalancer, NodePort or ClusterIP
+                  rule: self.matches(r'^\s*(LoadBalancer|NodePort|ClusterIP)?\s*$')
               tolerations:
                 description: "Has no effect: set tolerations on the DaemonSet."
                 items:
@@ -288,6 +315,8 @@ spec:
                 type: boolean
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: The network as the controller last saw it.
             properties:
               accepted:
@@ -515,9 +544,15 @@ spec:
               address:
                 description: The peer's IPv4 address. When empty, the lowest free one is written here.
                 type: string
+                x-kubernetes-validations:
+                - message: must be an IPv4 address with no prefix length
+                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+)?\s*$')
               addressV6:
                 description: The peer's IPv6 address. When empty, the lowest free one is written here.
                 type: string
+                x-kubernetes-validations:
+                - message: must be an IPv6 address with no prefix length
+                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$')
               allowedIPs:
                 description: >-
                   What the client sends through the tunnel. It does not change what the gateway
@@ -577,6 +612,9 @@ spec:
                           description: A TCP or UDP port.
                           format: int32
                           type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
                       type: object
                   type: object
                 type: array
@@ -585,10 +623,16 @@ spec:
                   When the peer goes off the gateways, in RFC 3339. Each gateway judges by its
                   own clock.
                 type: string
+                x-kubernetes-validations:
+                - message: must be an RFC 3339 time, such as 2030-01-31T17:00:00Z
+                  rule: self.matches(r'^\s*([0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$')
               persistentKeepalive:
                 description: Seconds between keepalives in this peer's config. 0 turns them off.
                 format: int32
                 type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
               privateKeyRef:
                 description: >-
                   Where the private key is. When neither key is given, one is made in the Secret
@@ -617,6 +661,9 @@ spec:
               publicKey:
                 description: The peer's public key. Set it alone to keep the private key out of the cluster.
                 type: string
+                x-kubernetes-validations:
+                - message: "must be a WireGuard key: 44 characters of base64"
+                  rule: self.matches(r'^\s*([A-Za-z0-9+/]{43}=)?\s*$')
               uploadSpeed:
                 description: A limit on traffic from the peer. Not enforced.
                 properties:
@@ -639,6 +686,8 @@ spec:
             - wireguardRef
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: The peer as the controller last saw it.
             properties:
               accepted:

@@ -5,7 +5,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
 
-use crate::{GROUP, PeerSpec, Spec, VERSION, WireguardSpec};
+use crate::{GROUP, PeerSpec, Spec, VERSION, WireguardSpec, rules};
 
 /// Both definitions, ready to apply.
 pub fn crds() -> [Value; 2] {
@@ -17,7 +17,10 @@ fn crd<S: Spec>() -> Value {
         .iter()
         .map(|(name, path, kind)| json!({"name": name, "jsonPath": path, "type": kind}))
         .collect();
-    let spec = schema::<S>();
+    let (mut spec, mut status) = (schema::<S>(), schema::<S::Status>());
+    rules::add(S::KIND, &mut spec);
+    // Flux takes an object with no status for a healthy one.
+    status["default"] = json!({"observedGeneration": -1});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -45,7 +48,7 @@ fn crd<S: Spec>() -> Value {
                         "kind": {"type": "string"},
                         "metadata": {"type": "object"},
                         "spec": spec,
-                        "status": schema::<S::Status>(),
+                        "status": status,
                     },
                 }},
             }],
@@ -97,4 +100,39 @@ pub(crate) struct ConditionSchema {
     last_transition_time: String,
     /// The generation of the spec that was judged.
     observed_generation: Option<i64>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn undescribed(path: &str, schema: &Value, found: &mut Vec<String>) {
+        for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+            let path = format!("{path}.{name}");
+            if field["description"].as_str().is_none_or(str::is_empty) {
+                found.push(path.clone());
+            }
+            for inner in [field, &field["items"], &field["additionalProperties"]] {
+                undescribed(&path, inner, found);
+            }
+        }
+    }
+
+    #[test]
+    fn every_field_has_a_description() {
+        for crd in crds() {
+            let mut found = Vec::new();
+            undescribed("", &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"], &mut found);
+            // The API server describes these itself, and forbids it for metadata.
+            found.retain(|path| ![".apiVersion", ".kind", ".metadata"].contains(&path.as_str()));
+            assert_eq!(found, [""; 0], "in {}", crd["metadata"]["name"]);
+        }
+    }
+
+    #[test]
+    fn the_shipped_definitions_are_those_that_the_binary_prints() {
+        let printed = serde_saphyr::to_string_multiple(&crds()).unwrap();
+        let shipped = include_str!("../../../deploy/crds.yaml");
+        assert!(shipped == printed, "run: wgnode crds > deploy/crds.yaml");
+    }
 }

@@ -8,6 +8,7 @@ pub mod manifest;
 mod object;
 mod peer;
 mod problem;
+mod rules;
 mod wireguard;
 
 pub use crd::crds;

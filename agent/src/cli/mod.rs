@@ -54,6 +54,9 @@ enum Command {
         #[arg(short, long)]
         namespace: Option<String>,
     },
+    /// Take one Wireguard over from wireguard-operator; safe to repeat and to interrupt
+    #[command(after_help = "Example:\n  wgnode migrate -n vpn office --dry-run")]
+    Migrate(cluster::migrate::Options),
     /// Remove wgnode's devices, programs and maps from this machine; the keys stay
     Down,
     /// Print the CustomResourceDefinitions
@@ -104,6 +107,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         Command::Config { peer, namespace } => {
             print(&config::find(&peer, namespace, state_dir).await?)?
         }
+        Command::Migrate(options) => cluster::migrate::run(options).await?,
         Command::Down => {
             kernel::require_privileges()?;
             let devices = count(kernel::down(&bpf_dir).await?, "device");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Config, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -47,6 +47,11 @@ impl Requests {
 
     pub async fn get<K: Namespaced>(&self, id: &ObjectId) -> Result<Option<K>> {
         send::<K, _>("reading", id, self.api(&id.namespace).get_opt(&id.name)).await
+    }
+
+    /// The objects of one namespace, read in pages.
+    pub async fn list<K: Namespaced>(&self, namespace: &str) -> Result<Vec<K>> {
+        list(self.api(namespace), ListParams::default()).await
     }
 
     pub async fn create<K: Namespaced + serde::Serialize>(&self, object: &K) -> Result<K> {
@@ -94,6 +99,20 @@ impl Requests {
     }
 }
 
+pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
+    let (mut params, mut all) = (params.limit(500), Vec::new());
+    loop {
+        let page = tokio::time::timeout(REQUEST_TIMEOUT, api.list(&params)).await;
+        let page = page.map_err(anyhow::Error::from).and_then(|page| Ok(page?));
+        let page = page.with_context(|| format!("listing {}", K::plural(&())))?;
+        all.extend(page.items);
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
+}
+
 fn params() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
 }
@@ -135,6 +154,11 @@ async fn send<K: Kind, T>(
         Err(_) => Err(anyhow::anyhow!("the API server did not answer")),
     };
     answer.with_context(|| format!("{verb} {} {id}", K::kind(&())))
+}
+
+/// A write that we refuse ourselves, to be reported like one that the API server refuses.
+pub fn refused(message: String) -> anyhow::Error {
+    Refusal { code: 422, message }.into()
 }
 
 pub fn status_code(error: &anyhow::Error) -> Option<u16> {

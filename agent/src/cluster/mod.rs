@@ -5,6 +5,7 @@ pub mod agent;
 mod client;
 pub mod controller;
 mod lookup;
+pub mod migrate;
 mod mirror;
 mod names;
 mod report;

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use wgnode_api::{ObjectId, Wireguard};
 use wgnode_core::desired::device_name;
+pub use wgnode_core::resolve::{MANAGER, OLD_MANAGER};
 
-/// Our field manager, and the value of every `managed-by` label.
-pub const MANAGER: &str = "wgnode";
 pub const GATEWAY_LABEL: &str = "vpn.wireguard-operator.io/gateway";
 /// On the Leases and Secrets in the install namespace, with one of the two values below.
 pub const ROLE_LABEL: &str = "vpn.wireguard-operator.io/role";

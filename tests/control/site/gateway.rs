@@ -16,7 +16,7 @@ pub const SERVER: &str = "192.0.2.2";
 pub const SERVER_V6: &str = "2001:db8:1::2";
 
 pub struct Gateway {
-    pub name: String,
+    name: String,
     pub address: Ipv4Addr,
     pub agent: Daemon,
     node: Node,

@@ -3,14 +3,15 @@
 mod gateway;
 mod objects;
 mod plane;
+mod tap;
 
 use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use serde_json::json;
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 use wgnode_lab::client::{Client, setting};
 use wgnode_lab::cluster::{Audit, Request, lan_address};
 use wgnode_lab::netns::Netns;
@@ -20,6 +21,7 @@ use wgnode_lab::{paths, wait};
 pub use self::gateway::{Gateway, SERVER, SERVER_V6};
 pub use self::objects::*;
 use self::plane::Plane;
+pub use self::tap::Tap;
 
 pub const PATIENCE: Duration = Duration::from_secs(40);
 /// Longer than a Lease's renewal, which is the only thing that a settled system does.
@@ -36,6 +38,15 @@ impl Site {
         Ok(Self { plane: Some(Plane::take()?), hosts: Mutex::default() })
     }
 
+    /// With a controller, the gateway `one`, and the network `vpn` in `default`, reached directly.
+    pub fn serve(&self, mut spec: Value) -> Result<(Objects<'_>, Daemon, Gateway)> {
+        let (objects, controller) = (self.objects("default"), self.controller()?);
+        let gateway = self.gateway("one")?;
+        spec["externalAddress"] = json!(gateway.address);
+        objects.add_network("vpn", spec)?;
+        Ok((objects, controller, gateway))
+    }
+
     pub fn plane(&self) -> &Plane {
         self.plane.as_ref().expect("it is there until the site is dropped")
     }
@@ -50,8 +61,14 @@ impl Site {
 
     /// Runs wgnode as the administrator.
     pub fn wgnode(&self, line: &str) -> Result<String> {
+        process::run(&mut self.wgnode_command(line)?)
+    }
+
+    pub fn wgnode_command(&self, line: &str) -> Result<Command> {
         let control = &self.plane().control;
-        process::run(wgnode(control.netns(), control.kubeconfig())?.args(line.split(' ')))
+        let mut command = wgnode(control.netns(), control.kubeconfig())?;
+        command.args(line.split(' '));
+        Ok(command)
     }
 
     pub fn controller(&self) -> Result<Daemon> {
@@ -80,6 +97,16 @@ impl Site {
         Client::connect(&self.host("client")?.0, config)
     }
 
+    /// Adds a peer to `vpn`, and returns its client once that has reached the server.
+    pub fn connect(&self, peer: &str, spec: Value) -> Result<Client> {
+        let objects = self.objects("default");
+        objects.add_peer(peer, spec)?;
+        objects.until_ready(PEER, peer)?;
+        let client = self.client(&objects.config(peer)?)?;
+        until_pings(&client, if client.addresses()[0].is_ipv4() { SERVER } else { SERVER_V6 })?;
+        Ok(client)
+    }
+
     /// A client whose packets go where kube-proxy would send those for the network's Service.
     pub fn client_of(&self, objects: Objects, network: &str, config: &str) -> Result<Client> {
         let slice = objects.get("EndpointSlice", &format!("{network}-svc-ipv4"))?;
@@ -95,8 +122,9 @@ impl Site {
     /// Waits until wgnode has written nothing but Leases for a while.
     pub fn settle(&self) -> Result<()> {
         wait::until("the writes to end", PATIENCE, || {
-            let audit = self.audit();
-            Ok(writes_after_a_pause(&audit)?.is_empty().then_some(()))
+            let writes = writes_after_a_pause(&self.audit())?;
+            ensure!(writes.is_empty(), "{} writes, from {:?}", writes.len(), &writes[..writes.len().min(6)]);
+            Ok(Some(()))
         })
     }
 

@@ -1,8 +1,9 @@
 //! Reading and writing objects as an administrator.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
@@ -171,6 +172,29 @@ impl Objects<'_> {
         })
     }
 
+    /// Waits until the condition holds, or no longer does.
+    pub fn until_condition(
+        &self,
+        kind: &str,
+        name: &str,
+        condition: &str,
+        wanted: bool,
+    ) -> Result<Value> {
+        self.until(kind, name, |object| holds(object, condition) == wanted)
+    }
+
+    /// Waits until there are `count` peers, all of them ready.
+    pub fn until_all_ready(&self, count: usize) -> Result<Vec<Value>> {
+        wait::until("every peer", PATIENCE * 5, || {
+            let peers = self.list(PEER)?;
+            let ready = peers.iter().filter(|peer| is_ready(peer)).count();
+            // Listing a thousand of them is work for the API server too.
+            std::thread::sleep(Duration::from_millis(2) * u32::try_from(count - ready)?);
+            ensure!(ready == count, "{ready} of {count} are ready");
+            Ok(Some(peers))
+        })
+    }
+
     pub fn until_ready(&self, kind: &str, name: &str) -> Result<Value> {
         self.until_reason(kind, name, "Programmed")
     }
@@ -180,6 +204,11 @@ impl Objects<'_> {
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+pub fn is_ready(object: &Value) -> bool {
+    holds(object, "Ready")
+        && object["status"]["observedGeneration"] == object["metadata"]["generation"]
 }
 
 pub fn holds(object: &Value, kind: &str) -> bool {

@@ -2,8 +2,8 @@
 
 use wgnode_api::{Problem, WireguardPeer};
 
-use super::{Input, Verdict};
-use crate::keys::{PRESHARED_KEY, PRIVATE_KEY, PublicKey, SecretKey};
+use super::{Input, MANAGER, OLD_MANAGER, Verdict};
+use crate::keys::{PRESHARED_KEY, PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 
 /// An entry of a Secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +38,19 @@ pub fn peer_secret_name(peer: &str) -> String {
 /// The names of the Secrets that resolving this peer may read.
 pub fn secrets_of(peer: &WireguardPeer) -> [String; 2] {
     [KeyRef::of(peer).0.secret, peer_secret_name(peer.name())]
+}
+
+/// Whether only wgnode or wireguard-operator has set `spec.publicKey`. It is all that tells their
+/// key from a user's where there is no record: after a migration, or a restore from a backup.
+fn key_was_written_back(peer: &WireguardPeer) -> bool {
+    let mut writers = (peer.metadata.managed_fields.iter().flatten())
+        .filter(|entry| {
+            let fields = entry.fields_v1.as_ref();
+            fields.is_some_and(|fields| fields.0.pointer("/f:spec/f:publicKey").is_some())
+        })
+        .peekable();
+    writers.peek().is_some()
+        && writers.all(|entry| matches!(entry.manager.as_deref(), Some(MANAGER | OLD_MANAGER)))
 }
 
 pub(super) struct Identity<'a> {
@@ -80,10 +93,12 @@ fn key_pair<'a>(
     in_spec: Option<PublicKey>,
 ) -> Result<Identity<'a>, Verdict> {
     let (place, explicit) = KeyRef::of(peer);
-    let stored = (input.secrets)(&place.secret).and_then(|secret| secret.get(&place.entry));
-    let followed = (peer.status.accepted.as_ref())
-        .filter(|record| record.key_from_secret)
-        .and_then(|record| record.public_key.parse::<PublicKey>().ok());
+    let secret = (input.secrets)(&place.secret);
+    let stored = secret.and_then(|secret| secret.get(&place.entry));
+    let followed = match &peer.status.accepted {
+        Some(record) => record.public_key.parse().ok().filter(|_| record.key_from_secret),
+        None => in_spec.filter(|_| explicit && key_was_written_back(peer)),
+    };
     // A key in the spec that we wrote there follows its Secret. Any other is the user's word.
     let users = in_spec.filter(|key| Some(*key) != followed);
     let identity = |public_key, private_key, degraded| {
@@ -109,6 +124,11 @@ fn key_pair<'a>(
         }
         (Some(Err(error)), None) => Err(Verdict::Refused(place.problem(error))),
         (_, None) if explicit => Err(Verdict::Waiting(place.problem("does not exist yet"))),
+        (_, None) if secret.is_some_and(|secret| secret.get(PUBLIC_KEY).is_some()) => {
+            let cause =
+                "missing, though the Secret has a publicKey; restore it, or set spec.publicKey";
+            Err(Verdict::Waiting(place.problem(cause)))
+        }
         (_, None) => Err(Verdict::NeedsKey(place.secret)),
     }
 }

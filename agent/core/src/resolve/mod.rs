@@ -16,6 +16,11 @@ pub use self::identity::{KeyRef, peer_secret_name, secrets_of};
 use crate::Host;
 use crate::keys::{GatewayKeys, KeySecret};
 
+/// Our field manager, and the value of every `managed-by` label.
+pub const MANAGER: &str = "wgnode";
+/// The field manager of wireguard-operator, which is the name of its binary.
+pub const OLD_MANAGER: &str = "manager";
+
 /// What the cluster or the machine offers where the spec says nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Surroundings {

@@ -4,7 +4,7 @@ use wgnode_api::{NetworkRecord, Problem};
 
 use super::{Input, Outcome, Surroundings, Verdict};
 use crate::fields;
-use crate::keys::{PRIVATE_KEY, PublicKey, SecretKey};
+use crate::keys::{PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 use crate::settings::{DEFAULT_PORT, NetworkSettings, network_warnings};
 
 /// What client configs name where there is no cluster DNS, as wireguard-operator's do.
@@ -102,7 +102,8 @@ enum ServerKey<'a> {
 fn server_key<'a>(input: &Input<'a>) -> ServerKey<'a> {
     let wireguard = input.wireguard;
     let name = wireguard.name();
-    let damage = match (input.secrets)(name).and_then(|secret| secret.get(PRIVATE_KEY)) {
+    let secret = (input.secrets)(name);
+    let damage = match secret.and_then(|secret| secret.get(PRIVATE_KEY)) {
         Some(Ok(key)) => return ServerKey::Found(key),
         Some(Err(error)) => Some(error),
         None => None,
@@ -121,6 +122,10 @@ fn server_key<'a>(input: &Input<'a>) -> ServerKey<'a> {
         }
         (Err(_), Some(error)) => {
             ServerKey::Unavailable(Verdict::Refused(Problem::new(field, error)))
+        }
+        (Err(_), None) if secret.is_some_and(|secret| secret.get(PUBLIC_KEY).is_some()) => {
+            let cause = "missing, though the Secret has a publicKey; restore it";
+            ServerKey::Unavailable(Verdict::Refused(Problem::new(field, cause)))
         }
         (Err(_), None) => ServerKey::Unavailable(Verdict::NeedsKey(name.to_owned())),
     }

@@ -169,11 +169,13 @@ impl View {
         let mut wireguards: Vec<_> = self.wireguards.iter().collect();
         wireguards.sort_by_key(|(_, wireguard)| &wireguard.metadata.creation_timestamp);
         for (id, wireguard) in wireguards {
+            // Neither waits for the controller, nor for a finalizer of someone else's.
+            if wireguard.metadata.deletion_timestamp.is_some() || names::is_rolled_back(wireguard) {
+                continue;
+            }
             let Some(record) = &wireguard.status.accepted else {
                 // Restored from a backup, which has no status. The controller will write one again.
-                if !names::is_rolled_back(wireguard) {
-                    desired.untouched.insert(id.clone());
-                }
+                desired.untouched.insert(id.clone());
                 continue;
             };
             let keys = self

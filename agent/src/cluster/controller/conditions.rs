@@ -83,6 +83,12 @@ impl Conditions<'_> {
         }
     }
 
+    /// Says that a condition is still as it was. `kubectl wait` ignores one of an older generation.
+    pub fn confirm(&mut self, kind: &str) {
+        let found = self.list.iter_mut().filter(|condition| condition.type_ == kind);
+        found.for_each(|condition| condition.observed_generation = self.generation);
+    }
+
     pub fn summarise(&mut self, Standing { phase, reason, message }: &Standing) {
         self.set(READY, *phase == Phase::Ready, reason, message);
         self.flag(STALLED, (*phase == Phase::Error).then_some((reason, message)));

@@ -32,6 +32,7 @@ impl Events {
                 (&then.type_, &then.status, &then.reason) == (&now.type_, &now.status, &now.reason)
             })
         };
+        let mut told = Vec::new();
         for condition in after.iter().filter(is_new) {
             let Condition { type_, status, reason, message, .. } = condition;
             let type_ = match (type_.as_str(), status == "True") {
@@ -41,6 +42,11 @@ impl Events {
                 (READY, true) if has_ready_events => EventType::Normal,
                 _ => continue,
             };
+            // An invalid network is both stalled and degraded, for one cause.
+            if told.contains(&message) {
+                continue;
+            }
+            told.push(message);
             match type_ {
                 EventType::Warning => tracing::warn!("{} {}: {message}", S::KIND, object.id()),
                 EventType::Normal => tracing::info!("{} {}: {message}", S::KIND, object.id()),

@@ -3,20 +3,21 @@
 //! One task reconciles one network at a time, from copies of the objects that its own writes update
 //! at once. So it never races itself, and each write is conditional on what it saw.
 
-mod conditions;
-mod configs;
+pub(super) mod conditions;
+pub(super) mod configs;
+pub(super) mod endpoint;
 mod events;
 mod gateways;
-mod keys;
+pub(super) mod keys;
 mod leader;
 mod network;
 mod network_status;
 mod peer_status;
 mod peers;
 mod queue;
-mod secrets;
-mod service;
-mod slices;
+pub(super) mod secrets;
+pub(super) mod service;
+pub(super) mod slices;
 mod world;
 
 use anyhow::Result;

@@ -19,9 +19,13 @@ use super::network_status::{Facts, left_alone};
 use super::peer_status::Served;
 use super::peers::{self, PEERS_IN_A_PASS};
 use super::world::{World, slim};
-use super::{configs, service, slices};
+use super::{configs, endpoint, service, slices};
 use crate::cluster::client::{difference, status_code};
 use crate::cluster::names::{self, CUTTING_OVER, PREPARING, ROLLED_BACK};
+
+const OLD_ORPHAN_MESSAGE: &str = "Waiting for wireguard resource";
+/// Nothing tells us when a quota is raised or an admission policy changed.
+const RETRY_REFUSED: Duration = Duration::from_secs(10);
 
 /// Returns after how long the network needs another look, if nothing changes.
 pub async fn reconcile(world: &mut World, id: &ObjectId) -> Result<Option<Duration>> {
@@ -37,8 +41,11 @@ pub async fn reconcile(world: &mut World, id: &ObjectId) -> Result<Option<Durati
         .wireguards
         .get(id)
         .filter(|found| found.metadata.deletion_timestamp.is_none())
-        .cloned();
-    let has_old_pod = world.old_deployments.get(&names::old_deployment(id)).is_some();
+        .map(|found| placed(found, &world.namespace));
+    // Once the Service is ours, an old Deployment serves no one. It may be one whose deletion has
+    // yet to reach us, or one that the old operator made again.
+    let has_old_pod = world.old_deployments.get(&names::old_deployment(id)).is_some()
+        && !world.services.get(&names::service(id)).is_some_and(service::is_taken);
     let result = match wireguard.as_ref().map(|wireguard| (wireguard, names::migration(wireguard)))
     {
         None => absent(world, id, &peers).await,
@@ -49,10 +56,27 @@ pub async fn reconcile(world: &mut World, id: &ObjectId) -> Result<Option<Durati
         }
         Some((wireguard, _)) => serve(world, wireguard, &peers, true).await,
     };
-    // Nothing watches on behalf of a network that is gone.
-    let unused = if wireguard.is_none() { world.secrets.begin(id) } else { Default::default() };
-    world.secrets.release(used_before.into_iter().chain(unused).collect());
+    match (&result, wireguard) {
+        // The pass may have ended before it came to its Secrets, and the next needs them all.
+        (Err(_), _) => world.secrets.keep(id, used_before),
+        (Ok(_), Some(_)) => world.secrets.release(used_before),
+        // Nothing watches on behalf of a network that is gone.
+        (Ok(_), None) => {
+            let unused = world.secrets.begin(id);
+            world.secrets.release(&used_before | &unused);
+        }
+    }
     result
+}
+
+/// Gateways can read every Secret in the install namespace, so no peer's key may be made there.
+fn placed(wireguard: &Arc<Wireguard>, install_namespace: &str) -> Arc<Wireguard> {
+    let mut wireguard = Arc::clone(wireguard);
+    if wireguard.id().namespace == install_namespace {
+        let cause = "gateways can read the Secrets of wgnode's own namespace; use another";
+        Arc::make_mut(&mut wireguard).fault = Some(Problem::new("metadata.namespace", cause));
+    }
+    wireguard
 }
 
 /// Its peers keep their keys and addresses, and wait.
@@ -62,8 +86,11 @@ async fn absent(
     peers: &[Arc<WireguardPeer>],
 ) -> Result<Option<Duration>> {
     keys::withdraw_from_gateways(world, id).await?;
+    // wireguard-operator says the same in its own words, and while it runs it would put them back.
+    let is_told = |peer: &WireguardPeer| peer.status.message.starts_with(OLD_ORPHAN_MESSAGE);
+    let peers: Vec<_> = peers.iter().filter(|peer| !is_told(peer)).cloned().collect();
     let outcomes: Vec<_> = peers.iter().map(|peer| resolve::orphan(peer)).collect();
-    peers::write(world, id, peers, &outcomes, &HashMap::new(), Served::default()).await
+    peers::write(world, id, &peers, &outcomes, &HashMap::new(), Served::default()).await
 }
 
 async fn leave_alone(world: &mut World, wireguard: &Wireguard) -> Result<Option<Duration>> {
@@ -100,7 +127,7 @@ async fn serve(
     }
     let copied = world.secrets.get(&copy).and_then(|stored| keys::gateway_keys(stored));
     let around = surroundings(world, wireguard, service.as_ref());
-    let (resolution, wants_more) =
+    let (resolution, keys_again) =
         with_keys(world, wireguard, peers, copied.as_ref(), &around, &mut failure).await?;
 
     // Keys, then configs, then records: whatever a status promises is there by then.
@@ -162,8 +189,9 @@ async fn serve(
             .collect()
     });
     let again = peers::write(world, &id, peers, &resolution.peers, &config_secrets, served).await?;
+    let again = again.into_iter().chain(keys_again).min();
     match failure {
-        _ if wants_more || again == Some(Duration::ZERO) => Ok(Some(Duration::ZERO)),
+        _ if again == Some(Duration::ZERO) => Ok(Some(Duration::ZERO)),
         Some(error) => Err(error),
         None => Ok(again),
     }
@@ -174,8 +202,8 @@ fn refusal(error: anyhow::Error) -> Result<anyhow::Error> {
     if matches!(status_code(&error), Some(400 | 403 | 413 | 422)) { Ok(error) } else { Err(error) }
 }
 
-/// Resolves the network, after making the keys that one pass has room for. Also returns whether more
-/// are wanted.
+/// Resolves the network, after making the keys that one pass has room for. Also returns when to
+/// make the rest.
 async fn with_keys(
     world: &mut World,
     wireguard: &Wireguard,
@@ -183,7 +211,7 @@ async fn with_keys(
     gateway_keys: Option<&GatewayKeys>,
     surroundings: &Surroundings,
     failure: &mut Option<anyhow::Error>,
-) -> Result<(Resolution, bool)> {
+) -> Result<(Resolution, Option<Duration>)> {
     let id = wireguard.id();
     let borrowed: Vec<&WireguardPeer> = peers.iter().map(Arc::as_ref).collect();
     let resolve = |world: &World| {
@@ -205,7 +233,7 @@ async fn with_keys(
         })
         .collect();
     if wanted.is_empty() {
-        return Ok((first, false));
+        return Ok((first, None));
     }
     let asked = wanted.len();
     let mut refused = HashMap::new();
@@ -224,8 +252,9 @@ async fn with_keys(
         }
     }
     let wants_more = refused.len() < asked && resolution.keys_wanted().next().is_some();
+    let retry = (!refused.is_empty()).then_some(RETRY_REFUSED);
     *failure = failure.take().or(refused.remove(&id.name));
-    Ok((resolution, wants_more))
+    Ok((resolution, if wants_more { Some(Duration::ZERO) } else { retry }))
 }
 
 fn surroundings(world: &World, wireguard: &Wireguard, service: Option<&Service>) -> Surroundings {
@@ -234,9 +263,9 @@ fn surroundings(world: &World, wireguard: &Wireguard, service: Option<&Service>)
         .gateways
         .all()
         .filter_map(|gateway| world.nodes.get(&ObjectId::new("default", &gateway.node)));
-    let nodes: Vec<_> = gateways.chain(world.nodes.values()).flatten().copied().collect();
+    let nodes: Vec<_> = gateways.chain(world.nodes.values()).collect();
     let around =
-        service::surroundings(wireguard, service, &nodes, world.dns.values().find_map(|dns| *dns));
+        endpoint::surroundings(wireguard, service, &nodes, world.dns.values().find_map(|dns| *dns));
 
     // Of two networks that were given one port, the older keeps it.
     let port =

@@ -3,7 +3,9 @@
 use wgnode_api::{NetworkRecord, Wireguard, WireguardStatus};
 use wgnode_core::resolve::{Outcome, Verdict};
 
-use super::conditions::{Conditions, DEGRADED, MANAGED, PROGRESSING, Phase, Standing};
+use super::conditions::{
+    Conditions, DEGRADED, MANAGED, PROGRESSING, Phase, READY, STALLED, Standing,
+};
 use super::gateways::{Gateway, Gateways};
 use crate::cluster::names::GATEWAY_LABEL;
 use crate::cluster::report::{ServedNetwork, marker};
@@ -148,6 +150,12 @@ pub fn left_alone(wireguard: &Wireguard) -> WireguardStatus {
     );
     let mut conditions =
         Conditions { list: &mut status.conditions, generation: wireguard.metadata.generation };
+    // After a rollback, what we said of our gateway is no longer true.
+    if wireguard.status.accepted.is_some() {
+        [READY, PROGRESSING, DEGRADED, STALLED].iter().for_each(|kind| conditions.flag(kind, None));
+        status.message.clone_from(&message);
+        status.observed_generation = None;
+    }
     conditions.set(MANAGED, false, "MigrationPending", &message);
     WireguardStatus { gateway: String::new(), implementation: String::new(), ..status }
 }

@@ -58,6 +58,7 @@ pub fn judge(
         let mut standing = standing.unwrap_or(waiting);
         outcome.warnings.iter().for_each(|warning| standing.message += &format!("; {warning}"));
         conditions.summarise(&standing);
+        conditions.confirm(CONFIG_OUTDATED);
         status.status = standing.phase.name().to_owned();
         status.message = outcome.degraded.as_ref().map_or(standing.message, ToString::to_string);
         status.observed_generation = generation;

@@ -14,7 +14,7 @@ use wgnode_core::resolve::{PeerOutcome, Verdict};
 use super::events::Events;
 use super::peer_status::{Served, address_field, judge, write_back};
 use super::secrets::REQUESTS_AT_ONCE;
-use super::world::{World, slim};
+use super::world::{World, slim_peer};
 use crate::cluster::client::{Requests, difference, lost_race};
 
 /// The most peers that one pass writes to, after which other networks get their turn.
@@ -61,7 +61,7 @@ pub async fn write(
     let (mut has_written, mut failure) = (false, None::<anyhow::Error>);
     for answer in answers {
         match answer {
-            Ok(peer) => has_written |= world.peers.remember(peer, slim).is_some(),
+            Ok(peer) => has_written |= world.peers.remember(peer, slim_peer).is_some(),
             Err(error) => failure = failure.filter(|first| !lost_race(first)).or(Some(error)),
         }
     }
@@ -84,10 +84,10 @@ fn next_write(peer: &WireguardPeer, resolved: &PeerOutcome, status: PeerStatus) 
     }
     // A key in the spec that is not the record's reads as the user's own. So when a Secret's key has
     // changed, ours leaves the spec before the record moves on, and comes back afterwards.
-    if let (Some(old), Some(new)) = (&peer.status.accepted, &status.accepted)
+    if let Some(new) = &status.accepted
+        && resolved.outcome.verdict == Verdict::Accepted
         && new.key_from_secret
-        && old.public_key != new.public_key
-        && !peer.spec.public_key.is_empty()
+        && !["", &new.public_key].contains(&peer.spec.public_key.trim())
     {
         return Some(Write::Spec(json!({"spec": {"publicKey": null}})));
     }

@@ -14,11 +14,9 @@ use wgnode_api::{ObjectId, Problem};
 use wgnode_core::keys::KeySecret;
 
 use crate::cluster::client::{Requests, version};
-use crate::cluster::names::MANAGER;
+use crate::cluster::names::{MANAGER, OLD_MANAGER};
 
 pub const REQUESTS_AT_ONCE: usize = 16;
-/// The field manager of wireguard-operator, which is the name of its binary.
-const OLD_MANAGER: &str = "manager";
 
 pub struct Stored {
     pub version: u64,
@@ -176,6 +174,10 @@ impl Secrets {
     /// Starts a reconcile: what `network` uses is noted anew. Returns what it used before.
     pub fn begin(&mut self, network: &ObjectId) -> HashSet<ObjectId> {
         self.used.remove(network).unwrap_or_default()
+    }
+
+    pub fn keep(&mut self, network: &ObjectId, ids: HashSet<ObjectId>) {
+        self.used.entry(network.clone()).or_default().extend(ids);
     }
 
     /// Lets go of those of `ids` that no network uses any more.

@@ -1,21 +1,19 @@
-//! A network's Service, and the endpoint and DNS that follow from it.
+//! A network's Service.
 //!
 //! The Service remembers what the spec last asked of it, and only a change of that is written. So
 //! hand edits survive. It is never recreated, since its addresses would go with it.
 
-use std::net::IpAddr;
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Service, ServicePort};
 use serde_json::{Value, json};
 use wgnode_api::Wireguard;
-use wgnode_core::Host;
-use wgnode_core::resolve::Surroundings;
 use wgnode_core::settings::{DEFAULT_PORT, ServiceKind, ServiceSettings};
 
 use super::keys::owner;
 use super::world::World;
-use crate::cluster::client::difference;
+use crate::cluster::client::{difference, refused};
 use crate::cluster::names::{self, PORT_NAME};
 
 /// On the Service: what the spec last asked of it.
@@ -36,6 +34,10 @@ pub async fn ensure(
         None => world.requests.get::<Service>(&id).await?,
     };
     let written = match existing {
+        Some(service) if is_foreign(&service, wireguard) => {
+            let cause = "leads to pods of something else; rename it, or this Wireguard";
+            return Err(refused(format!("Service {id} {cause}")));
+        }
         Some(service) => match change(&service, wireguard, &asked).filter(|_| may_cut_over) {
             Some(change) => world.requests.patch(&service, change).await?,
             None => return Ok(service),
@@ -63,6 +65,28 @@ pub async fn ensure(
     Ok(written)
 }
 
+/// Whether wgnode has made the Service or taken it over, and has not given it back.
+pub fn is_taken(service: &Service) -> bool {
+    note(service).is_some() && selector(service).is_none()
+}
+
+fn is_foreign(service: &Service, wireguard: &Wireguard) -> bool {
+    note(service).is_none() && selector(service).is_some() && !selects_old_pod(service, wireguard)
+}
+
+fn selects_old_pod(service: &Service, wireguard: &Wireguard) -> bool {
+    let labels = names::labels(wireguard.name());
+    selector(service).is_some_and(|all| labels.iter().all(|(k, v)| all.get(k) == Some(v)))
+}
+
+pub fn selector(service: &Service) -> Option<&BTreeMap<String, String>> {
+    service.spec.as_ref()?.selector.as_ref().filter(|selector| !selector.is_empty())
+}
+
+fn note(service: &Service) -> Option<&String> {
+    service.metadata.annotations.as_ref()?.get(APPLIED)
+}
+
 fn asked(settings: &ServiceSettings) -> Value {
     json!({
         "type": settings.kind.name(),
@@ -74,9 +98,8 @@ fn asked(settings: &ServiceSettings) -> Value {
 
 fn change(service: &Service, wireguard: &Wireguard, asked: &Value) -> Option<Value> {
     let spec = service.spec.clone().unwrap_or_default();
-    let note = service.metadata.annotations.as_ref().and_then(|all| all.get(APPLIED));
-    let last: Option<Value> = note.and_then(|text| serde_json::from_str(text).ok());
-    let selects_old_pod = spec.selector == Some(names::labels(wireguard.name()));
+    let last: Option<Value> = note(service).and_then(|text| serde_json::from_str(text).ok());
+    let selects_old_pod = selects_old_pod(service, wireguard);
     let is_watched = service
         .metadata
         .labels
@@ -117,44 +140,4 @@ pub fn udp_port(service: &Service) -> Option<&ServicePort> {
     let ports = service.spec.as_ref()?.ports.as_ref()?;
     let udp = || ports.iter().filter(|port| port.protocol.as_deref() == Some("UDP"));
     udp().find(|port| port.name.as_deref() == Some(PORT_NAME)).or_else(|| udp().next())
-}
-
-/// The endpoint and the DNS for a network that names none. `nodes` are the addresses of every node,
-/// the preferred ones first.
-pub fn surroundings(
-    wireguard: &Wireguard,
-    service: Option<&Service>,
-    nodes: &[IpAddr],
-    dns: Option<IpAddr>,
-) -> Surroundings {
-    let spec = service.and_then(|service| service.spec.as_ref());
-    let port = service.and_then(udp_port);
-    let (host, port) = match spec.and_then(|spec| spec.type_.as_deref()) {
-        Some("LoadBalancer") => (service.and_then(load_balancer), port.map(|port| port.port)),
-        // Any node will do, so configs go on naming the same one for as long as it exists.
-        Some("NodePort") => {
-            let before =
-                wireguard.status.address.parse().ok().filter(|address| nodes.contains(address));
-            (
-                before.or(nodes.first().copied()).map(Host::Address),
-                port.and_then(|port| port.node_port),
-            )
-        }
-        Some(_) => {
-            let address = spec.and_then(|spec| spec.cluster_ip.as_ref()?.parse().ok());
-            (address.map(Host::Address), port.map(|port| port.port))
-        }
-        None => (None, wireguard.status.port.parse().ok()),
-    };
-    Surroundings {
-        endpoint_host: host,
-        endpoint_port: Some(port.and_then(|port| port.try_into().ok()).unwrap_or(DEFAULT_PORT)),
-        cluster_dns: dns,
-        ..Surroundings::default()
-    }
-}
-
-fn load_balancer(service: &Service) -> Option<Host> {
-    let first = service.status.as_ref()?.load_balancer.as_ref()?.ingress.as_ref()?.first()?;
-    [&first.hostname, &first.ip].into_iter().flatten().find_map(|text| Host::parse(text).ok())
 }

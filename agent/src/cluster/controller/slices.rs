@@ -12,12 +12,12 @@ use super::service::udp_port;
 use super::world::World;
 use crate::cluster::names::{self, MANAGER};
 
-const SERVICE_NAME: &str = "kubernetes.io/service-name";
-const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
-const KUBERNETES_MANAGERS: [&str; 2] =
+pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
+pub const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+pub const KUBERNETES_MANAGERS: [&str; 2] =
     ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
 
-fn label<'a>(slice: &'a EndpointSlice, key: &str) -> Option<&'a str> {
+pub fn label<'a>(slice: &'a EndpointSlice, key: &str) -> Option<&'a str> {
     slice.metadata.labels.as_ref()?.get(key).map(String::as_str)
 }
 

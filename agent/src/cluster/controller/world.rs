@@ -15,6 +15,7 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{Config, Event};
 use wgnode_api::{Object, ObjectId, Spec, Wireguard, WireguardPeer};
 
+use super::endpoint::NodeAddresses;
 use super::events::Events;
 use super::gateways::Gateways;
 use super::queue::Queue;
@@ -65,9 +66,6 @@ pub fn changes(requests: &Requests, namespace: &str) -> BoxStream<'static, Chang
     ])
     .boxed()
 }
-
-/// A node's addresses for clients outside the cluster, the external ones first.
-pub type NodeAddresses = Vec<IpAddr>;
 
 pub struct World {
     pub requests: Requests,
@@ -132,7 +130,7 @@ impl World {
                     self.wireguards.iter().filter(|(_, other)| other.status.status == "error");
                 changed.chain(refused.map(|(id, _)| id.clone())).collect()
             }
-            Change::Peer(event) => (self.peers.apply(*event, slim).into_iter())
+            Change::Peer(event) => (self.peers.apply(*event, slim_peer).into_iter())
                 .flat_map(|(id, before)| before.into_iter().chain(self.peers.get(&id).cloned()))
                 .map(|peer| peer.network())
                 .collect(),
@@ -158,7 +156,7 @@ impl World {
                 self.everything_if(!changed.is_empty())
             }
             Change::Node(event) => {
-                let changed = self.nodes.apply(*event, node_addresses);
+                let changed = self.nodes.apply(*event, NodeAddresses::of);
                 self.everything_if(
                     changed.iter().any(|(id, before)| before.as_ref() != self.nodes.get(id)),
                 )
@@ -204,11 +202,11 @@ pub fn slim<S: Spec>(mut object: Object<S>) -> Arc<Object<S>> {
     Arc::new(object)
 }
 
-pub fn node_addresses(node: Node) -> NodeAddresses {
-    let all = node.status.and_then(|status| status.addresses).unwrap_or_default();
-    let of_type = |kind: &'static str| all.iter().filter(move |address| address.type_ == kind);
-    of_type("ExternalIP")
-        .chain(of_type("InternalIP"))
-        .filter_map(|a| a.address.parse().ok())
-        .collect()
+/// Until a peer has a record, its managed fields say whose `spec.publicKey` is.
+pub fn slim_peer(mut peer: WireguardPeer) -> Arc<WireguardPeer> {
+    let matters = peer.status.accepted.is_none() && !peer.spec.public_key.is_empty();
+    let writers = peer.metadata.managed_fields.take().filter(|_| matters);
+    let mut peer = slim(peer);
+    Arc::make_mut(&mut peer).metadata.managed_fields = writers;
+    peer
 }

@@ -1,0 +1,70 @@
+//! Where clients find a network, as its Service and the nodes show it.
+
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::{Node, Service};
+use wgnode_api::Wireguard;
+use wgnode_core::Host;
+use wgnode_core::resolve::Surroundings;
+use wgnode_core::settings::DEFAULT_PORT;
+
+use super::service::udp_port;
+
+#[derive(PartialEq)]
+pub struct NodeAddresses {
+    external: Vec<IpAddr>,
+    internal: Vec<IpAddr>,
+}
+
+impl NodeAddresses {
+    pub fn of(node: Node) -> Self {
+        let all = node.status.and_then(|status| status.addresses).unwrap_or_default();
+        let of_type = |kind: &str| {
+            let found = all.iter().filter(|address| address.type_ == kind);
+            found.filter_map(|address| address.address.parse().ok()).collect()
+        };
+        Self { external: of_type("ExternalIP"), internal: of_type("InternalIP") }
+    }
+}
+
+/// The endpoint and the DNS for a network that names none. `nodes` has the preferred ones first.
+pub fn surroundings(
+    wireguard: &Wireguard,
+    service: Option<&Service>,
+    nodes: &[&NodeAddresses],
+    dns: Option<IpAddr>,
+) -> Surroundings {
+    let spec = service.and_then(|service| service.spec.as_ref());
+    let port = service.and_then(udp_port);
+    let (host, port) = match spec.and_then(|spec| spec.type_.as_deref()) {
+        Some("LoadBalancer") => (service.and_then(load_balancer), port.map(|port| port.port)),
+        // Any node will do, so configs go on naming the same one for as long as it exists.
+        Some("NodePort") => {
+            let external = nodes.iter().flat_map(|node| &node.external);
+            let internal = nodes.iter().flat_map(|node| &node.internal);
+            let nodes: Vec<IpAddr> = external.chain(internal).copied().collect();
+            let before =
+                wireguard.status.address.parse().ok().filter(|address| nodes.contains(address));
+            (
+                before.or(nodes.first().copied()).map(Host::Address),
+                port.and_then(|port| port.node_port),
+            )
+        }
+        Some(_) => {
+            let address = spec.and_then(|spec| spec.cluster_ip.as_ref()?.parse().ok());
+            (address.map(Host::Address), port.map(|port| port.port))
+        }
+        None => (None, wireguard.status.port.parse().ok()),
+    };
+    Surroundings {
+        endpoint_host: host,
+        endpoint_port: Some(port.and_then(|port| port.try_into().ok()).unwrap_or(DEFAULT_PORT)),
+        cluster_dns: dns,
+        ..Surroundings::default()
+    }
+}
+
+fn load_balancer(service: &Service) -> Option<Host> {
+    let first = service.status.as_ref()?.load_balancer.as_ref()?.ingress.as_ref()?.first()?;
+    [&first.hostname, &first.ip].into_iter().flatten().find_map(|text| Host::parse(text).ok())
+}
