@@ -7,7 +7,7 @@ use wgnode_abi::{Counter, SECOND};
 use crate::family::Family;
 use crate::maps::entry;
 use crate::packet::{ACK, FIN, Packet, RST, SYN};
-use crate::skb;
+use crate::skb::{self, Repeat};
 
 /// With nine ports in ten towards a destination in use, one new flow in a thousand finds none.
 const PROBES: u32 = 64;
@@ -62,36 +62,31 @@ pub fn answered<A: Family>(owner: &Owner<A>, reply: &Tuple<A>) -> Option<&'stati
 #[inline(never)]
 pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> Result<(), Counter> {
     let now = skb::now();
-    let mut reply = key.reply_to(*address, 0);
     if let Some(old) = flow(key) {
         if old.peer == peer && old.address.same(address) {
             return Ok(());
         }
         close(key, old);
     }
-    let new_owner = Owner {
+    let owner = Owner {
         address: key.source,
         port: key.source_port,
         padding: 0,
         uplink,
         taken_at: seconds(now),
     };
-
     // The node keeps its port if it can. A peer's socket gets the same port towards every
     // destination if it can, which NAT traversal needs (RFC 4787, REQ-1).
-    let mut port = if peer == NODE { key.source_port } else { port_from(hash(key)) };
-    let mut probes = 0;
-    loop {
-        reply.destination_port = port;
-        match A::ports().insert(reply, new_owner, BPF_NOEXIST.into()) {
-            Ok(()) => break,
-            Err(EEXIST) if probes == PROBES => return Err(Counter::NoFreePort),
-            Err(EEXIST) if reclaim(&reply, now) => {}
-            Err(EEXIST) => port = port_from(skb::random()),
-            Err(_) => return Err(Counter::TableFull),
-        }
-        probes += 1;
+    let preferred = if peer == NODE { key.source_port } else { port_from(hash(key)) };
+    let mut search =
+        Search { reply: key.reply_to(*address, preferred), owner, now, result: EEXIST };
+    skb::repeat(PROBES, &mut search, probe::<A>);
+    match search.result {
+        0 => {}
+        EEXIST => return Err(Counter::NoFreePort),
+        _ => return Err(Counter::TableFull),
     }
+    let (reply, port) = (&search.reply, search.reply.destination_port);
 
     let inserted = entry(A::draft().get_ptr_mut(0)).map(|draft| {
         // Its other fields are never written, and stay zero.
@@ -106,6 +101,26 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
     if matches!(inserted, Some(Ok(()) | Err(EEXIST))) { Ok(()) } else { Err(Counter::TableFull) }
 }
 
+/// The search for a port. `reply` names the one to try next, or the one that was taken.
+struct Search<A> {
+    reply: Tuple<A>,
+    owner: Owner<A>,
+    now: u64,
+    result: i32,
+}
+
+extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
+    search.result =
+        A::ports().insert(&search.reply, &search.owner, BPF_NOEXIST.into()).err().unwrap_or(0);
+    if search.result != EEXIST {
+        return Repeat::Stop;
+    }
+    if !reclaim(&search.reply, search.now) {
+        search.reply.destination_port = port_from(skb::random());
+    }
+    Repeat::Again
+}
+
 #[inline(always)]
 fn close<A: Family>(key: &Tuple<A>, flow: &Flow<A>) {
     let reply = key.reply_to(flow.address, flow.port);
@@ -117,7 +132,7 @@ fn close<A: Family>(key: &Tuple<A>, flow: &Flow<A>) {
 
 /// Frees a port whose connection is over. Without this, short connections to one server would use
 /// up the ports long before they expire.
-#[inline(never)]
+#[inline(always)]
 fn reclaim<A: Family>(reply: &Tuple<A>, now: u64) -> bool {
     let Some(owner) = owner(reply) else { return true };
     let Some(flow) = answered(owner, reply) else { return false };

@@ -139,3 +139,17 @@ pub fn random() -> u32 {
     // SAFETY: the helper takes nothing and cannot fail.
     unsafe { helpers::bpf_get_prandom_u32() }
 }
+
+#[repr(u64)]
+pub enum Repeat {
+    Again = 0,
+    Stop = 1,
+}
+
+/// Calls `step` up to `times` times. The verifier walks a plain loop once for each round, and that
+/// of Linux 6.1 refuses some of the ways in which LLVM lays one out.
+#[inline(always)]
+pub fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u64, &mut T) -> Repeat) {
+    // SAFETY: the helper passes `state` on to `step`, and keeps neither.
+    unsafe { helpers::bpf_loop(times, step as *mut _, core::ptr::from_mut(state).cast(), 0) };
+}

@@ -1,8 +1,11 @@
 //! Development commands, run as `cargo xtask COMMAND`. Each installs what it needs.
 
+mod bench;
 mod cargo;
+mod demo;
 mod ebpf;
 mod image;
+mod privileged;
 mod test;
 mod vm;
 
@@ -16,6 +19,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show a gateway at work, in throwaway network namespaces
+    Demo,
+    /// Measure the cost of a packet beside netfilter's masquerade
+    Bench(bench::Args),
     /// Run the lints and the tests
     Test(test::Args),
     /// Compile the eBPF programs into the committed object
@@ -35,6 +42,8 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Demo => demo::run()?,
+        Task::Bench(args) => bench::run(&args)?,
         Task::Test(args) => test::run(&args)?,
         Task::BuildEbpf(args) => ebpf::run(&args)?,
         Task::Image(args) => image::run(&args)?,
