@@ -22,7 +22,9 @@ use crate::family::Family;
 use crate::packet::ETHERNET_HEADER;
 use crate::skb::Skb;
 
-/// What a hook does with a packet that it does not drop.
+/// What a hook does with a packet that it does not drop. As wide as a [`Counter`], so that no bits of
+/// an [`Outcome`] are undefined: LLVM may leave a pointer there, which the verifier refuses to shift.
+#[repr(u32)]
 #[derive(Clone, Copy)]
 enum Action {
     /// On to other programs and the kernel.

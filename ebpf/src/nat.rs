@@ -13,6 +13,7 @@ use crate::skb::{self, Repeat};
 const PROBES: u32 = 64;
 /// How long a closed TCP connection keeps its port from a flow that needs it.
 const LINGER: u64 = 2 * SECOND;
+const ENOMEM: i32 = -12;
 const EEXIST: i32 = -17;
 
 #[derive(Clone, Copy)]
@@ -88,17 +89,23 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
     }
     let (reply, port) = (&search.reply, search.reply.destination_port);
 
-    let inserted = entry(A::draft().get_ptr_mut(0)).map(|draft| {
+    let inserted = entry(A::draft().get_ptr_mut(0)).map_or(ENOMEM, |draft| {
         // Its other fields are never written, and stay zero.
         (draft.peer, draft.address, draft.port) = (peer, *address, port);
         (draft.outbound.last_seen, draft.counted_since, draft.epoch) = (now, now, skb::random());
-        A::flows().insert(key, draft, BPF_NOEXIST.into())
+        errno(A::flows().insert(key, draft, BPF_NOEXIST.into()))
     });
-    if inserted != Some(Ok(())) {
+    if inserted != 0 {
         A::ports().remove(reply).ok();
     }
     // If another CPU made the same flow first, its port serves both.
-    if matches!(inserted, Some(Ok(()) | Err(EEXIST))) { Ok(()) } else { Err(Counter::TableFull) }
+    if matches!(inserted, 0 | EEXIST) { Ok(()) } else { Err(Counter::TableFull) }
+}
+
+/// A plain number has no undefined bits, in which LLVM could leave a pointer for the verifier to find.
+#[inline(always)]
+fn errno(result: Result<(), i32>) -> i32 {
+    result.err().unwrap_or(0)
 }
 
 /// The search for a port. `reply` names the one to try next, or the one that was taken.
@@ -110,8 +117,7 @@ struct Search<A> {
 }
 
 extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
-    search.result =
-        A::ports().insert(&search.reply, &search.owner, BPF_NOEXIST.into()).err().unwrap_or(0);
+    search.result = errno(A::ports().insert(&search.reply, &search.owner, BPF_NOEXIST.into()));
     if search.result != EEXIST {
         return Repeat::Stop;
     }

@@ -41,6 +41,9 @@ impl Programs {
             EbpfLoader::new().btf(None).default_map_pin_directory(pins.path()).load(object);
         nix::mount::umount2(pins.path(), nix::mount::MntFlags::MNT_DETACH)?;
         let mut programs = Self(loaded?);
+        for (_, program) in programs.0.programs_mut() {
+            <&mut SchedClassifier>::try_from(program)?.load()?;
+        }
         programs.enter::<V4>(0)?;
         programs.enter::<V6>(1)?;
         Ok(programs)
@@ -71,9 +74,6 @@ impl Programs {
     fn run(&mut self, name: &str, packet: &[u8]) -> Result<(u32, Vec<u8>)> {
         let program: &mut SchedClassifier =
             self.0.program_mut(name).context("no such program")?.try_into()?;
-        if program.fd().is_err() {
-            program.load()?;
-        }
         let mut out = vec![0; 4096];
         let result = program.test_run(TestRunOptions {
             data_in: Some(packet),
