@@ -118,3 +118,70 @@ impl fmt::Display for DeviceDiff {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Each of eight addresses belongs to one of five peers, or to none.
+    fn devices() -> impl Strategy<Value = DeviceState> {
+        let peers = prop::collection::btree_map(0..5u8, prop::option::of(1..3u8), 0..5);
+        (peers, prop::array::uniform8(0..6u8)).prop_map(|(peers, owners)| {
+            let peers = peers.into_iter().map(|(peer, preshared)| {
+                let owned = (0..8u8).filter(|host| owners[usize::from(*host)] == peer);
+                let allowed_ips =
+                    owned.map(|host| std::net::IpAddr::from([10, 8, 0, host]).into()).collect();
+                let preshared_key = preshared.map(|byte| SecretKey::from_bytes([byte; 32]));
+                (PublicKey([peer; 32]), DevicePeer { preshared_key, allowed_ips })
+            });
+            DeviceState { peers: peers.collect(), ..DeviceState::default() }
+        })
+    }
+
+    /// By the kernel's rule: a prefix that is given to a peer leaves whichever had it.
+    fn apply(device: &mut DeviceState, diff: &DeviceDiff) {
+        let take = |device: &mut DeviceState, prefixes: &[IpNetwork]| {
+            device
+                .peers
+                .values_mut()
+                .for_each(|peer| peer.allowed_ips.retain(|ip| !prefixes.contains(ip)));
+        };
+        device.peers.retain(|key, _| !diff.removed.contains(key));
+        diff.written.iter().for_each(|change| take(device, &change.lost));
+        for change in &diff.written {
+            take(device, &change.gained);
+            let peer = device.peers.entry(change.public_key).or_default();
+            peer.allowed_ips.extend(&change.gained);
+            peer.allowed_ips.sort();
+            if change.preshared_key_changed {
+                peer.preshared_key.clone_from(&change.peer.preshared_key);
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_diff_reaches_the_goal_and_names_no_peer_that_is_there_already(mut device in devices(), goal in devices()) {
+            let diff = DeviceDiff::between(&device, &goal);
+            for key in diff.written.iter().map(|change| &change.public_key).chain(&diff.removed) {
+                prop_assert_ne!(device.peers.get(key), goal.peers.get(key));
+            }
+            apply(&mut device, &diff);
+            prop_assert!(DeviceDiff::between(&device, &goal).is_empty());
+            prop_assert_eq!(device, goal);
+        }
+    }
+
+    #[test]
+    fn a_key_that_the_kernel_has_clamped_is_not_written_again() {
+        let with = |key| DeviceState { private_key: Some(key), ..DeviceState::default() };
+        let (clamped, given) =
+            (SecretKey::from_entropy([0xff; 32]), SecretKey::from_bytes([0xff; 32]));
+        assert!(DeviceDiff::between(&with(clamped), &with(given)).is_empty());
+    }
+}

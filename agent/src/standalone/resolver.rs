@@ -9,10 +9,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use wgnode_api::manifest::Manifest;
 use wgnode_api::{Object, ObjectId, PeerSpec, Problem, Spec, WireguardSpec};
-use wgnode_core::Host;
 use wgnode_core::desired::{Member, Network};
 use wgnode_core::keys::{KeySecret, PRIVATE_KEY};
 use wgnode_core::resolve::{self, Config, Input, Outcome, PeerOutcome, Surroundings};
+use wgnode_core::{Host, policy};
 
 use super::files::{Files, shown};
 use super::state::{State, StoredNetwork, StoredPeer};
@@ -118,7 +118,10 @@ pub fn resolve_all(files: &Files, state: &mut State, address: Option<IpAddr>) ->
         ports.retain(|_, holder| *holder != id);
         ports.insert(accepted.listen_port, id.clone());
         match Network::new(id.clone(), &accepted, resolution.gateway_keys.as_ref(), members) {
-            Ok(network) => desired.networks.push(network),
+            Ok(network) => {
+                report_oversized_policies(&network, &peers, &mut findings);
+                desired.networks.push(network);
+            }
             Err(_) => _ = desired.untouched.insert(id.clone()),
         }
         state
@@ -178,6 +181,31 @@ fn store(
     }
     stored.accepted.clone_from(&resolved.outcome.record);
     peer.object.status.accepted = resolved.outcome.record;
+}
+
+/// The gateway would close these peers. Compiling here lets `check` say so beforehand.
+fn report_oversized_policies(
+    network: &Network,
+    peers: &[Placed<'_, PeerSpec>],
+    findings: &mut Vec<Finding>,
+) {
+    let mut verdicts = HashMap::new();
+    for member in network.peers.iter().map(|peer| &peer.member) {
+        if let Some(rules) = network.rules_for(member)
+            && let Some(error) =
+                verdicts.entry(rules).or_insert_with_key(|rules| policy::compile(rules).err())
+            && let Some(peer) = peers.iter().find(|peer| peer.object.name() == member.name)
+        {
+            let problem = Problem::new("spec.egressNetworkPolicies", error);
+            findings.push(Finding::new(
+                true,
+                peer.file,
+                PeerSpec::KIND,
+                &peer.object.id(),
+                &problem,
+            ));
+        }
+    }
 }
 
 /// A peer that has left the files gets its address back when it returns, unless another has it by then.

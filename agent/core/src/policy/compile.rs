@@ -130,3 +130,81 @@ fn name_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
     }));
     name
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::pool::canonical;
+
+    /// A longest-prefix lookup as the kernel does it.
+    fn lookup(compiled: &Compiled, key: PolicyKey) -> u64 {
+        let bytes = |key: &PolicyKey| [&key.table[..], &[key.selector], &key.data].concat();
+        let bit = |bytes: &[u8], place: u32| bytes[place as usize / 8] >> (7 - place % 8) & 1;
+        let wanted = bytes(&key);
+        let matching = compiled.entries.iter().filter(|(bits, entry, _)| {
+            let entry = bytes(entry);
+            (0..*bits).all(|place| bit(&entry, place) == bit(&wanted, place))
+        });
+        matching.max_by_key(|(bits, ..)| *bits).map_or(REJECT, |(.., value)| *value)
+    }
+
+    /// Few addresses and ports, so that rules overlap and packets fall on their edges.
+    fn addresses() -> impl Strategy<Value = IpAddr> {
+        prop_oneof![
+            (0..16u8).prop_map(|n| IpAddr::from([10, 0, n / 4, n % 4])),
+            (0..4u16).prop_map(|n| IpAddr::from([0x0a00, 0, 0, 0, 0, 0, 0, n])),
+        ]
+    }
+
+    fn ports() -> impl Strategy<Value = u16> {
+        prop_oneof![0..20u16, 65_530..=u16::MAX]
+    }
+
+    fn rules() -> impl Strategy<Value = Rule> {
+        let prefixes = (addresses(), prop::sample::select(&[0, 1, 2, 9, 24, 32][..])).prop_map(
+            |(address, free)| {
+                canonical(
+                    IpNetwork::new(address, IpNetwork::from(address).prefix() - free).unwrap(),
+                )
+            },
+        );
+        let protocols = prop::sample::select(&[Protocol::Tcp, Protocol::Udp, Protocol::Icmp][..]);
+        let ranges = (ports(), ports()).prop_map(|(a, b)| a.min(b)..=a.max(b));
+        (
+            any::<bool>(),
+            prop::option::of(prefixes),
+            prop::option::of(protocols),
+            prop::option::of(ranges),
+        )
+            .prop_map(|(accept, to, protocol, ports)| Rule { accept, to, protocol, ports })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_compiled_policy_equals_a_first_match_loop(
+            rules in prop::collection::vec(rules(), 0..8),
+            packets in prop::collection::vec((addresses(), prop::sample::select(&[1u8, 6, 17, 47][..]), ports()), 40),
+        ) {
+            let compiled = compile(&rules).unwrap();
+            for (address, number, port) in packets {
+                let protocol = [(1, Protocol::Icmp), (6, Protocol::Tcp), (17, Protocol::Udp)].into_iter().find(|(n, _)| *n == number).map(|(_, p)| p);
+                let first = rules.iter().find(|rule| {
+                    rule.to.is_none_or(|to| to.contains(address))
+                        && rule.protocol.is_none_or(|wanted| Some(wanted) == protocol)
+                        && rule.ports.as_ref().is_none_or(|ports| matches!(number, 6 | 17) && ports.contains(&port))
+                });
+                let table = lookup(&compiled, match address {
+                    IpAddr::V4(v4) => PolicyKey::new(compiled.root, SELECT_V4, v4.octets()),
+                    IpAddr::V6(v6) => PolicyKey::new(compiled.root, SELECT_V6, v6.octets()),
+                });
+                let accepted = lookup(&compiled, PolicyKey::new(table, number, port.to_be_bytes())) == ACCEPT;
+                prop_assert_eq!(accepted, first.is_some_and(|rule| rule.accept), "{} {} {}", address, number, port);
+            }
+        }
+    }
+}
