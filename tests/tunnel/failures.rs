@@ -70,6 +70,11 @@ fn without_root_bpf_or_its_port_wgnode_says_so_and_leaves_nothing() -> Result<()
     assert_untouched(&site)?;
     assert!(!site.wgnode.state_dir().exists());
 
+    // This one shows only when the device is there already.
+    site.gateway.sysctl("net.ipv6.conf.default.disable_ipv6", "1")?;
+    assert_says(&complaint(up())?, &["default/vpn", "adding the address fd00:8::1/64"]);
+    assert_untouched(&site)?;
+
     let _squatter = site.gateway.enter(|| Ok(UdpSocket::bind("0.0.0.0:51820")?))?;
     assert_says(&complaint(up())?, &["UDP port 51820 is in use", "agentListenPort"]);
     assert_untouched(&site)

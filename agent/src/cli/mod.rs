@@ -106,8 +106,15 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         Command::Down => {
             kernel::require_privileges()?;
-            let devices = count(kernel::down(&bpf_dir).await?, "device");
-            print(&format!("removed {devices}, and the eBPF programs and maps; the keys stay\n"))?;
+            let removed = kernel::down(&bpf_dir).await?;
+            let programs = match removed.programs {
+                true => "the eBPF programs and maps".to_owned(),
+                false => format!("found no eBPF programs in {}", bpf_dir.display()),
+            };
+            print(&format!(
+                "removed {}, and {programs}; the keys stay\n",
+                count(removed.devices, "device")
+            ))?;
         }
         Command::Crds => print(&serde_saphyr::to_string_multiple(&wgnode_api::crds())?)?,
         Command::Agent { node_name, daemon_set, install } => {

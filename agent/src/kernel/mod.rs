@@ -4,7 +4,10 @@
 //! it stays when the process ends.
 
 mod admission;
+mod alarm;
 mod datapath;
+mod devices;
+mod down;
 mod forwarding;
 mod gateway;
 mod links;
@@ -20,8 +23,9 @@ use wgnode_core::desired::Network;
 use wgnode_core::guard::Landmark;
 
 pub use self::datapath::mount_bpffs;
+pub use self::down::down;
 pub use self::forwarding::enable as enable_forwarding;
-pub use self::gateway::{Gateway, down};
+pub use self::gateway::Gateway;
 pub use self::privileges::require_privileges;
 pub use self::topology::main_address;
 pub use self::wireguard::Implementation;

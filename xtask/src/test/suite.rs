@@ -75,7 +75,12 @@ impl<'a> Suite<'a> {
         let test = test.with_context(|| format!("wgnode-tests has no test target named {name}"))?;
 
         let installed = (tier == Tier::Install).then(install::from_snapshot).transpose()?;
-        let wgnode = installed.as_ref().map_or(self.wgnode.clone(), install::Installed::binary);
+        let wgnode = match (&installed, place) {
+            (Some(installed), _) => installed.binary(),
+            // Emulated and unoptimised, it would take minutes to read a few thousand peers.
+            (None, Place::Guest(_)) => cargo::release_binary()?,
+            (None, Place::Host) => self.wgnode.clone(),
+        };
         let image = (tier == Tier::Cluster).then(image::build).transpose()?;
         let mut variables: Vec<(_, &OsStr)> = vec![
             ("WGNODE_BIN", wgnode.as_ref()),
