@@ -141,7 +141,10 @@ impl Device {
         let (server, preshared) =
             (state.private_key.as_ref()?, &state.peers.get(&peer)?.preshared_key);
         let written_at = self.rekeyed.get(&peer).unwrap_or(&self.keyed_at);
-        (self.handshakes.get(&peer)? > written_at)
+        // gotatun dates a peer's first handshake to when the peer was added. But there a new key
+        // ends every session, so any handshake that it shows was made with the present keys.
+        let is_userspace = self.implementation() == Implementation::Userspace;
+        (self.handshakes.get(&peer)? > written_at || is_userspace)
             .then(|| fingerprint(server.public_key(), peer, preshared.as_ref()))
     }
 
@@ -162,10 +165,14 @@ impl Device {
         let now = SystemTime::now();
         let rekeyed =
             diff.written.iter().filter(|change| change.preshared_key_changed && !change.is_new);
-        self.rekeyed.extend(rekeyed.map(|change| (change.public_key, now)));
+        for change in rekeyed {
+            self.rekeyed.insert(change.public_key, now);
+            self.handshakes.remove(&change.public_key);
+        }
         self.rekeyed.retain(|peer, _| state.peers.contains_key(peer));
         if diff.private_key.is_some() {
             (self.keyed_at, self.rekeyed) = (now, Handshakes::new());
+            self.handshakes.clear();
         }
         self.state = Some(state);
         Ok(())
