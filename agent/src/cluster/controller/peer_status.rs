@@ -6,9 +6,13 @@ use wgnode_api::{CONFIG_OUTDATED, PeerRecord, PeerStatus, WireguardPeer};
 use wgnode_core::pool::Family;
 use wgnode_core::resolve::{Config, PeerOutcome, Verdict};
 
-use super::conditions::{Conditions, DEGRADED, Phase, Standing, holds};
+use super::conditions::{Conditions, DEGRADED, Phase, READY, Standing, holds};
 use crate::cluster::client::version;
 use crate::cluster::report::ServedNetwork;
+
+/// The two reasons of a peer that its gateway has confirmed.
+const PROGRAMMED: &str = "Programmed";
+const NO_ADDRESS: &str = "WaitingForAddress";
 
 /// What is known of the network that a peer is in.
 #[derive(Clone, Copy, Default)]
@@ -123,8 +127,9 @@ fn standing(
     }
     let is_stored =
         resolved.outcome.record == peer.status.accepted && write_back(peer, resolved).is_none();
-    let was_ready = peer.status.status == Phase::Ready.name()
-        && peer.status.observed_generation == peer.metadata.generation;
+    let was_confirmed = peer.status.observed_generation == peer.metadata.generation
+        && (peer.status.conditions.iter())
+            .any(|c| c.type_ == READY && [PROGRAMMED, NO_ADDRESS].contains(&c.reason.as_str()));
     let is_applied = match served.confirmed {
         Some((node, network, _)) if let Some(cause) = network.refused.get(peer.name()) => {
             return standing(Phase::Error, "GatewayError", format!("on {node}: {cause}"));
@@ -132,15 +137,15 @@ fn standing(
         Some((_, network, newest)) => newest >= version(peer) && !network.refused_more,
         None => false,
     };
-    // Its own `ready` and other people's labels move its version, and are no reason to wait again.
-    if !(is_stored && (is_applied || was_ready && served.has_gateway)) {
+    // Its own status and other people's labels move its version, and are no reason to wait again.
+    if !(is_stored && (is_applied || was_confirmed && served.has_gateway)) {
         return None;
     }
     if !served.has_endpoint && resolved.config != Config::None {
         let message = "the gateway has it, but its Wireguard has no address for the config yet";
-        return standing(Phase::Pending, "WaitingForAddress", message.to_owned());
+        return standing(Phase::Pending, NO_ADDRESS, message.to_owned());
     }
-    standing(Phase::Ready, "Programmed", "the gateway has this peer".to_owned())
+    standing(Phase::Ready, PROGRAMMED, "the gateway has this peer".to_owned())
 }
 
 /// The patch that fills in what the spec leaves empty, as wireguard-operator's users expect.
