@@ -100,9 +100,9 @@ fn the_secrets_of_others_are_never_read() -> Outcome {
     let site = Site::new()?;
     let (objects, audit) = (site.objects("default"), site.audit());
     let fill = |prefix: &str| {
-        let entries = json!({"blob": "x".repeat(1 << 19)});
-        (0..60).try_for_each(|n| {
-            objects.put_secret(&format!("{prefix}{n}"), entries.clone()).map(drop)
+        let secret = json!({"stringData": {"blob": "x".repeat(1 << 19)}});
+        (0..30).try_for_each(|n| {
+            objects.create("Secret", &format!("{prefix}{n}"), secret.clone()).map(drop)
         })
     };
     fill("foreign-before")?;
@@ -111,7 +111,7 @@ fn the_secrets_of_others_are_never_read() -> Outcome {
     site.connect("laptop", json!({}))?;
 
     assert_eq!(audit.requests()?.iter().find(|request| request.name.starts_with("foreign")), None);
-    // They hold 60 MiB, and 80 as they are sent. Nor does a watch or a listing bring them in.
+    // They hold 30 MiB. Nor does a watch or a listing bring them in.
     let counters = std::fs::read_to_string(format!("/proc/{}/status", controller.pid()))?;
     let heap = counters.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
     let kibibytes: u64 = heap.trim().trim_end_matches(" kB").parse()?;

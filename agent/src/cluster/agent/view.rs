@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::{FutureExt, StreamExt};
+use futures::StreamExt;
 use ipnetwork::IpNetwork;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use kube::Api;
 use kube::runtime::watcher::{Config, Event};
 use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 use wgnode_api::{CONFIG_OUTDATED, ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::desired::{Member, Network};
 use wgnode_core::guard::{Landmark, LandmarkKind};
@@ -23,6 +25,9 @@ use crate::cluster::mirror::{Mirror, labelled, named, watch};
 use crate::cluster::names::{self, GATEWAY_LABEL, KEYS_ENTRY, KEYS_ROLE};
 use crate::cluster::report::marker;
 use crate::kernel::{self, Desired};
+
+/// A snapshot costs as much as there are peers, so a burst of changes shares one.
+const GATHER: Duration = Duration::from_millis(20);
 
 /// What this node should have at one moment, and which versions of the objects say so.
 pub struct Snapshot {
@@ -95,7 +100,10 @@ pub async fn follow(
     let mut fixed = None;
     while let Some(first) = changes.next().await {
         let mut matters = view.apply(first);
-        while let Some(Some(next)) = changes.next().now_or_never() {
+        let end = Instant::now() + GATHER;
+        while Instant::now() < end
+            && let Ok(Some(next)) = timeout_at(end, changes.next()).await
+        {
             matters |= view.apply(next);
         }
         if !matters || !view.is_whole() {

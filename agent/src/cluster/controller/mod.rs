@@ -21,7 +21,9 @@ pub(super) mod slices;
 mod world;
 
 use anyhow::Result;
-use futures::{FutureExt, StreamExt};
+use futures::StreamExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
 use self::leader::Election;
 use self::queue::Queue;
@@ -29,8 +31,9 @@ use self::world::World;
 use super::client::{self, Requests};
 use crate::signals::Stop;
 
-/// The most changes taken in between two reconciles, so that a flood of them starves none.
-const CHANGES_AT_ONCE: usize = 20_000;
+/// The most changes that wait for a pass to end. No more are taken in between two passes, so that a
+/// flood of them starves none.
+const BACKLOG: usize = 10_000;
 
 pub async fn run(namespace: String) -> Result<()> {
     let mut stop = Stop::listen()?;
@@ -41,7 +44,7 @@ pub async fn run(namespace: String) -> Result<()> {
             election.win().await;
             tracing::info!("leading");
             // The work is a task of its own, so that a long computation cannot delay the renewals.
-            let mut work = tokio::task::JoinSet::new();
+            let mut work = JoinSet::new();
             work.spawn(lead(requests.clone(), namespace.clone()));
             tokio::select! {
                 () = election.hold() => tracing::warn!("no longer leading"),
@@ -58,7 +61,15 @@ pub async fn run(namespace: String) -> Result<()> {
 }
 
 async fn lead(requests: Requests, namespace: String) {
-    let mut changes = world::changes(&requests, &namespace);
+    // A watch reads ahead only while it is polled. Without a task of its own, each pass would learn
+    // of a change or two, and lose its writes to all the rest.
+    let (sender, mut changes) = mpsc::channel(BACKLOG);
+    let (mut watches, mut reader) = (world::changes(&requests, &namespace), JoinSet::new());
+    reader.spawn(async move {
+        while let Some(change) = watches.next().await
+            && sender.send(change).await.is_ok()
+        {}
+    });
     let mut world = World::new(requests, namespace);
     let mut queue = Queue::default();
     let mut has_started = false;
@@ -67,12 +78,13 @@ async fn lead(requests: Requests, namespace: String) {
             if world.is_whole() { queue.due().await } else { std::future::pending().await }
         };
         tokio::select! {
-            Some(change) = changes.next() => world.apply(change, &mut queue),
+            change = changes.recv() => match change {
+                Some(change) => world.apply(change, &mut queue),
+                None => return,
+            },
             () = due => {}
         }
-        for change in
-            std::iter::from_fn(|| changes.next().now_or_never().flatten()).take(CHANGES_AT_ONCE)
-        {
+        for change in std::iter::from_fn(|| changes.try_recv().ok()).take(BACKLOG) {
             world.apply(change, &mut queue);
         }
         if !world.is_whole() {

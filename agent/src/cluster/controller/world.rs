@@ -52,7 +52,7 @@ pub fn changes(requests: &Requests, namespace: &str) -> BoxStream<'static, Chang
     futures::stream::select_all([
         all(requests, Config::default(), Change::Wireguard),
         all(requests, Config::default(), Change::Peer),
-        all(requests, Config::default(), Change::Secret),
+        all(requests, Config::default(), |event| Change::Secret(bare(event))),
         all(requests, labelled(APP_SELECTOR), Change::Service),
         all(requests, labelled(APP_SELECTOR), Change::Slice),
         all(requests, labelled(APP_SELECTOR), Change::OldDeployment),
@@ -65,6 +65,17 @@ pub fn changes(requests: &Requests, namespace: &str) -> BoxStream<'static, Chang
         ticks.map(|()| Change::Tick).boxed(),
     ])
     .boxed()
+}
+
+/// Secrets of others may wait in their thousands, and kubectl copies one whole into an annotation.
+fn bare(mut event: Box<Event<PartialObjectMeta<Secret>>>) -> Box<Event<PartialObjectMeta<Secret>>> {
+    if let Event::Apply(secret) | Event::InitApply(secret) | Event::Delete(secret) = &mut *event {
+        let metadata = &mut secret.metadata;
+        metadata.managed_fields = None;
+        metadata.labels.take_if(|all| !all.contains_key(ROLE_LABEL));
+        metadata.annotations.take_if(|all| !all.contains_key(super::keys::NETWORK));
+    }
+    event
 }
 
 pub struct World {
