@@ -127,7 +127,11 @@ fn share_out(
     // Holders first. A peer that is turned away for now still holds all that it had.
     let (mut keys, mut addresses) = (Claims::new(), Claims::new());
     let mut spoken_for = HashSet::new();
-    for &peer in &by_age {
+    // One that asked for something else and was refused may have lost its own meanwhile, so a
+    // suspended record yields to one that is being served.
+    let mut holders = by_age.clone();
+    holders.sort_by_key(|peer| object(*peer).status.accepted.as_ref().map(|r| r.suspended));
+    for peer in holders {
         let applicant = applicants[peer].as_ref().ok();
         let wants_key = |key: &PublicKey| applicant.is_none_or(|a| a.identity.public_key == *key);
         if let Some(key) = held[peer].key.filter(wants_key) {
