@@ -62,6 +62,10 @@ pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSe
             (None, Some(problem)) => findings.warn(format!("{name}: {problem}")),
             (None, None) => {}
         }
+        // With no stored config, nothing shows whether the client has that key.
+        if old.is_none() && resolved.outcome.record.as_ref().is_some_and(|new| new.preshared) {
+            findings.warn(format!("{name}: its client will need the presharedKey in its Secret"));
+        }
         needed.extend(is_served.then(|| peer.name().to_owned()));
         if !differing.is_empty() {
             changes.entry(differing.join(", ")).or_default().push(peer.name());
