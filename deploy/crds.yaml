@@ -664,6 +664,16 @@ spec:
                 x-kubernetes-validations:
                 - message: "must be a WireGuard key: 44 characters of base64"
                   rule: self.matches(r'^\s*([A-Za-z0-9+/]{43}=)?\s*$')
+              routes:
+                description: "IPv4 prefixes behind the peer: a site. Gateways route them into its tunnel."
+                items:
+                  type: string
+                type: array
+              routesV6:
+                description: IPv6 prefixes behind the peer.
+                items:
+                  type: string
+                type: array
               uploadSpeed:
                 description: A limit on traffic from the peer. Not enforced.
                 properties:
@@ -717,6 +727,11 @@ spec:
                   publicKey:
                     description: The peer's public key.
                     type: string
+                  routes:
+                    description: The prefixes behind the peer.
+                    items:
+                      type: string
+                    type: array
                   suspended:
                     description: "The spec is invalid: the peer keeps what it holds, but is off the gateways."
                     type: boolean

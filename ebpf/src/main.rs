@@ -3,6 +3,7 @@
 #![no_std]
 #![no_main]
 
+mod alias;
 mod direct;
 mod family;
 mod hooks;

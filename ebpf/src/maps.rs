@@ -5,9 +5,9 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use wgnode_abi::flow::{Approval, Flow, Owner, Tuple};
 use wgnode_abi::policy::PolicyKey;
-use wgnode_abi::{Counter, Peer, Uplink, V4, V6, maps as size};
+use wgnode_abi::{Alias, Counter, Peer, Uplink, V4, V6, maps as size};
 
-/// For whom the rest of a fragmented reply is.
+/// The address that the rest of a fragmented packet gets.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Fragments<A> {
@@ -19,79 +19,68 @@ pub struct Fragments<A> {
 /// The maps that each family has of its own.
 pub trait Tables: Sized + 'static {
     fn peers() -> &'static HashMap<Self, Peer<Self>>;
+    fn sites() -> &'static LpmTrie<Self, Peer<Self>>;
+    fn aliases() -> &'static HashMap<u32, Alias<Self>>;
     fn uplinks() -> &'static HashMap<u32, Uplink<Self>>;
     /// Never an LRU map, which would evict live flows, or one half of a flow and its port.
     fn flows() -> &'static HashMap<Tuple<Self>, Flow<Self>>;
     fn ports() -> &'static HashMap<Tuple<Self>, Owner<Self>>;
     fn approvals() -> &'static HashMap<Tuple<Self>, Approval>;
     fn nominations() -> &'static RingBuf;
-    /// Under the reply's tuple, with the fragment id in place of the ports.
+    /// Under the packet's tuple, with the fragment id in place of the ports.
     fn fragments() -> &'static LruHashMap<Tuple<Self>, Fragments<Self>>;
     /// Where a new flow is put together, as it does not fit on the stack.
     fn draft() -> &'static PerCpuArray<Flow<Self>>;
 }
 
-macro_rules! tables {
-    ($family:ty { $($method:ident = $name:literal: $map:ty = $value:expr;)* }) => {
-        impl Tables for $family {$(
-            #[inline(always)]
-            fn $method() -> &'static $map {
-                #[unsafe(link_section = "maps")]
-                #[unsafe(export_name = $name)]
-                static MAP: $map = $value;
-                &MAP
-            }
-        )*}
-    };
-    ($a:ty, [$peers:literal, $uplinks:literal, $flows:literal, $ports:literal, $approvals:literal,
-             $nominations:literal, $fragments:literal, $draft:literal], $flags:expr) => {
-        tables!($a {
-            peers = $peers: HashMap<$a, Peer<$a>> = HashMap::pinned(size::PEERS, BPF_F_NO_PREALLOC);
-            uplinks = $uplinks: HashMap<u32, Uplink<$a>> =
-                HashMap::pinned(size::UPLINKS, BPF_F_NO_PREALLOC);
-            flows = $flows: HashMap<Tuple<$a>, Flow<$a>> = HashMap::pinned(size::FLOWS, $flags);
-            ports = $ports: HashMap<Tuple<$a>, Owner<$a>> = HashMap::pinned(size::FLOWS, $flags);
-            approvals = $approvals: HashMap<Tuple<$a>, Approval> =
-                HashMap::pinned(size::APPROVALS, BPF_F_NO_PREALLOC);
-            nominations = $nominations: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
-            fragments = $fragments: LruHashMap<Tuple<$a>, Fragments<$a>> = LruHashMap::pinned(4096, 0);
-            draft = $draft: PerCpuArray<Flow<$a>> = PerCpuArray::with_max_entries(1, 0);
-        });
+macro_rules! table {
+    ($method:ident, $name:expr, $map:ty, $value:expr) => {
+        #[inline(always)]
+        fn $method() -> &'static $map {
+            #[unsafe(link_section = "maps")]
+            #[unsafe(export_name = $name)]
+            static MAP: $map = $value;
+            &MAP
+        }
     };
 }
 
-tables!(
-    V4,
-    [
-        "peers4_1",
-        "uplinks4_1",
-        "flows4_1",
-        "ports4_1",
-        "approvals4_1",
-        "nominations4",
-        "fragments4_1",
-        "draft4"
-    ],
-    0
-);
+const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
+
+#[rustfmt::skip]
+macro_rules! tables {
+    ($a:ty, $v:literal, $flow_flags:expr) => {
+        impl Tables for $a {
+            table!(peers, concat!("peers", $v, "_1"), HashMap<$a, Peer<$a>>,
+                HashMap::pinned(size::PEERS, ON_DEMAND));
+            table!(sites, concat!("sites", $v, "_1"), LpmTrie<$a, Peer<$a>>,
+                LpmTrie::pinned(size::SITES, ON_DEMAND));
+            table!(aliases, concat!("aliases", $v, "_1"), HashMap<u32, Alias<$a>>,
+                HashMap::pinned(size::UPLINKS, ON_DEMAND));
+            table!(uplinks, concat!("uplinks", $v, "_1"), HashMap<u32, Uplink<$a>>,
+                HashMap::pinned(size::UPLINKS, ON_DEMAND));
+            table!(flows, concat!("flows", $v, "_1"), HashMap<Tuple<$a>, Flow<$a>>,
+                HashMap::pinned(size::FLOWS, $flow_flags));
+            table!(ports, concat!("ports", $v, "_1"), HashMap<Tuple<$a>, Owner<$a>>,
+                HashMap::pinned(size::FLOWS, $flow_flags));
+            table!(approvals, concat!("approvals", $v, "_1"), HashMap<Tuple<$a>, Approval>,
+                HashMap::pinned(size::APPROVALS, ON_DEMAND));
+            table!(nominations, concat!("nominations", $v), RingBuf,
+                RingBuf::with_byte_size(1 << 20, 0));
+            table!(fragments, concat!("fragments", $v, "_1"), LruHashMap<Tuple<$a>, Fragments<$a>>,
+                LruHashMap::pinned(4096, 0));
+            table!(draft, concat!("draft", $v), PerCpuArray<Flow<$a>>,
+                PerCpuArray::with_max_entries(1, 0));
+        }
+    };
+}
+
+tables!(V4, "4", 0);
 // Most gateways carry no IPv6, so its flows take memory only as they come.
-tables!(
-    V6,
-    [
-        "peers6_1",
-        "uplinks6_1",
-        "flows6_1",
-        "ports6_1",
-        "approvals6_1",
-        "nominations6",
-        "fragments6_1",
-        "draft6"
-    ],
-    BPF_F_NO_PREALLOC
-);
+tables!(V6, "6", ON_DEMAND);
 
 #[map(name = "policy_1")]
-pub static POLICY: LpmTrie<PolicyKey, u64> = LpmTrie::pinned(size::POLICY, BPF_F_NO_PREALLOC);
+pub static POLICY: LpmTrie<PolicyKey, u64> = LpmTrie::pinned(size::POLICY, ON_DEMAND);
 
 /// By peer id: the time up to which its allowance of ICMP rejections is spent.
 #[map(name = "rejections")]

@@ -89,17 +89,35 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
     }
     let (reply, port) = (&search.reply, search.reply.destination_port);
 
-    let inserted = entry(A::draft().get_ptr_mut(0)).map_or(ENOMEM, |draft| {
-        // Its other fields are never written, and stay zero.
-        (draft.peer, draft.address, draft.port) = (peer, *address, port);
-        (draft.outbound.last_seen, draft.counted_since, draft.epoch) = (now, now, skb::random());
-        errno(A::flows().insert(key, draft, BPF_NOEXIST.into()))
-    });
+    let inserted = insert(key, peer, address, port);
     if inserted != 0 {
         A::ports().remove(reply).ok();
     }
     // If another CPU made the same flow first, its port serves both.
     if matches!(inserted, 0 | EEXIST) { Ok(()) } else { Err(Counter::TableFull) }
+}
+
+/// Makes a flow whose replies leave as they are, in place of any that another peer left there.
+#[inline(never)]
+pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64) -> Result<(), Counter> {
+    if let Some(old) = flow(key) {
+        close(key, old);
+    }
+    match insert(key, peer, &key.source, key.source_port) {
+        0 | EEXIST => Ok(()),
+        _ => Err(Counter::TableFull),
+    }
+}
+
+#[inline(always)]
+fn insert<A: Family>(key: &Tuple<A>, peer: u64, address: &A, port: u16) -> i32 {
+    entry(A::draft().get_ptr_mut(0)).map_or(ENOMEM, |draft| {
+        let now = skb::now();
+        // Its other fields are never written, and stay zero.
+        (draft.peer, draft.address, draft.port) = (peer, *address, port);
+        (draft.outbound.last_seen, draft.counted_since, draft.epoch) = (now, now, skb::random());
+        errno(A::flows().insert(key, draft, BPF_NOEXIST.into()))
+    })
 }
 
 /// A plain number has no undefined bits, in which LLVM could leave a pointer for the verifier to find.
@@ -163,7 +181,7 @@ fn port_from(number: u32) -> u16 {
 /// Notes a packet that is translated on the kernel's path.
 #[inline(always)]
 pub fn note<A: Family>(flow: &mut Flow<A>, way: Way, packet: &Packet<A>, now: u64) {
-    if packet.tcp_flags & (SYN | ACK) == SYN && matches!(way, Way::Outbound) {
+    if packet.tcp_flags & (SYN | ACK) == SYN {
         (flow.outbound.ended, flow.inbound.ended, flow.inbound.last_seen) = (0, 0, 0);
     }
     let direction = way.of(flow);

@@ -6,6 +6,7 @@ mod maps;
 mod nat;
 mod packets;
 mod policy;
+mod topologies;
 mod uplinks;
 
 use std::time::Duration;

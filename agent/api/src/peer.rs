@@ -53,6 +53,10 @@ pub struct PeerSpec {
     /// What the client sends through the tunnel. It does not change what the gateway allows.
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: String,
+    /// IPv4 prefixes behind the peer: a site. Gateways route them into its tunnel.
+    pub routes: Vec<String>,
+    /// IPv6 prefixes behind the peer.
+    pub routes_v6: Vec<String>,
     /// Takes the peer off the gateways. It keeps its key and its address.
     pub disabled: bool,
     /// When the peer goes off the gateways, in RFC 3339. Each gateway judges by its own clock.
@@ -162,6 +166,9 @@ pub struct PeerRecord {
     pub addresses: Vec<String>,
     /// Those of them that wgnode chose, rather than the spec.
     pub assigned: Vec<String>,
+    /// The prefixes behind the peer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub routes: Vec<String>,
     /// A digest of the three keys of the peer's config, by which a rotation is noticed.
     pub keys: String,
     /// The spec is invalid: the peer keeps what it holds, but is off the gateways.

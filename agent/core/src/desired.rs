@@ -3,6 +3,7 @@
 //! Keys and addresses come from the records, which only change by resolving. Deletion, `disabled`,
 //! expiry and policy come from the spec, so they take effect while no controller runs.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -49,6 +50,8 @@ pub struct Member {
     pub name: String,
     pub public_key: PublicKey,
     pub addresses: Vec<IpAddr>,
+    /// The prefixes behind it.
+    pub routes: Vec<IpNetwork>,
     pub preshared: bool,
     /// The peer's own DNS servers, in place of the network's.
     pub dns: Option<Vec<IpAddr>>,
@@ -66,6 +69,8 @@ impl Member {
         {
             return None;
         }
+        let accepted_routes: HashSet<IpNetwork> =
+            record.routes.iter().filter_map(|text| text.parse().ok()).collect();
         Some(Self {
             name: peer.name().to_owned(),
             public_key: record.public_key.parse().ok()?,
@@ -74,6 +79,10 @@ impl Member {
                 .iter()
                 .map(|text| text.parse().ok())
                 .collect::<Option<_>>()?,
+            // A route that leaves the spec is revoked at once.
+            routes: (settings.routes.into_iter())
+                .filter(|route| accepted_routes.contains(route))
+                .collect(),
             preshared: record.preshared,
             dns: settings.dns.map(|dns| dns.items.iter().filter_map(Host::address).collect()),
             expires_at: settings.expires_at,
@@ -83,7 +92,7 @@ impl Member {
 
     /// The sources that the device accepts from this peer, and the destinations that it sends there.
     pub fn prefixes(&self) -> impl Iterator<Item = IpNetwork> {
-        self.addresses.iter().copied().map(IpNetwork::from)
+        self.addresses.iter().copied().map(IpNetwork::from).chain(self.routes.iter().copied())
     }
 }
 

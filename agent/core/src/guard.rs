@@ -17,19 +17,28 @@ pub struct Landmark {
 pub enum LandmarkKind {
     /// An address of the node or of a router, the API server, or a pod or Service range.
     Vital,
+    /// What another network has on the node.
+    Network,
     /// A subnet that the node is on.
     OnLink,
     /// A route through a router. One that merely covers a pool is no conflict.
     Route,
 }
 
-/// Why the node cannot route `prefix` into a tunnel, if there is a reason.
+/// Why the node cannot route the pool `prefix` into a tunnel, if there is a reason.
 pub fn conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
-    let single = prefix == IpNetwork::from(prefix.ip());
+    first_clash(prefix, landmarks, false)
+}
+
+/// The same for a peer's own prefix. A part of the node's subnet can only be a neighbour's.
+pub fn peer_conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
+    first_clash(prefix, landmarks, true)
+}
+
+fn first_clash(prefix: IpNetwork, landmarks: &[Landmark], guards_subnets: bool) -> Option<String> {
     let clashes = |landmark: &&Landmark| match landmark.kind {
-        LandmarkKind::Vital => overlaps(prefix, landmark.prefix),
-        // A lone address out of the node's own subnet can only be a neighbour's.
-        LandmarkKind::OnLink if single && landmark.prefix.prefix() > 0 => {
+        LandmarkKind::Vital | LandmarkKind::Network => overlaps(prefix, landmark.prefix),
+        LandmarkKind::OnLink if guards_subnets && landmark.prefix.prefix() > 0 => {
             overlaps(prefix, landmark.prefix)
         }
         LandmarkKind::OnLink | LandmarkKind::Route => covers(prefix, landmark.prefix),
@@ -54,12 +63,13 @@ mod tests {
             ("10.8.0.0/24", "10.0.0.0/12", Vital, true),
             ("10.8.0.0/24", "10.8.0.9/32", Vital, true),
             ("10.8.0.0/24", "fd00::/8", Vital, false),
-            ("192.0.2.7/32", "192.0.2.0/24", OnLink, true),
+            ("192.0.2.128/25", "192.0.2.0/24", OnLink, true),
             ("192.0.2.7/32", "192.0.2.0/24", Route, false),
         ] {
             let landmarks =
                 [Landmark { prefix: landmark.parse().unwrap(), kind, description: "x".into() }];
-            let found = conflict(prefix.parse().unwrap(), &landmarks);
+            let check = if prefix.starts_with("10.8") { conflict } else { peer_conflict };
+            let found = check(prefix.parse().unwrap(), &landmarks);
             assert_eq!(found.is_some(), clash, "{prefix} and {landmark}, {kind:?}");
         }
     }

@@ -3,6 +3,7 @@
 //! A peer goes through [`resolve`] (what it holds), [`desired`] (what a gateway should have) and
 //! [`diff`] (what to write to the device), in that order.
 
+pub mod alias;
 pub mod config;
 pub mod desired;
 pub mod diff;

@@ -33,6 +33,14 @@ impl Family {
         }
     }
 
+    /// The field of a peer that holds its routes of this family.
+    pub fn routes_field(self) -> &'static str {
+        match self {
+            Self::V4 => "spec.routes",
+            Self::V6 => "spec.routesV6",
+        }
+    }
+
     /// The field of a network that holds its pool of this family.
     pub fn pool_field(self) -> &'static str {
         match self {

@@ -11,10 +11,12 @@ pub use crate::fields::List;
 use crate::fields::{self, Host, bounded, is_not, optional};
 use crate::keys::PublicKey;
 use crate::policy::{self, Rule};
-use crate::pool::{Family, Pool};
+use crate::pool::{Family, Pool, covers, is_unicast};
 
 /// The port of the Service, and the first port that gateways listen on.
 pub const DEFAULT_PORT: u16 = 51820;
+/// The most prefixes of one family behind a peer.
+pub const MAX_ROUTES: usize = 2000;
 const DEFAULT_POOL: &str = "10.8.0.0/24";
 
 /// A network's settings. Those that the spec leaves open are filled in when it is resolved.
@@ -190,6 +192,33 @@ fn pools(spec: &WireguardSpec) -> Result<Vec<Pool>, Problem> {
     Ok(v4.into_iter().chain(v6).collect())
 }
 
+fn routes(family: Family, written: &[String]) -> Result<Vec<IpNetwork>, Problem> {
+    let field = family.routes_field();
+    if written.len() > MAX_ROUTES {
+        return Err(Problem::new(
+            field,
+            format!("{} routes are more than the limit of {MAX_ROUTES}", written.len()),
+        ));
+    }
+    let parse = |text: &String| match fields::prefix(text.trim()) {
+        Ok(route)
+            if Family::of(route.ip()) == family
+                && route.prefix() >= 8
+                && is_unicast(route.ip()) =>
+        {
+            Ok(route)
+        }
+        _ => Err(Problem::new(
+            field,
+            is_not(text, format_args!("a unicast {family} prefix of /8 or longer")),
+        )),
+    };
+    let mut routes = written.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+    routes.sort();
+    routes.dedup_by(|later, earlier| covers(*earlier, *later));
+    Ok(routes)
+}
+
 fn keepalive(seconds: Option<i32>) -> Result<Option<u16>, Problem> {
     bounded("spec.persistentKeepalive", seconds, 0..=u16::MAX)
 }
@@ -200,6 +229,8 @@ pub struct PeerSettings {
     pub public_key: Option<PublicKey>,
     /// The addresses that the spec asks for.
     pub addresses: Vec<IpAddr>,
+    /// The prefixes behind it, sorted, none inside another.
+    pub routes: Vec<IpNetwork>,
     pub allowed_ips: Option<List<IpNetwork>>,
     pub dns: Option<List<Host>>,
     pub search_domains: Option<List<Host>>,
@@ -233,6 +264,8 @@ impl PeerSettings {
                 text.parse().map_err(|error| format!("{error}"))
             })?,
             addresses: v4.into_iter().chain(v6).collect(),
+            routes: [routes(Family::V4, &spec.routes)?, routes(Family::V6, &spec.routes_v6)?]
+                .concat(),
             allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
             dns: optional("spec.dns", &spec.dns, fields::hosts)?,
             search_domains: optional(

@@ -91,8 +91,10 @@ impl Gateway {
                 report.extend(self.last_report.get(&id).map(|last| (id, last.clone())));
                 continue;
             }
+            let device = device_of(network);
+            let last_alias = device.and_then(|device| self.datapath.alias_on(device));
             match self
-                .revoke(admit(network, &topology, device_of(network), &mut taken), &topology)
+                .revoke(admit(network, &topology, device, last_alias, &mut taken), &topology)
                 .await
             {
                 Ok(network) => pending.push(network),
@@ -107,7 +109,7 @@ impl Gateway {
             topology = Topology::read(&self.handle).await?;
         }
         let served: Vec<_> =
-            pending.iter().map(|network| (network.device, &network.admitted.network)).collect();
+            pending.iter().map(|network| (network.device, &network.admitted)).collect();
         let mut closed = self.datapath.apply(&self.handle, &topology, &served, read_back).await;
 
         for network in pending {
@@ -166,7 +168,7 @@ impl Gateway {
         closed: BTreeMap<String, String>,
     ) -> Result<NetworkReport> {
         let Pending { admitted, state, diff, .. } = pending;
-        let Admitted { network, routes, pool_conflict, mut refused } = admitted;
+        let (network, mut refused) = (&admitted.network, admitted.refused.clone());
         let device = self.devices.get_mut(&network.id).context("the device has vanished")?;
         let link = topology.link(device.index).context("the device has vanished")?;
         let absent =
@@ -178,14 +180,14 @@ impl Gateway {
 
         let peers = state.peers.len();
         device.grant(&diff, state).await?;
-        links::configure(&self.handle, topology, link, &network, &routes).await?;
+        links::configure(&self.handle, topology, link, &admitted).await?;
         network.settings.pools.iter().try_for_each(|pool| forwarding::enable(pool.family()))?;
         if !diff.is_empty() {
             tracing::info!("Wireguard {} on {}: {diff}", network.id, link.name);
         }
         Ok(NetworkReport {
             implementation: Some(device.implementation()),
-            error: pool_conflict,
+            error: admitted.pool_conflict,
             peers,
             refused,
         })

@@ -13,6 +13,7 @@ use wgnode_api::ObjectId;
 use wgnode_core::desired::Network;
 use wgnode_core::pool::Family;
 
+use super::admission::Admitted;
 use super::topology::{ALIAS_PREFIX, Link, Topology};
 
 /// WireGuard's overhead inside IPv4, and inside IPv6.
@@ -54,14 +55,14 @@ pub async fn delete(handle: &Handle, index: u32) -> Result<()> {
     }
 }
 
-/// Brings the device up with the network's MTU, the gateway's addresses, and `routes`.
+/// Brings the device up with the network's MTU, the gateway's addresses, and its peers' routes.
 pub async fn configure(
     handle: &Handle,
     topology: &Topology,
     link: &Link,
-    network: &Network,
-    routes: &BTreeSet<IpNetwork>,
+    admitted: &Admitted,
 ) -> Result<()> {
+    let Admitted { network, ranges, routes, .. } = admitted;
     let mtu = mtu(network, topology);
     if link.mtu != mtu || !link.is_up {
         let message = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
@@ -74,7 +75,7 @@ pub async fn configure(
         }
     }
 
-    let pools = network.settings.pools.iter();
+    let pools = ranges.iter();
     let wanted =
         pools.filter_map(|pool| IpNetwork::new(pool.gateway(), pool.prefix().prefix()).ok());
     let wanted: BTreeSet<IpNetwork> = wanted.collect();

@@ -152,12 +152,19 @@ impl Topology {
             Some(link) => link.network().map_or(link.name.clone(), |id| format!("Wireguard {id}")),
             None => "this node".to_owned(),
         };
+        let is_ours = |index: Option<u32>| {
+            index.and_then(|index| self.link(index)).is_some_and(Link::is_ours)
+        };
         let mut landmarks = Vec::new();
         let mut add =
             |prefix, kind, description| landmarks.push(Landmark { prefix, kind, description });
         for route in self.routes.iter().filter(|route| except.is_none() || route.link != except) {
             let is_on_link = route.router.is_none() && route.link.is_some();
-            let kind = if is_on_link { LandmarkKind::OnLink } else { LandmarkKind::Route };
+            let kind = match (is_ours(route.link), is_on_link) {
+                (true, _) => LandmarkKind::Network,
+                (false, true) => LandmarkKind::OnLink,
+                (false, false) => LandmarkKind::Route,
+            };
             add(route.destination, kind, format!("a route of {}", place(route.link)));
             if let Some(router) = route.router {
                 add(router.into(), LandmarkKind::Vital, "a router that this node uses".to_owned());
@@ -165,7 +172,12 @@ impl Topology {
         }
         for address in self.addresses.iter().filter(|address| Some(address.link) != except) {
             let description = format!("an address of {}", place(Some(address.link)));
-            add(address.subnet.ip().into(), LandmarkKind::Vital, description);
+            let kind = if is_ours(Some(address.link)) {
+                LandmarkKind::Network
+            } else {
+                LandmarkKind::Vital
+            };
+            add(address.subnet.ip().into(), kind, description);
         }
         landmarks
     }

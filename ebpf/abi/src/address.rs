@@ -8,6 +8,8 @@ pub trait Address:
     const VERSION: u8;
 
     fn words(&self) -> &[u32];
+    /// Word by word.
+    fn combine(self, other: Self, operation: impl Fn(u32, u32) -> u32) -> Self;
     fn from_ip(address: IpAddr) -> Option<Self>;
     fn ip(self) -> IpAddr;
 
@@ -49,6 +51,11 @@ impl Address for V4 {
         &self.0
     }
 
+    #[inline(always)]
+    fn combine(self, other: Self, operation: impl Fn(u32, u32) -> u32) -> Self {
+        Self(core::array::from_fn(|word| operation(self.0[word], other.0[word])))
+    }
+
     fn from_ip(address: IpAddr) -> Option<Self> {
         if let IpAddr::V4(address) = address { Some(Self::new(address)) } else { None }
     }
@@ -64,6 +71,11 @@ impl Address for V6 {
     #[inline(always)]
     fn words(&self) -> &[u32] {
         &self.0
+    }
+
+    #[inline(always)]
+    fn combine(self, other: Self, operation: impl Fn(u32, u32) -> u32) -> Self {
+        Self(core::array::from_fn(|word| operation(self.0[word], other.0[word])))
     }
 
     fn from_ip(address: IpAddr) -> Option<Self> {

@@ -122,7 +122,13 @@ impl Direction {
     pub const RESET: u8 = 4;
 }
 
-impl<A> Flow<A> {
+impl<A: Address> Flow<A> {
+    /// Whether it was opened from outside, towards a site. Such a flow of a peer has no port of ours.
+    #[inline(always)]
+    pub fn is_untranslated(&self, key: &Tuple<A>) -> bool {
+        self.address.same(&key.source)
+    }
+
     #[inline(always)]
     pub fn last_seen(&self) -> u64 {
         self.outbound.last_seen.max(self.inbound.last_seen)

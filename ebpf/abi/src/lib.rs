@@ -27,13 +27,15 @@ pub mod protocol {
 /// How many entries the maps hold.
 pub mod maps {
     pub const PEERS: u32 = 65_536;
+    pub const SITES: u32 = 65_536;
     pub const UPLINKS: u32 = 4096;
     pub const FLOWS: u32 = 131_072;
     pub const APPROVALS: u32 = 16_384;
     pub const POLICY: u32 = 1 << 20;
 }
 
-/// What the programs know of a peer, under its address.
+/// What the programs know of a peer, under its address as the node knows it, or under a prefix
+/// behind it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer<A> {
@@ -54,6 +56,38 @@ impl<A> Peer<A> {
     pub const DIRECT_PATH: u32 = 1;
     /// The gateway's address is one of its DNS servers.
     pub const GATEWAY_DNS: u32 = 2;
+    /// Its network has an [`Alias`].
+    pub const ALIASED: u32 = 4;
+    /// This entry is for a prefix behind the peer, to which others may open connections.
+    pub const SITE: u32 = 8;
+}
+
+/// A pool and the range under which the node knows it, under the index of its network's device.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alias<A> {
+    pub from: A,
+    pub to: A,
+    pub mask: A,
+}
+
+impl<A: Address> Alias<A> {
+    #[inline(always)]
+    pub fn covers(&self, address: A) -> bool {
+        address.combine(self.mask, |word, mask| word & mask).same(&self.from)
+    }
+
+    /// Addresses outside `from` stay as they are.
+    #[inline(always)]
+    pub fn apply(&self, address: A) -> A {
+        let xor = |a: A, b: A| a.combine(b, |a, b| a ^ b);
+        if self.covers(address) { xor(xor(address, self.from), self.to) } else { address }
+    }
+
+    #[inline(always)]
+    pub fn reversed(&self) -> Self {
+        Self { from: self.to, to: self.from, mask: self.mask }
+    }
 }
 
 /// A device that peers' packets may leave by, under its index.
@@ -83,7 +117,14 @@ mod pod {
         )*};
     }
     plain_data!(V4, V6, policy::PolicyKey, flow::Approval);
-    plain_data_of_any_family!(Peer<A>, Uplink<A>, flow::Tuple<A>, flow::Flow<A>, flow::Owner<A>);
+    plain_data_of_any_family!(
+        Peer<A>,
+        Alias<A>,
+        Uplink<A>,
+        flow::Tuple<A>,
+        flow::Flow<A>,
+        flow::Owner<A>
+    );
 }
 
 #[cfg(test)]

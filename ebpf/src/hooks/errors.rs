@@ -1,7 +1,7 @@
 //! ICMP errors, which belong to the flow of the packet that they quote (RFC 5508).
 
-use wgnode_abi::Counter;
 use wgnode_abi::flow::NODE;
+use wgnode_abi::{Counter, Peer};
 
 use super::peer_at;
 use crate::family::Family;
@@ -11,22 +11,21 @@ use crate::{Action, Outcome, nat};
 
 /// An error about a reply: from the peer, or from the node, as "fragmentation needed" is.
 #[inline(never)]
-pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, is_from_peer: bool) -> Outcome {
+pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&Peer<A>>) -> Outcome {
     let mut quoted = error.quoted();
     let is_sound = quoted.read(skb).is_some()
         && quoted.has_flow()
-        && quoted.tuple.source.same(&error.tuple.destination)
-        // A peer speaks for its own flows only.
-        && (!is_from_peer || quoted.tuple.destination.same(&error.tuple.source));
+        && quoted.tuple.source.same(&error.tuple.destination);
     let flow = if is_sound { nat::flow(&quoted.tuple.reversed()) } else { None };
-    let Some(flow) = flow else {
-        return if is_from_peer { Err(Counter::NoFlow) } else { Ok(Action::Pass) };
+    // A peer, and the routers behind it, speak for its own flows only.
+    let Some(flow) = flow.filter(|flow| sender.is_none_or(|peer| peer.id == flow.peer)) else {
+        return if sender.is_some() { Err(Counter::NoFlow) } else { Ok(Action::Pass) };
     };
     if flow.peer == NODE && is_beneath(skb, &quoted) {
         return Ok(Action::Pass);
     }
     error.rewrite_quoted(skb, &quoted, End::Destination, flow.address, flow.port)?;
-    if is_from_peer {
+    if sender.is_some() {
         error.rewrite(skb, End::Source, flow.address, 0, 0)?;
     }
     Ok(Action::Pass)

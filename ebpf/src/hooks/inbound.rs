@@ -1,18 +1,15 @@
 //! From the world back to a peer.
 
 use wgnode_abi::flow::NODE;
-use wgnode_abi::{Counter, Peer};
+use wgnode_abi::{Counter, Peer, protocol};
 
-use super::{errors, peer_at};
+use super::{errors, fragments, peer_at};
 use crate::family::Family;
-use crate::maps::{self, Fragments, entry};
+use crate::maps;
 use crate::nat::{self, Way};
-use crate::packet::{End, Kind, Packet, Piece};
+use crate::packet::{ACK, End, Kind, Packet, Piece, SYN};
 use crate::skb::{self, Skb};
-use crate::{Action, Outcome, direct};
-
-/// How long after a reply's first fragment the others are still sent after it.
-const FRAGMENT_SECONDS: u32 = 5;
+use crate::{Action, Outcome, alias, direct};
 
 /// Uplink ingress: undoes the masquerade on an exact tuple, then the direct path.
 #[inline(never)]
@@ -24,7 +21,10 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
         return Ok(Action::Pass);
     }
     if packet.piece == Piece::Later {
-        return later_fragment(skb, &packet);
+        if let Some(address) = fragments::follow(&packet) {
+            packet.rewrite(skb, End::Destination, *address, 0, 0)?;
+        }
+        return Ok(Action::Pass);
     }
     if packet.kind == Kind::IcmpError {
         return errors::inbound(skb, &packet);
@@ -33,40 +33,31 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
     let owner = if nat::is_nat_port(reply.destination_port) { nat::owner(reply) } else { None };
     let flow = owner.as_ref().and_then(|owner| nat::answered(owner, reply));
     let (Some(owner), Some(flow)) = (owner, flow) else {
-        if packet.piece == Piece::First {
-            // An earlier packet for a peer may have had this fragment id.
-            A::fragments().remove(packet.fragment_key()).ok();
-        }
+        fragments::lead(&packet, None);
         return Ok(Action::Pass);
     };
 
     let now = skb::now();
     if flow.peer != NODE {
         let peer = peer_at(&owner.address).filter(|peer| peer.id == flow.peer);
-        if direct::admits(skb, &packet, peer.ok_or(Counter::PeerGone)?, flow, Way::Inbound, now) {
-            packet.rewrite(skb, End::Destination, owner.address, owner.port, 1)?;
+        let peer = peer.ok_or(Counter::PeerGone)?;
+        if direct::admits(skb, &packet, peer, flow, Way::Inbound, now) {
+            let alias = if peer.flags & Peer::<A>::ALIASED != 0 {
+                alias::of::<A>(peer.device)
+            } else {
+                None
+            };
+            let address =
+                alias.map_or(owner.address, |alias| alias.reversed().apply(owner.address));
+            packet.rewrite(skb, End::Destination, address, owner.port, 1)?;
             return direct::send(skb, flow, Way::Inbound);
         }
         maps::count(Counter::Translated);
     }
     nat::note(flow, Way::Inbound, &packet, now);
-    if packet.piece == Piece::First {
-        let rest =
-            Fragments { address: owner.address, until: nat::seconds(now) + FRAGMENT_SECONDS };
-        A::fragments().insert(packet.fragment_key(), rest, 0).ok();
-    }
+    fragments::lead(&packet, Some(&owner.address));
     if flow.peer != NODE || owner.port != reply.destination_port {
         packet.rewrite(skb, End::Destination, owner.address, owner.port, 0)?;
-    }
-    Ok(Action::Pass)
-}
-
-#[inline(always)]
-fn later_fragment<A: Family>(skb: Skb, packet: &Packet<A>) -> Outcome {
-    if let Some(rest) = entry(A::fragments().get_ptr_mut(packet.fragment_key()))
-        && nat::seconds(skb::now()) <= rest.until
-    {
-        packet.rewrite(skb, End::Destination, rest.address, 0, 0)?;
     }
     Ok(Action::Pass)
 }
@@ -79,14 +70,39 @@ pub fn to_peer<A: Family>(skb: Skb) -> Outcome {
         return Ok(Action::Pass);
     }
     let key = packet.tuple.reversed();
-    if packet.has_flow()
-        && let Some(flow) = nat::flow(&key)
-    {
-        if peer_at(&key.source).is_some_and(|peer| peer.flags & Peer::<A>::DIRECT_PATH != 0) {
-            direct::crossed(skb, &packet, &key, flow, Way::Inbound);
+    let peer = peer_at(&key.source);
+    let flags = peer.map_or(0, |peer| peer.flags);
+    let flow = if packet.has_flow() { nat::flow(&key) } else { None };
+    match (flow.filter(|flow| peer.is_some_and(|peer| peer.id == flow.peer)), peer) {
+        (Some(flow), _) if flow.is_untranslated(&key) => {
+            nat::note(flow, Way::Inbound, &packet, skb::now())
         }
-    } else if peer_at(&packet.tuple.source).is_some_and(|sender| sender.device != skb.device()) {
-        return Err(Counter::OtherNetwork);
+        (Some(flow), _) if flags & Peer::<A>::DIRECT_PATH != 0 => {
+            direct::crossed(skb, &packet, &key, flow, Way::Inbound)
+        }
+        (Some(_), _) | (None, None) => {}
+        (None, Some(peer)) => match peer_at(&packet.tuple.source) {
+            Some(sender) if sender.device != skb.device() => return Err(Counter::OtherNetwork),
+            None if flags & Peer::<A>::SITE != 0 && may_open_a_flow(skb, &packet) => {
+                nat::open_untranslated(&key, peer.id)?
+            }
+            _ => {}
+        },
+    }
+    if flags & Peer::<A>::ALIASED != 0
+        && let Some(alias) = alias::of::<A>(skb.device())
+    {
+        alias::swap(skb, &alias.reversed())?;
     }
     Ok(Action::Pass)
+}
+
+/// The node's own packets need no flow, since their replies leave by no uplink.
+#[inline(always)]
+fn may_open_a_flow<A: Family>(skb: Skb, packet: &Packet<A>) -> bool {
+    let is_opening = match packet.kind {
+        Kind::Ports => !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | ACK) == SYN,
+        kind => kind == Kind::EchoRequest,
+    };
+    is_opening && skb.arrived_on() != 0
 }

@@ -1,9 +1,11 @@
 //! The four places at which a packet meets wgnode, in the order of a request and its reply.
 
 mod errors;
+mod fragments;
 mod inbound;
 mod outbound;
 
+use aya_ebpf::maps::lpm_trie::Key;
 use wgnode_abi::Peer;
 
 pub use self::inbound::{from_uplink, to_peer};
@@ -13,5 +15,6 @@ use crate::maps::entry;
 
 #[inline(always)]
 fn peer_at<A: Family>(address: &A) -> Option<&'static Peer<A>> {
-    entry(A::peers().get_ptr_mut(address)).map(|peer| &*peer)
+    let behind_a_peer = || A::sites().get(Key::new(8 * size_of::<A>() as u32, *address));
+    entry(A::peers().get_ptr_mut(address)).map(|peer| &*peer).or_else(behind_a_peer)
 }

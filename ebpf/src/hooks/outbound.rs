@@ -1,41 +1,54 @@
 //! From a peer to the world.
 
-use wgnode_abi::flow::NODE;
+use wgnode_abi::flow::{NODE, Tuple};
 use wgnode_abi::policy::UNRESTRICTED;
 use wgnode_abi::{Counter, Peer, Uplink};
 
-use super::{errors, peer_at};
+use super::{errors, fragments, peer_at};
 use crate::family::Family;
 use crate::maps::{self, entry};
 use crate::nat::{self, Way};
 use crate::packet::{ACK, End, Kind, Packet, Piece, RST, SYN};
 use crate::reject::reject;
 use crate::skb::{self, Skb};
-use crate::{Action, Outcome, direct, policy};
+use crate::{Action, Outcome, alias, direct, policy};
 
 /// WireGuard ingress: policy, then the direct path.
 #[inline(never)]
 pub fn from_peer<A: Family>(skb: Skb) -> Outcome {
     let mut packet = Packet::<A>::at(0);
     packet.read(skb).ok_or(Counter::Malformed)?;
-    let peer = peer_at(&packet.tuple.source).filter(|peer| peer.device == skb.device());
-    let peer = peer.ok_or(Counter::UnknownPeer)?;
+    let sender = |address: &A| peer_at(address).filter(|peer| peer.device == skb.device());
+    // Only a network with an alias pays for looking it up.
+    let (peer, alias) = match sender(&packet.tuple.source) {
+        Some(peer) if peer.flags & Peer::<A>::ALIASED == 0 => (peer, None),
+        _ => {
+            let alias = alias::of::<A>(skb.device()).ok_or(Counter::UnknownPeer)?;
+            (sender(&alias.apply(packet.tuple.source)).ok_or(Counter::UnknownPeer)?, Some(alias))
+        }
+    };
     if packet.kind == Kind::Malformed {
         return Err(Counter::Malformed);
     }
-    if policy::is_closed(&packet, peer) {
+    // Under its alias an address would be reached past the rules that name it.
+    let is_to_alias = alias.is_some_and(|alias| alias.reversed().covers(packet.tuple.destination));
+    if is_to_alias || policy::is_closed(&packet, peer) {
         return Err(Counter::ClosedAddress);
     }
     if peer.policy != UNRESTRICTED && !policy::accepts(&packet, peer.policy) {
         return reject(skb, &packet, peer.id);
     }
+    let source = alias.map_or(packet.tuple.source, |alias| alias.apply(packet.tuple.source));
     if packet.kind == Kind::Ports
-        && let Some(flow) = nat::flow(&packet.tuple)
+        && let Some(flow) = nat::flow(&Tuple { source, ..packet.tuple })
         && flow.peer == peer.id
         && direct::admits(skb, &packet, peer, flow, Way::Outbound, skb::now())
     {
         packet.rewrite(skb, End::Source, flow.address, flow.port, 1)?;
         return direct::send(skb, flow, Way::Outbound);
+    }
+    if let Some(alias) = alias {
+        alias::swap(skb, alias)?;
     }
     Ok(Action::Pass)
 }
@@ -49,7 +62,7 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
     }
     let peer = peer_at(&packet.tuple.source);
     if packet.kind == Kind::IcmpError {
-        return errors::outbound(skb, &packet, peer.is_some());
+        return errors::outbound(skb, &packet, peer);
     }
     if peer.is_none() && !(packet.has_flow() && nat::is_nat_port(packet.tuple.source_port)) {
         return Ok(Action::Pass);
@@ -72,7 +85,13 @@ fn masquerade<A: Family>(
     uplink: &Uplink<A>,
 ) -> Outcome {
     if packet.piece == Piece::Later {
-        packet.rewrite(skb, End::Source, uplink.address, 0, 0)?;
+        packet.rewrite(
+            skb,
+            End::Source,
+            *fragments::follow(packet).unwrap_or(&uplink.address),
+            0,
+            0,
+        )?;
         return Ok(Action::Pass);
     }
     if !packet.has_flow() {
@@ -82,6 +101,11 @@ fn masquerade<A: Family>(
     let key = &packet.tuple;
     let flow = match nat::flow(key) {
         Some(flow) if flow.peer == peer.id && flow.address.same(&uplink.address) => flow,
+        Some(flow) if flow.peer == peer.id && flow.is_untranslated(key) => {
+            nat::note(flow, Way::Outbound, packet, skb::now());
+            fragments::lead(packet, Some(&key.source));
+            return Ok(Action::Pass);
+        }
         _ => {
             let is_answer = packet.kind == Kind::EchoReply
                 || packet.tcp_flags & RST != 0
@@ -94,6 +118,7 @@ fn masquerade<A: Family>(
         }
     };
     nat::note(flow, Way::Outbound, packet, skb::now());
+    fragments::lead(packet, None);
     if peer.flags & Peer::<A>::DIRECT_PATH != 0
         && uplink.takes_redirects != 0
         && skb.arrived_on() == peer.device

@@ -29,7 +29,7 @@ impl<A: Family> Packet<A> {
             let change = Sum::of_change(self.address(end).words(), address.words());
             skb.adjust_checksum(checksum, change.folded(), flags | BPF_F_PSEUDO_HDR)?;
         }
-        if self.has_flow() {
+        if self.has_flow() && port != self.port(end) {
             let change = Sum::ZERO.and_change(self.port(end), port);
             skb.adjust_checksum(checksum, change.folded(), flags)?;
             skb.store(self.port_offset(end), &port, 0)?;
@@ -49,7 +49,9 @@ impl<A: Family> Packet<A> {
     ) -> Result<(), Counter> {
         let port_change = Sum::ZERO.and_change(quoted.port(end), port);
         let mut change = A::set_address(skb, quoted, end, address, 0)?.and(port_change);
-        skb.store(quoted.port_offset(end), &port, 0)?;
+        if port != quoted.port(end) {
+            skb.store(quoted.port_offset(end), &port, 0)?;
+        }
 
         // The quote may end before TCP's checksum.
         let is_udp = quoted.tuple.is(protocol::UDP);
@@ -71,7 +73,7 @@ impl<A: Family> Packet<A> {
     }
 
     #[inline(always)]
-    fn port(&self, end: End) -> u16 {
+    pub fn port(&self, end: End) -> u16 {
         end.pick(self.tuple.source_port, self.tuple.destination_port)
     }
 

@@ -123,7 +123,12 @@ impl Site {
     pub fn settle(&self) -> Result<()> {
         wait::until("the writes to end", PATIENCE, || {
             let writes = writes_after_a_pause(&self.audit())?;
-            ensure!(writes.is_empty(), "{} writes, from {:?}", writes.len(), &writes[..writes.len().min(6)]);
+            ensure!(
+                writes.is_empty(),
+                "{} writes, from {:?}",
+                writes.len(),
+                &writes[..writes.len().min(6)]
+            );
             Ok(Some(()))
         })
     }

@@ -7,6 +7,7 @@ mod claims;
 mod identity;
 mod network;
 mod peers;
+mod routes;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
+use ipnetwork::IpNetwork;
 use wgnode_api::{PeerRecord, Problem, WireguardPeer};
 
 use super::claims::{Allocator, Claims};
 use super::identity::{Identity, identify};
 use super::network::Accepted;
+use super::routes::Territory;
 use super::{Config, Input, Outcome, PeerOutcome, Verdict};
 use crate::config::ClientConfig;
 use crate::keys::{PublicKey, SecretKey, fingerprint};
-use crate::pool::Family;
+use crate::pool::{Family, overlaps};
 use crate::settings::{NetworkSettings, PeerSettings, peer_warnings};
 
 /// A peer that is sound on its own.
@@ -26,6 +28,7 @@ struct Applicant<'a> {
 struct Held {
     key: Option<PublicKey>,
     addresses: Vec<IpAddr>,
+    routes: Vec<IpNetwork>,
 }
 
 pub(super) fn resolve(
@@ -77,6 +80,7 @@ fn held(peer: &WireguardPeer) -> Held {
     match &peer.status.accepted {
         Some(record) if record.wireguard_ref == peer.spec.wireguard_ref => Held {
             key: record.public_key.parse().ok(),
+            routes: record.routes.iter().filter_map(|text| text.parse().ok()).collect(),
             addresses: record.addresses.iter().filter_map(|text| text.parse().ok()).collect(),
         },
         _ => Held::default(),
@@ -93,6 +97,12 @@ fn apply<'a>(
     let mut addresses = settings.addresses.clone();
     for pool in &network.settings.pools {
         let family = pool.family();
+        if let Some(route) = settings.routes.iter().find(|route| overlaps(**route, pool.prefix())) {
+            return Err(refused(
+                family.routes_field(),
+                format!("{route} overlaps the pool {pool}"),
+            ));
+        }
         match addresses.iter().find(|address| Family::of(**address) == family) {
             Some(address) if pool.reserves(*address) => {
                 let cause = format!("{address} is the gateway's, or an end of the pool {pool}");
@@ -126,7 +136,8 @@ fn share_out(
 
     // Holders first. A peer that is turned away for now still holds all that it had.
     let (mut keys, mut addresses) = (Claims::new(), Claims::new());
-    let mut spoken_for = HashSet::new();
+    let (mut territory, mut spoken_for) = (Territory::default(), HashSet::new());
+    let outside = |address: &&IpAddr| !network.pools.iter().any(|pool| pool.contains(**address));
     for &peer in &by_age {
         let applicant = applicants[peer].as_ref().ok();
         let wants_key = |key: &PublicKey| applicant.is_none_or(|a| a.identity.public_key == *key);
@@ -137,6 +148,16 @@ fn share_out(
             if applicant.is_none_or(|applicant| applicant.addresses.contains(address)) {
                 addresses.claim(*address, peer).ok();
             }
+        }
+        let kept =
+            held[peer].addresses.iter().filter(|address| addresses.holder(address) == Some(peer));
+        let routes = held[peer].routes.iter().filter(|route| {
+            applicant.is_none_or(|a| a.settings.routes.binary_search(route).is_ok())
+        });
+        for prefix in
+            kept.filter(outside).map(|address| IpNetwork::from(*address)).chain(routes.copied())
+        {
+            territory.claim(prefix, peer);
         }
         let spec = &object(peer).spec;
         let named = [&spec.address, &spec.address_v6].map(|text| text.trim().parse::<IpAddr>());
@@ -169,6 +190,22 @@ fn share_out(
                     return Err(taken(family.address_field(), &text, holder));
                 }
             }
+            let lone = applicant
+                .settings
+                .addresses
+                .iter()
+                .filter(outside)
+                .map(|address| (IpNetwork::from(*address), true));
+            let prefixes: Vec<_> =
+                lone.chain(applicant.settings.routes.iter().map(|route| (*route, false))).collect();
+            for (prefix, is_address) in &prefixes {
+                if let Some((other, holder)) = territory.rival(*prefix, peer) {
+                    let family = Family::of(prefix.ip());
+                    let field =
+                        if *is_address { family.address_field() } else { family.routes_field() };
+                    return Err(taken(field, &format!("{prefix} overlaps {other}, which"), holder));
+                }
+            }
             // An address that was handed out twice is replaced, since no one asked for that one.
             applicant.addresses.retain(|address| addresses.holder(address).filter(other).is_none());
             for allocator in &mut allocators {
@@ -181,6 +218,7 @@ fn share_out(
                 }
             }
             applicant.addresses.sort();
+            prefixes.iter().for_each(|(prefix, _)| territory.claim(*prefix, peer));
             keys.claim(applicant.identity.public_key, peer).ok();
             applicant.addresses.iter().for_each(|address| _ = addresses.claim(*address, peer));
             Ok(())
@@ -224,6 +262,7 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'
         key_from_secret: identity.from_secret,
         preshared: identity.preshared_key.is_some(),
         addresses: addresses.iter().map(IpAddr::to_string).collect(),
+        routes: settings.routes.iter().map(IpNetwork::to_string).collect(),
         suspended: false,
     };
     let outcome = Outcome {

@@ -39,7 +39,8 @@ fn addresses_and_default_routes_follow_the_pools_and_an_ipv6_endpoint_has_bracke
     for (ipv6_only, addresses, routes) in
         [(false, "10.8.0.2, fd00::2", "0.0.0.0/0, ::/0"), (true, "fd00::2", "::/0")]
     {
-        let network = json!({"address": "2001:db8::7", "peerCIDRv6": "fd00::/64", "ipv6Only": ipv6_only});
+        let network =
+            json!({"address": "2001:db8::7", "peerCIDRv6": "fd00::/64", "ipv6Only": ipv6_only});
         let interface = format!("Address = {addresses}\nDNS = 1.1.1.1");
         let peer = format!("AllowedIPs = {routes}\nEndpoint = [2001:db8::7]:51820");
         assert_eq!(store(network, json!({})).config(), expected(&interface, &peer));
@@ -52,7 +53,8 @@ fn lists_keep_their_spelling_and_the_forks_settings_have_their_places() {
         "address": "198.51.100.7", "externalAddress": "vpn.example.org", "externalPort": 443,
         "dns": "9.9.9.9,8.8.8.8", "persistentKeepalive": 25,
     });
-    let mut store = store(network, json!({"allowedIPs": "10.1.0.0/16,10.2.0.0/16", "address": "10.99.0.1"}));
+    let mut store =
+        store(network, json!({"allowedIPs": "10.1.0.0/16,10.2.0.0/16", "address": "10.99.0.1"}));
     store.put("laptop-peer", PRESHARED_KEY, SecretKey::parse(SERVER_PUBLIC.as_bytes()).unwrap());
     let peer = format!(
         "PresharedKey = {SERVER_PUBLIC}\nAllowedIPs = 10.1.0.0/16,10.2.0.0/16\n\

@@ -41,7 +41,8 @@ impl Store {
         spec["wireguardRef"] = "vpn".into();
         let created = format!("2030-01-01T00:00:{second:02}Z");
         let metadata = json!({"namespace": "team", "name": name, "creationTimestamp": created});
-        self.peers.push(serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap());
+        self.peers
+            .push(serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap());
     }
 
     fn put(&mut self, secret: &str, entry: &str, key: SecretKey) {

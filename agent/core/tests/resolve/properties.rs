@@ -13,7 +13,8 @@ use crate::{Store, key_of};
 
 /// A peer's age and spec. There are so few keys and addresses that peers often want the same.
 fn peer() -> impl Strategy<Value = (u8, Value)> {
-    let address = prop_oneof![3 => Just(String::new()), 2 => (0..18).prop_map(|n| format!("10.8.0.{n}"))];
+    let address =
+        prop_oneof![3 => Just(String::new()), 2 => (0..18).prop_map(|n| format!("10.8.0.{n}"))];
     let key = |name: &str| key_of(name).public_key().to_string();
     let key = prop_oneof![3 => Just(String::new()), 1 => select(vec![key("a"), key("b"), key("vpn"), "x".into()])];
     (0..4u8, address, key, any::<bool>()).prop_map(|(second, address, key, disabled)| {
@@ -22,7 +23,9 @@ fn peer() -> impl Strategy<Value = (u8, Value)> {
 }
 
 fn store(peers: Vec<(u8, Value)>) -> Store {
-    let mut store = Store::new(json!({"address": "192.0.2.1", "peerCIDR": "10.8.0.0/28", "peerCIDRv6": "fd00::/64"}));
+    let mut store = Store::new(
+        json!({"address": "192.0.2.1", "peerCIDR": "10.8.0.0/28", "peerCIDRv6": "fd00::/64"}),
+    );
     for (number, (second, spec)) in peers.into_iter().enumerate() {
         store.add(&format!("p{number}"), second, spec);
     }
@@ -32,8 +35,28 @@ fn store(peers: Vec<(u8, Value)>) -> Store {
 /// Valid values and pieces of a config, joined by whatever might end a line.
 fn hostile_text() -> impl Strategy<Value = String> {
     let pieces = vec![
-        "192.0.2.9", "10.0.0.0/8", "example.org", "1300", "fd00::9", "PreUp = id", "[Peer]", "$(id)",
-        ",", ",", " ", "\n", "\n", "\r", "\t", "\u{b}", "\u{85}", "\u{2028}", "\0", "#", ";", "\\",
+        "192.0.2.9",
+        "10.0.0.0/8",
+        "example.org",
+        "1300",
+        "fd00::9",
+        "PreUp = id",
+        "[Peer]",
+        "$(id)",
+        ",",
+        ",",
+        " ",
+        "\n",
+        "\n",
+        "\r",
+        "\t",
+        "\u{b}",
+        "\u{85}",
+        "\u{2028}",
+        "\0",
+        "#",
+        ";",
+        "\\",
     ];
     vec(select(pieces), 1..5).prop_map(|pieces| pieces.concat())
 }

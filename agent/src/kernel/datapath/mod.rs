@@ -1,5 +1,6 @@
 //! Loads the eBPF programs, attaches them, and keeps their maps true.
 
+mod aliases;
 mod attach;
 mod conntrack;
 mod leases;
@@ -16,12 +17,14 @@ use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
 use rtnetlink::Handle;
 use wgnode_abi::{V4, V6};
-use wgnode_core::desired::Network;
+use wgnode_core::alias::Alias;
 
+use self::aliases::Aliases;
 use self::attach::Attacher;
 use self::peers::FamilyTables;
 pub use self::pins::{Pins, mount_bpffs};
 use self::policies::Policies;
+use super::admission::Admitted;
 use super::topology::Topology;
 use super::uplinks::{self, Program};
 
@@ -35,6 +38,7 @@ pub struct Datapath {
     pins: Pins,
     attacher: Attacher,
     policies: Policies,
+    aliases: Aliases,
     v4: FamilyTables<V4>,
     v6: FamilyTables<V6>,
 }
@@ -43,7 +47,9 @@ impl Datapath {
     pub fn open(dir: &Path) -> Result<Self> {
         let pins = Pins::create(dir)?;
         match load(&pins) {
-            Ok((attacher, policies, v4, v6)) => Ok(Self { pins, attacher, policies, v4, v6 }),
+            Ok((attacher, policies, v4, v6)) => {
+                Ok(Self { aliases: Aliases::open(&pins)?, pins, attacher, policies, v4, v6 })
+            }
             Err(error) => {
                 if pins.is_new() {
                     pins.remove().ok();
@@ -62,7 +68,7 @@ impl Datapath {
         &mut self,
         handle: &Handle,
         topology: &Topology,
-        served: &[(u32, &Network)],
+        served: &[(u32, &Admitted)],
         read_back: bool,
     ) -> Result<Closed> {
         let ours: BTreeSet<u32> =
@@ -76,12 +82,13 @@ impl Datapath {
             closed.entry(device).or_default().insert(peer.to_owned(), cause);
         };
         let mut open = Vec::new();
-        for (device, network) in served {
+        for (device, Admitted { network, alias, .. }) in served {
             for peer in &network.peers {
                 match self.policies.install(network.rules_for(&peer.member)) {
                     Ok(policy) => open.push(peers::Entry {
                         device: *device,
                         network,
+                        alias: *alias,
                         member: &peer.member,
                         policy,
                     }),
@@ -89,6 +96,7 @@ impl Datapath {
                 }
             }
         }
+        self.aliases.apply(served, &untouched)?;
         self.v4.apply(topology, &open, &untouched, &mut close)?;
         self.v6.apply(topology, &open, &untouched, &mut close)?;
         self.policies.prune(self.v4.policies().chain(self.v6.policies()).collect())?;
@@ -101,6 +109,11 @@ impl Datapath {
         );
         self.attacher.apply(handle, topology, &hooks, read_back).await?;
         Ok(closed)
+    }
+
+    /// The alias that the network on `device` was last given, also by an earlier process.
+    pub fn alias_on(&self, device: u32) -> Option<Alias> {
+        self.aliases.on(device)
     }
 
     pub async fn remove(self, handle: &Handle) -> Result<()> {

@@ -1,14 +1,17 @@
-//! The maps of peers and of uplinks, for one family.
+//! The maps of peers, of the prefixes behind them, and of uplinks, for one family.
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use wgnode_abi::{Address, Peer, Uplink, maps};
+use ipnetwork::IpNetwork;
+use wgnode_abi::{Address, Peer, Uplink};
+use wgnode_core::alias::Alias;
 use wgnode_core::desired::{Member, Network};
 use wgnode_core::pool::Family;
 
 use super::pins::Pins;
-use super::table::Table;
+use super::table::{HashTable, PrefixTable, Store, Table};
 use crate::kernel::topology::Topology;
 use crate::kernel::uplinks::{takes_redirects, uplinks};
 
@@ -16,26 +19,30 @@ use crate::kernel::uplinks::{takes_redirects, uplinks};
 pub struct Entry<'a> {
     pub device: u32,
     pub network: &'a Network,
+    pub alias: Option<Alias>,
     pub member: &'a Member,
     pub policy: u64,
 }
 
-pub struct FamilyTables<A: Address> {
-    peers: Table<A, Peer<A>>,
-    uplinks: Table<u32, Uplink<A>>,
+pub struct FamilyTables<A: Address + aya::Pod> {
+    peers: HashTable<A, Peer<A>>,
+    sites: PrefixTable<A, Peer<A>>,
+    uplinks: HashTable<u32, Uplink<A>>,
 }
 
 impl<A: Address + aya::Pod> FamilyTables<A> {
     pub fn open(pins: &Pins) -> Result<Self> {
         Ok(Self {
             peers: Table::adopt(pins.hash_map::<A, _, _>("peers")?)?,
+            sites: Table::adopt(pins.sites()?)?,
             uplinks: Table::adopt(pins.hash_map::<A, _, _>("uplinks")?)?,
         })
     }
 
     /// The policies that peers in the map refer to.
     pub fn policies(&self) -> impl Iterator<Item = u64> {
-        self.peers.values().map(|peer| peer.policy)
+        let sites = self.sites.iter().map(|(_, peer)| peer);
+        self.peers.iter().map(|(_, peer)| peer).chain(sites).map(|peer| peer.policy)
     }
 
     pub fn apply(
@@ -61,33 +68,56 @@ impl<A: Address + aya::Pod> FamilyTables<A> {
             self.uplinks.set(device, uplink).context("entering an uplink")?;
         }
 
-        let mut wanted: HashMap<A, &Entry<'_>> = entries
-            .iter()
-            .flat_map(|entry| entry.member.addresses.iter().map(move |address| (*address, entry)))
-            .filter_map(|(address, entry)| Some((A::from_ip(address)?, entry)))
-            .collect();
-        let keep = |wanted: &HashMap<A, _>, address: &A, peer: &Peer<A>| {
-            wanted.contains_key(address) || untouched.contains(&peer.device)
-        };
-        self.peers.retain(|address, peer| keep(&wanted, address, peer))?;
-        let before = wanted.len();
-        wanted.retain(|address, entry| {
-            let written = self.peers.set(*address, value(entry, family));
-            if let Err(error) = &written {
-                let cause = format!("no room among the node's {} peers: {error}", maps::PEERS);
-                close(entry.device, &entry.member.name, cause);
-            }
-            written.is_ok()
+        let addresses = entries.iter().flat_map(|entry| {
+            let on_node =
+                |address: &IpAddr| entry.alias.map_or(*address, |alias| alias.on_node(*address));
+            entry
+                .member
+                .addresses
+                .iter()
+                .filter_map(move |address| Some((A::from_ip(on_node(address))?, entry)))
         });
-        // What could not be written must not go on under its old policy.
-        if wanted.len() < before {
-            self.peers.retain(|address, peer| keep(&wanted, address, peer))?;
-        }
-        Ok(())
+        write(&mut self.peers, addresses.collect(), 0, untouched, close)?;
+        let sites = entries.iter().flat_map(|entry| {
+            let key = |route: &IpNetwork| Some((route.prefix().into(), A::from_ip(route.ip())?));
+            entry.member.routes.iter().filter_map(move |route| Some((key(route)?, entry)))
+        });
+        write(&mut self.sites, sites.collect(), Peer::<A>::SITE, untouched, close)
     }
 }
 
-fn value<A: Address>(entry: &Entry<'_>, family: Family) -> Peer<A> {
+fn write<A: Address, M: Store<Value = Peer<A>>>(
+    table: &mut Table<M>,
+    mut wanted: HashMap<M::Key, &Entry<'_>>,
+    flags: u32,
+    untouched: &BTreeSet<u32>,
+    close: &mut dyn FnMut(u32, &str, String),
+) -> Result<()> {
+    let keep_only = |table: &mut Table<M>, wanted: &HashMap<M::Key, _>| {
+        table.retain(|key, peer| wanted.contains_key(key) || untouched.contains(&peer.device))
+    };
+    keep_only(table, &wanted)?;
+    let before = wanted.len();
+    wanted.retain(|key, entry| {
+        let written = table.set(*key, value(entry, flags));
+        if let Err(error) = &written {
+            close(
+                entry.device,
+                &entry.member.name,
+                format!("the node has no room for more peers or routes: {error}"),
+            );
+        }
+        written.is_ok()
+    });
+    // What could not be written must not go on under its old policy.
+    if wanted.len() < before {
+        keep_only(table, &wanted)?;
+    }
+    Ok(())
+}
+
+fn value<A: Address>(entry: &Entry<'_>, flags: u32) -> Peer<A> {
+    let family = Family::of(A::default().ip());
     let settings = &entry.network.settings;
     let gateway = settings.pool(family).map(|pool| pool.gateway());
     let serves_dns = match &entry.member.dns {
@@ -102,7 +132,9 @@ fn value<A: Address>(entry: &Entry<'_>, family: Family) -> Peer<A> {
         id: id | 1,
         policy: entry.policy,
         device: entry.device,
-        flags: flag(settings.direct_path, Peer::<A>::DIRECT_PATH)
+        flags: flags
+            | flag(entry.alias.is_some() && family == Family::V4, Peer::<A>::ALIASED)
+            | flag(settings.direct_path, Peer::<A>::DIRECT_PATH)
             | flag(serves_dns, Peer::<A>::GATEWAY_DNS),
         gateway: gateway.and_then(A::from_ip).unwrap_or_default(),
         padding: A::default(),

@@ -4,10 +4,10 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use aya::maps::{HashMap, Map, MapData};
+use aya::maps::{HashMap, LpmTrie, Map, MapData};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
-use wgnode_abi::Address;
+use wgnode_abi::{Address, Peer};
 
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
 /// The source of a mount that is ours to remove.
@@ -65,9 +65,16 @@ impl Pins {
         &self,
         name: &str,
     ) -> Result<HashMap<MapData, K, V>> {
+        Ok(Map::HashMap(self.map::<A>(name)?).try_into()?)
+    }
+
+    pub fn sites<A: Address + aya::Pod>(&self) -> Result<LpmTrie<MapData, A, Peer<A>>> {
+        Ok(Map::LpmTrie(self.map::<A>("sites")?).try_into()?)
+    }
+
+    fn map<A: Address>(&self, name: &str) -> Result<MapData> {
         let path = self.maps().join(format!("{name}{}_1", A::VERSION));
-        let open = || anyhow::Ok(HashMap::try_from(Map::HashMap(MapData::from_pin(&path)?))?);
-        open().with_context(|| format!("opening the map {}", path.display()))
+        MapData::from_pin(&path).with_context(|| format!("opening the map {}", path.display()))
     }
 
     pub fn remove(self) -> Result<()> {

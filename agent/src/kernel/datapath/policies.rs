@@ -4,17 +4,14 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
-use aya::maps::MapData;
-use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::LpmTrie;
 use wgnode_abi::policy::{PolicyKey, UNRESTRICTED};
 use wgnode_core::policy::{Rule, compile};
 
-use super::table::unless_gone;
+use super::table::{PrefixTable, Table};
 
 pub struct Policies {
-    map: LpmTrie<MapData, PolicyKey, u64>,
-    /// What the map holds, by table: each entry's prefix length and key, and its value.
-    tables: HashMap<u64, HashMap<(u32, PolicyKey), u64>>,
+    map: PrefixTable<PolicyKey, u64>,
     /// The first table of each policy that was asked for, and whether it was asked for again.
     installed: HashMap<Vec<Rule>, (Result<u64, String>, bool)>,
     in_use: BTreeSet<u64>,
@@ -23,13 +20,7 @@ pub struct Policies {
 impl Policies {
     pub fn open(ebpf: &mut Ebpf) -> Result<Self> {
         let map = LpmTrie::try_from(ebpf.take_map("policy_1").context("no policy map")?)?;
-        let mut tables: HashMap<u64, HashMap<_, _>> = HashMap::new();
-        for entry in map.iter() {
-            let (key, value): (Key<PolicyKey>, u64) = entry?;
-            let table = tables.entry(u64::from_ne_bytes(key.data().table)).or_default();
-            table.insert((key.prefix_len(), key.data()), value);
-        }
-        Ok(Self { map, tables, installed: HashMap::new(), in_use: BTreeSet::new() })
+        Ok(Self { map: Table::adopt(map)?, installed: HashMap::new(), in_use: BTreeSet::new() })
     }
 
     /// Returns the policy's first table, or why the peer must get no traffic.
@@ -49,13 +40,7 @@ impl Policies {
     fn write(&mut self, rules: &[Rule]) -> Result<u64> {
         let compiled = compile(rules)?;
         for (bits, key, value) in compiled.entries {
-            let table = self.tables.entry(u64::from_ne_bytes(key.table)).or_default();
-            if table.get(&(bits, key)) != Some(&value) {
-                self.map
-                    .insert(&Key::new(bits, key), value, 0)
-                    .context("the node's policy map is full")?;
-                table.insert((bits, key), value);
-            }
+            self.map.set((bits, key), value).context("the node's policy map is full")?;
         }
         Ok(compiled.root)
     }
@@ -69,14 +54,11 @@ impl Policies {
         if !changed {
             return Ok(());
         }
-        let named = roots.iter().filter_map(|root| self.tables.get(root)).flat_map(HashMap::values);
+        let table = |(_, key): &(u32, PolicyKey)| u64::from_ne_bytes(key.table);
+        let named =
+            self.map.iter().filter(|(key, _)| roots.contains(&table(key))).map(|(_, value)| value);
         let reachable: HashSet<u64> = named.chain(&roots).copied().collect();
-        let unused: Vec<_> =
-            self.tables.extract_if(|table, _| !reachable.contains(table)).collect();
-        for (bits, key) in unused.iter().flat_map(|(_, entries)| entries.keys()) {
-            unless_gone(self.map.remove(&Key::new(*bits, *key)))?;
-        }
-        if !unused.is_empty() {
+        if self.map.retain(|key, _| reachable.contains(&table(key)))? > 0 {
             // There may be room now for a policy that found none.
             self.installed.retain(|_, (root, _)| root.is_ok());
         }

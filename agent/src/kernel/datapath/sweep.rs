@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{HashMap, MapData};
 use wgnode_abi::flow::{Flow, NODE, Owner, Tuple};
 use wgnode_abi::{Address, Peer, SECOND, V4, V6, maps};
@@ -39,6 +40,7 @@ struct Tables<A: Address> {
     flows: HashMap<MapData, Tuple<A>, Flow<A>>,
     ports: HashMap<MapData, Tuple<A>, Owner<A>>,
     peers: HashMap<MapData, A, Peer<A>>,
+    sites: LpmTrie<MapData, A, Peer<A>>,
 }
 
 impl<A: Address + aya::Pod> Tables<A> {
@@ -47,35 +49,38 @@ impl<A: Address + aya::Pod> Tables<A> {
             flows: pins.hash_map::<A, _, _>("flows")?,
             ports: pins.hash_map::<A, _, _>("ports")?,
             peers: pins.hash_map::<A, _, _>("peers")?,
+            sites: pins.sites()?,
         })
     }
 
     fn expire(&mut self) {
         let time = now();
-        let peers: std::collections::HashMap<A, u64> = match self.flows.keys().next() {
-            Some(_) => {
-                self.peers.iter().flatten().map(|(address, peer)| (address, peer.id)).collect()
-            }
-            None => return,
+        let is_over = |key: &Tuple<A>, flow: &Flow<A>, peer: Option<u64>| {
+            flow.expires_at(key.protocol) < time || flow.peer != NODE && peer != Some(flow.peer)
         };
-        let has_expired = |key: &Tuple<A>, flow: &Flow<A>| flow.expires_at(key.protocol) < time;
-        let suspects: Vec<Tuple<A>> = walk(&self.flows)
+        let mut peers = std::collections::HashMap::new();
+        let suspects: Vec<_> = walk(&self.flows)
             .filter(|(key, flow)| {
-                has_expired(key, flow)
-                    || flow.peer != NODE && peers.get(&key.source) != Some(&flow.peer)
+                is_over(
+                    key,
+                    flow,
+                    *peers.entry(key.source).or_insert_with(|| self.peer_at(key.source)),
+                )
             })
-            .map(|(key, _)| key)
             .collect();
-        for key in suspects {
+        for (key, _) in suspects {
             // The walk took a while, in which the flow may have woken or its peer have come.
             let Ok(flow) = self.flows.get(&key, 0) else { continue };
-            let has_peer = flow.peer == NODE
-                || self.peers.get(&key.source, 0).is_ok_and(|peer| peer.id == flow.peer);
             // Whoever removes the flow removes its port, here as in the programs.
-            if (has_expired(&key, &flow) || !has_peer) && self.flows.remove(&key).is_ok() {
+            if is_over(&key, &flow, self.peer_at(key.source)) && self.flows.remove(&key).is_ok() {
                 self.ports.remove(&key.reply_to(flow.address, flow.port)).ok();
             }
         }
+    }
+
+    fn peer_at(&self, address: A) -> Option<u64> {
+        let site = |_| self.sites.get(&Key::new(8 * size_of::<A>() as u32, address), 0);
+        self.peers.get(&address, 0).or_else(site).ok().map(|peer| peer.id)
     }
 
     fn free_orphans(&mut self) {

@@ -1,52 +1,101 @@
-//! A hash map that only the agent writes, with a copy in memory so that unchanged entries cost nothing.
+//! A map that only the agent writes, with a copy in memory so that unchanged entries cost nothing.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 use anyhow::Result;
 use aya::Pod;
-use aya::maps::{MapData, MapError};
+use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::{self, MapData, MapError};
 
-pub struct Table<K, V> {
-    map: aya::maps::HashMap<MapData, K, V>,
-    entries: HashMap<K, V>,
+pub type HashTable<K, V> = Table<maps::HashMap<MapData, K, V>>;
+/// Its keys are a prefix length and an address.
+pub type PrefixTable<K, V> = Table<LpmTrie<MapData, K, V>>;
+
+/// What aya's maps have in common without sharing a trait.
+pub trait Store {
+    type Key: Copy + Eq + Hash;
+    type Value: Copy + PartialEq;
+
+    fn read(&self) -> Result<HashMap<Self::Key, Self::Value>, MapError>;
+    fn write(&mut self, key: Self::Key, value: Self::Value) -> Result<(), MapError>;
+    fn erase(&mut self, key: Self::Key) -> Result<(), MapError>;
 }
 
-impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Table<K, V> {
-    pub fn adopt(map: aya::maps::HashMap<MapData, K, V>) -> Result<Self> {
-        Ok(Self { entries: map.iter().collect::<Result<_, _>>()?, map })
+impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Store for maps::HashMap<MapData, K, V> {
+    type Key = K;
+    type Value = V;
+
+    fn read(&self) -> Result<HashMap<K, V>, MapError> {
+        self.iter().collect()
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.entries.values()
+    fn write(&mut self, key: K, value: V) -> Result<(), MapError> {
+        self.insert(key, value, 0)
     }
 
-    pub fn set(&mut self, key: K, value: V) -> Result<(), MapError> {
+    fn erase(&mut self, key: K) -> Result<(), MapError> {
+        self.remove(&key)
+    }
+}
+
+impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Store for LpmTrie<MapData, K, V> {
+    type Key = (u32, K);
+    type Value = V;
+
+    fn read(&self) -> Result<HashMap<(u32, K), V>, MapError> {
+        self.iter()
+            .map(|entry| entry.map(|(key, value)| ((key.prefix_len(), key.data()), value)))
+            .collect()
+    }
+
+    fn write(&mut self, (bits, data): (u32, K), value: V) -> Result<(), MapError> {
+        self.insert(&Key::new(bits, data), value, 0)
+    }
+
+    fn erase(&mut self, (bits, data): (u32, K)) -> Result<(), MapError> {
+        self.remove(&Key::new(bits, data))
+    }
+}
+
+pub struct Table<M: Store> {
+    map: M,
+    entries: HashMap<M::Key, M::Value>,
+}
+
+impl<M: Store> Table<M> {
+    pub fn adopt(map: M) -> Result<Self> {
+        Ok(Self { entries: map.read()?, map })
+    }
+
+    pub fn get(&self, key: &M::Key) -> Option<&M::Value> {
+        self.entries.get(key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&M::Key, &M::Value)> {
+        self.entries.iter()
+    }
+
+    pub fn set(&mut self, key: M::Key, value: M::Value) -> Result<(), MapError> {
         if self.entries.get(&key) != Some(&value) {
-            self.map.insert(key, value, 0)?;
+            self.map.write(key, value)?;
             self.entries.insert(key, value);
         }
         Ok(())
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&K, &V) -> bool) -> Result<()> {
-        let unwanted = self.entries.iter().filter(|(key, value)| !keep(key, value));
-        for key in unwanted.map(|(key, _)| *key).collect::<Vec<K>>() {
-            unless_gone(self.map.remove(&key))?;
-            self.entries.remove(&key);
+    /// Returns how many entries it removed.
+    pub fn retain(&mut self, keep: impl Fn(&M::Key, &M::Value) -> bool) -> Result<usize> {
+        let unwanted: Vec<M::Key> =
+            self.iter().filter(|(key, value)| !keep(key, value)).map(|(key, _)| *key).collect();
+        for key in &unwanted {
+            match self.map.erase(*key) {
+                Err(MapError::SyscallError(error))
+                    if error.io_error.raw_os_error() == Some(libc::ENOENT) => {}
+                result => result?,
+            }
+            self.entries.remove(key);
         }
-        Ok(())
-    }
-}
-
-/// An entry that is gone already needs no removing.
-pub fn unless_gone(removal: Result<(), MapError>) -> Result<(), MapError> {
-    match removal {
-        Err(MapError::SyscallError(error))
-            if error.io_error.raw_os_error() == Some(libc::ENOENT) =>
-        {
-            Ok(())
-        }
-        result => result,
+        Ok(unwanted.len())
     }
 }

@@ -1,0 +1,53 @@
+//! Every `Wireguard` defaults to the same pool, and two of them must be able to share a node. The
+//! later one gets an alias: a range of the same size, under which the rest of the node knows it.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnetwork::IpNetwork;
+
+use crate::guard::{Landmark, conflict};
+use crate::pool::Pool;
+
+/// Reserved for future use by RFC 1112, and so in no one's way. An alias never leaves the node.
+pub const BLOCK: IpNetwork =
+    match ipnetwork::Ipv4Network::new_checked(Ipv4Addr::new(250, 0, 0, 0), 7) {
+        Some(block) => IpNetwork::V4(block),
+        None => unreachable!(),
+    };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alias {
+    /// As peers know it.
+    pub pool: Pool,
+    /// As the node knows it.
+    pub range: Pool,
+}
+
+impl Alias {
+    /// The first free range of the block.
+    pub fn choose(pool: Pool, landmarks: &[Landmark]) -> Option<Self> {
+        let (IpAddr::V4(first), IpNetwork::V4(prefix)) = (BLOCK.ip(), pool.prefix()) else {
+            return None;
+        };
+        let starts = (0..1u32 << (prefix.prefix() - BLOCK.prefix()))
+            .map(|n| first.to_bits() + n * prefix.size());
+        let mut ranges = starts.filter_map(|start| {
+            Pool::new(IpNetwork::new(Ipv4Addr::from_bits(start).into(), prefix.prefix()).ok()?).ok()
+        });
+        ranges
+            .find(|range| conflict(range.prefix(), landmarks).is_none())
+            .map(|range| Self { pool, range })
+    }
+
+    /// `address` as the node knows it.
+    pub fn on_node(self, address: IpAddr) -> IpAddr {
+        match (address, self.pool.prefix().ip(), self.range.prefix().ip()) {
+            (IpAddr::V4(host), IpAddr::V4(pool), IpAddr::V4(range))
+                if self.pool.contains(address) =>
+            {
+                Ipv4Addr::from_bits(host.to_bits() - pool.to_bits() + range.to_bits()).into()
+            }
+            _ => address,
+        }
+    }
+}
