@@ -44,28 +44,29 @@ fn a_node_that_loses_the_label_is_cleaned_and_its_network_waits_for_another() ->
 }
 
 #[test]
-fn networks_in_two_namespaces_may_have_the_same_name_pool_and_client_key() -> Outcome {
+fn networks_on_one_node_may_have_the_same_name_pool_and_client_key() -> Outcome {
     let site = Site::new()?;
-    let (_controller, _gateways) =
-        (site.controller()?, [site.gateway("one")?, site.gateway("two")?]);
-    let (private, mut ports) = (key_pair()?.0, Vec::new());
-    for (namespace, node) in [("default", "two"), ("other", "one")] {
+    let _controller = site.controller()?;
+    let _gateways = [site.gateway("one")?, site.gateway("two")?];
+    let (private, mut ports, mut clients) = (key_pair()?.0, Vec::new(), Vec::new());
+    for namespace in ["default", "other"] {
         let objects = site.objects(namespace);
         objects.put_secret("laptop-peer", json!({"privateKey": private}))?;
         objects.add_network(
             "vpn",
-            json!({"address": "203.0.113.4", "nodeSelector": {"name": node}}),
+            json!({"address": "203.0.113.4", "nodeSelector": {"name": "two"}}),
         )?;
         objects.add_peer("laptop", json!({}))?;
         objects.until_ready(PEER, "laptop")?;
         let status = objects.get(NETWORK, "vpn")?["status"].take();
-        assert_eq!(status["gateway"], node);
+        assert_eq!(status["gateway"], "two");
         ports.push(status["accepted"]["listenPort"].clone());
 
         let config = site.wgnode(&format!("config {namespace}/laptop"))?;
         assert!(setting(&config, "Address").eq(["10.8.0.2"]));
-        assert!(site.client_of(objects, "vpn", &config)?.pings(SERVER));
+        clients.push(site.client_of(objects, "vpn", &config)?);
     }
     assert_eq!(ports, [51820, 51821]);
+    assert!(clients.iter().all(|client| client.pings(SERVER)));
     Ok(())
 }

@@ -80,3 +80,18 @@ fn a_networks_defaults_bind_the_peers_that_set_nothing_themselves() -> Outcome {
     assert!(!own.pings(SERVER));
     Ok(())
 }
+
+#[test]
+fn a_site_behind_a_peer_is_reached_and_no_other_peer_can_claim_a_part_of_it() -> Outcome {
+    let site = Site::new()?;
+    let (objects, _controller, _gateway) = site.serve(json!({}))?;
+    let router = site.connect("router", json!({"routes": ["198.51.100.0/24"]}))?;
+    router.host().add_address("lo", "198.51.100.7/32")?;
+    let laptop = site.connect("laptop", json!({}))?;
+
+    objects.add_peer("rival", json!({"routes": ["198.51.100.0/25"]}))?;
+    let rival = objects.until_reason(PEER, "rival", "Invalid")?;
+    assert!(text(&rival["status"]["message"]).contains("WireguardPeer router"));
+    until_pings(&laptop, "198.51.100.7")?;
+    Ok(())
+}

@@ -8,7 +8,7 @@ use super::*;
 fn two_networks_move_one_at_a_time_and_keep_all_that_their_clients_know() -> Outcome {
     let site = Site::new()?;
     let (_gateway, office) = (site.gateway("one")?, office(&site)?);
-    let spec = json!({"peerCIDR": "10.9.0.0/24", "serviceType": "NodePort"});
+    let spec = json!({"peerCIDR": "10.8.0.0/24", "serviceType": "NodePort"});
     let lab = Old::create(site.objects("other"), "lab", spec, &["cat"])?;
     let (audit, _controller) = (site.audit(), site.controller()?);
     for old in [&office, &lab] {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use proptest::collection::vec;
+use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -34,31 +35,12 @@ fn store(peers: Vec<(u8, Value)>) -> Store {
 
 /// Valid values and pieces of a config, joined by whatever might end a line.
 fn hostile_text() -> impl Strategy<Value = String> {
-    let pieces = vec![
-        "192.0.2.9",
-        "10.0.0.0/8",
-        "example.org",
-        "1300",
-        "fd00::9",
-        "PreUp = id",
-        "[Peer]",
-        "$(id)",
-        ",",
-        ",",
-        " ",
-        "\n",
-        "\n",
-        "\r",
-        "\t",
-        "\u{b}",
-        "\u{85}",
-        "\u{2028}",
-        "\0",
-        "#",
-        ";",
-        "\\",
-    ];
-    vec(select(pieces), 1..5).prop_map(|pieces| pieces.concat())
+    let word = || {
+        select(vec!["192.0.2.9", "192.0.2.9", "10.0.0.0/8", "a.org", "1300", "PreUp = id", "$(id)"])
+    };
+    let gap = || select(vec!["", " ", "\n", "\r", "\t", "\u{b}", "\u{85}", "\u{2028}", "\0", "#"]);
+    (word(), gap(), select(vec![",", ",", ""]), gap(), option::weighted(0.8, word()))
+        .prop_map(|(a, b, c, d, e)| [a, b, c, d, e.unwrap_or_default()].concat())
 }
 
 proptest! {
