@@ -1,5 +1,7 @@
 //! The image and `deploy/` on real Kubernetes: a kubelet, containerd, kube-proxy and kernel WireGuard.
 
+mod late_client;
+
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;

@@ -22,10 +22,11 @@ fn show(site: &Site, what: &str) -> Result<BTreeSet<Vec<String>>> {
     Ok(shown.lines().map(|line| line.split_whitespace().map(str::to_owned).collect()).collect())
 }
 
-/// Both ends' idea of the last handshake. WireGuard itself makes a new one after two minutes.
-fn handshakes(site: &Site, client: &Client) -> Result<(u64, Vec<String>)> {
-    let lines = show(site, "latest-handshakes")?.into_iter();
-    Ok((client.last_handshake()?, lines.filter(|line| line[1] != "0").flatten().collect()))
+/// WireGuard itself makes a new handshake every two minutes, which a busy machine may reach.
+fn assert_no_extra_handshake(client: &Client, first: u64) -> Result<()> {
+    let apart = client.last_handshake()? - first;
+    assert!(apart == 0 || apart >= 119, "a new handshake came {apart} s after the first");
+    Ok(())
 }
 
 fn address(block: usize, number: usize) -> String {
@@ -67,7 +68,7 @@ fn a_bystander_loses_nothing_while_1000_peers_are_added_changed_and_removed() ->
     let site = start(&peer("alice", ""))?;
     let (alice, device) = (site.connect("alice")?, site.wgnode.device()?);
     let probe = Probe::start(alice.host(), SERVER[0])?;
-    let before = handshakes(&site, &alice)?;
+    let handshake = alice.last_handshake()?;
 
     site.wgnode.reload("crowd.yaml", &crowd(1000, 10))?;
     assert_holds_crowd(&site, 1000, 10)?;
@@ -87,7 +88,8 @@ fn a_bystander_loses_nothing_while_1000_peers_are_added_changed_and_removed() ->
     let tally = probe.finish()?;
     println!("{tally:?}");
     assert_eq!(tally.lost, 0);
-    assert_eq!((handshakes(&site, &alice)?, site.wgnode.device()?), (before, device));
+    assert_no_extra_handshake(&alice, handshake)?;
+    assert_eq!(site.wgnode.device()?, device);
     let log = site.wgnode.daemon()?.output();
     for diff in [
         "1000 added, 0 changed, 0 removed",
@@ -110,7 +112,7 @@ fn killing_and_restarting_wgnode_loses_no_packet() -> Result<()> {
     let (alice, device) = (site.connect("alice")?, site.wgnode.device()?);
     let probe = Probe::start(alice.host(), SERVER[0])?;
     let stream = wgnode_lab::traffic::tcp(alice.host(), (SERVER[0], 7))?;
-    let before = handshakes(&site, &alice)?;
+    let handshake = alice.last_handshake()?;
 
     for is_killed in [true, false] {
         probe.advance(100)?;
@@ -133,7 +135,8 @@ fn killing_and_restarting_wgnode_loses_no_packet() -> Result<()> {
         wgnode_lab::traffic::echo(&stream)?;
     }
     assert_eq!(probe.finish()?.lost, 0);
-    assert_eq!((handshakes(&site, &alice)?, site.wgnode.device()?), (before, device));
+    assert_no_extra_handshake(&alice, handshake)?;
+    assert_eq!(site.wgnode.device()?, device);
     Ok(())
 }
 

@@ -48,7 +48,7 @@ fn show() -> Result<()> {
     indented(&manifest);
     site.wgnode.start()?;
     let log = || Ok::<_, anyhow::Error>(site.wgnode.daemon()?.output());
-    let last_line = || Ok::<_, anyhow::Error>(indented(log()?.lines().last().unwrap_or_default()));
+    let last_line = || log().map(|log| indented(log.lines().last().unwrap_or_default()));
     println!();
     last_line()?;
 

@@ -1,26 +1,26 @@
 //! Runs a test binary, shows its output, and counts what passed.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use wgnode_lab::process;
 
 /// Returns how many tests passed. `name` stands for the binary in errors.
-pub fn run(name: &str, mut command: Command) -> Result<u32> {
+/// `prefix` starts each line, where several binaries run at once.
+pub fn run(name: &str, prefix: &str, mut command: Command) -> Result<u32> {
     command.stdout(Stdio::piped());
     let mut child = process::spawn(command)?;
-    let mut pipe = child.stdout.take().context("the test's output is not piped")?;
-    // Not line by line: the name of a test that hangs is printed without a newline.
-    let (mut output, mut buffer) = (Vec::new(), [0; 4096]);
-    while let length @ 1.. = pipe.read(&mut buffer)? {
-        io::stdout().write_all(&buffer[..length])?;
-        io::stdout().flush()?;
-        output.extend(&buffer[..length]);
+    let pipe = child.stdout.take().context("the test's output is not piped")?;
+    let mut output = String::new();
+    for line in BufReader::new(pipe).split(b'\n') {
+        let line = format!("{}\n", String::from_utf8_lossy(&line?));
+        io::stdout().write_all(format!("{prefix}{line}").as_bytes())?;
+        output += &line;
     }
     let status = child.wait()?;
     ensure!(status.success(), "the tests of {name} failed ({status})");
-    Ok(passed(&String::from_utf8_lossy(&output)))
+    Ok(passed(&output))
 }
 
 /// Adds up the harness's summaries, which read `test result: ok. 3 passed; 0 failed; ...`.

@@ -7,10 +7,11 @@ mod suite;
 mod tier;
 
 use anyhow::{Result, ensure};
+use wgnode_lab::vm::Kernel;
 use wgnode_lab::{process, root, tools};
 
 use crate::{cargo, ebpf};
-use report::Report;
+use report::{Report, Row};
 use suite::Suite;
 use tier::{Place, Tier};
 
@@ -38,13 +39,22 @@ pub fn run(args: &Args) -> Result<()> {
     report.prepare("tools", || tools::ensure(steps.iter().flat_map(|step| step.tools())))?;
     let (lints, tests): (Vec<_>, Vec<_>) = steps.into_iter().partition(|s| s.tier == Tier::Lint);
     if !lints.is_empty() {
-        report.run("lint", || lint().map(|()| None));
+        report.add([Row::run("lint", || lint().map(|()| None))]);
     }
     if !tests.is_empty() {
         let suite = report.prepare("build", || Suite::build(&args.filter))?;
-        for step in tests {
-            report.run(&step.to_string(), || suite.run(step).map(Some));
-        }
+        let run_on = |place: Place| -> Vec<Row> {
+            let steps = tests.iter().filter(|step| step.place == place);
+            steps.map(|step| Row::run(&step.to_string(), || suite.run(*step).map(Some))).collect()
+        };
+        report.add(run_on(Place::Host));
+        // A guest keeps one of the host's processors busy, so the kernels run side by side.
+        std::thread::scope(|scope| {
+            for guest in Kernel::ALL.map(|kernel| scope.spawn(move || run_on(Place::Guest(kernel))))
+            {
+                report.add(guest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            }
+        });
     }
     report.finish()
 }

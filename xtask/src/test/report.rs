@@ -9,11 +9,24 @@ pub struct Report {
     rows: Vec<Row>,
 }
 
-struct Row {
+pub struct Row {
     name: String,
     time: Duration,
     /// How many tests passed, for a step that has tests.
     outcome: Result<Option<u32>, String>,
+}
+
+impl Row {
+    /// Times a step whose failure does not stop the others.
+    pub fn run(name: &str, step: impl FnOnce() -> Result<Option<u32>>) -> Self {
+        eprintln!("\n==> {name}");
+        let start = Instant::now();
+        let outcome = step().map_err(|error| format!("{error:#}"));
+        if let Err(error) = &outcome {
+            eprintln!("error: {error}");
+        }
+        Self { name: name.to_owned(), time: start.elapsed(), outcome }
+    }
 }
 
 impl Report {
@@ -21,15 +34,8 @@ impl Report {
         Self { start: Instant::now(), rows: Vec::new() }
     }
 
-    /// Times a step whose failure does not stop the others.
-    pub fn run(&mut self, name: &str, step: impl FnOnce() -> Result<Option<u32>>) {
-        eprintln!("\n==> {name}");
-        let start = Instant::now();
-        let outcome = step().map_err(|error| format!("{error:#}"));
-        if let Err(error) = &outcome {
-            eprintln!("error: {error}");
-        }
-        self.rows.push(Row { name: name.to_owned(), time: start.elapsed(), outcome });
+    pub fn add(&mut self, rows: impl IntoIterator<Item = Row>) {
+        self.rows.extend(rows);
     }
 
     /// Times a step that the later ones cannot do without.

@@ -59,12 +59,12 @@ impl<'a> Suite<'a> {
                 .current_dir(&test.package_folder)
                 .env("CARGO_MANIFEST_DIR", &test.package_folder);
             command.env("WGNODE_BIN", &self.wgnode);
-            harness::run(&test.target, command)
+            harness::run(&test.target, "", command)
         });
         let examples = std::iter::once_with(|| {
             let mut command = cargo::command("test --locked --workspace --doc --");
             command.args(self.filter);
-            harness::run("the documentation", command)
+            harness::run("the documentation", "", command)
         });
         Ok(report::all(binaries.chain(examples))?.into_iter().sum())
     }
@@ -108,6 +108,8 @@ impl<'a> Suite<'a> {
             }
         }
         command.arg(&test.path).args(self.filter).current_dir(&test.package_folder);
-        harness::run(&name, command)
+        let prefix =
+            if let Place::Guest(kernel) = place { format!("[{kernel}] ") } else { String::new() };
+        harness::run(&name, &prefix, command)
     }
 }

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use wgnode_lab::tools::{self, Tool};
 use wgnode_lab::vm::Kernel;
 
-/// In the order in which they run: cheapest first.
+/// In the order in which they run on each kernel: cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Tier {
     /// lint and unit, which need no root

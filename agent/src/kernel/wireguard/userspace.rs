@@ -1,6 +1,6 @@
 //! WireGuard in this process, on a TUN device. It ends with the process.
 
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -16,6 +16,9 @@ use super::Handshakes;
 use crate::kernel::links::port_in_use;
 
 const SOCKET_BUFFER: usize = 7 << 20;
+/// A peer's endpoint until it connects: the discard port. gotatun's clock stands still for a peer
+/// that has none, so a first session more than three minutes later would expire at once.
+const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
 
 /// Peers are written one at a time: a batch holds the device's lock, and stalls all traffic.
 pub struct UserspaceDevice {
@@ -110,8 +113,9 @@ impl UserspaceDevice {
             if change.is_new || change.preshared_key_changed {
                 // A new preshared key starts the peer afresh, so that data can prove its handshake.
                 self.device.remove_peer(&key).await?;
-                let mut peer =
-                    Peer::new(key).with_allowed_ips(change.peer.allowed_ips.iter().copied());
+                let mut peer = Peer::new(key)
+                    .with_endpoint(NOWHERE)
+                    .with_allowed_ips(change.peer.allowed_ips.iter().copied());
                 peer.preshared_key = preshared_key;
                 self.device.add_peer(peer).await?;
             } else {
