@@ -141,7 +141,7 @@ fn fragments_and_icmp_errors_are_translated_both_ways() -> Result<()> {
     // A narrow link beyond the server, which only path MTU discovery can find.
     let far = Netns::new("far")?;
     netns::link((&site.server, "narrow", "203.0.113.1/24"), (&far, "eth0", "203.0.113.2/24"))?;
-    site.server.run("ip link set narrow mtu 1000")?;
+    site.server.run("ip route replace 203.0.113.0/24 dev narrow mtu 1000")?;
     site.server.sysctl("net.ipv4.ip_forward", "1")?;
     far.run("ip route add 192.0.2.0/24 via 203.0.113.1")?;
     site.gateway.run(&format!("ip route add 203.0.113.0/24 via {}", SERVER[0]))?;

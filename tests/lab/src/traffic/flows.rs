@@ -149,6 +149,8 @@ impl Transfer {
 
 /// A prime, so that no segment lost or repeated leaves the stream looking right.
 const PERIOD: usize = 65_521;
+/// Left to itself TCP queues megabytes, which an emulated machine takes a minute to work off.
+const IN_FLIGHT: u64 = 200_000;
 
 fn pattern() -> Vec<u8> {
     (0..2 * PERIOD)
@@ -159,6 +161,10 @@ fn pattern() -> Vec<u8> {
 fn send(mut stream: &TcpStream, state: &State) -> Result<u64> {
     let (pattern, mut sent) = (pattern(), 0);
     while state.goes_on() {
+        if sent > state.progress.load(Relaxed) + IN_FLIGHT {
+            thread::sleep(Duration::from_millis(1));
+            continue;
+        }
         stream.write_all(&pattern[..PERIOD])?;
         sent += PERIOD as u64;
     }
