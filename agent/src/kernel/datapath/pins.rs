@@ -83,9 +83,9 @@ impl Pins {
         }
         drop(self.lock);
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
-        let ours = format!("{OUR_MOUNT} {} bpf ", self.dir.display()).replace(" bpf ", "\0");
-        let unescaped = |line: &str| line.replace(" bpf ", "\0").replace("\\040", " ");
-        if mounts.lines().any(|line| unescaped(line).starts_with(&ours)) {
+        // The kernel writes a space in a path as an octal escape.
+        let ours = format!("{OUR_MOUNT} {} bpf ", self.dir.to_string_lossy().replace(' ', "\\040"));
+        if mounts.lines().any(|line| line.starts_with(&ours)) {
             umount2(&self.dir, MntFlags::MNT_DETACH).context("unmounting the BPF folder")?;
         }
         // It stays if it holds someone else's files, or is someone else's mount.
