@@ -134,6 +134,7 @@ struct Search<A> {
     result: i32,
 }
 
+#[expect(clippy::needless_borrows_for_generic_args, reason = "copies would take scarce stack")]
 extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
     search.result = errno(A::ports().insert(&search.reply, &search.owner, BPF_NOEXIST.into()));
     if search.result != EEXIST {

@@ -1,3 +1,4 @@
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -138,5 +139,15 @@ fn down_removes_all_but_the_keys() -> Result<()> {
     site.wgnode.start()?;
     assert_says(&site.wgnode.daemon()?.output(), &["ready", "userspace"]);
     assert!(Client::connect(&site.host("alice")?, &config)?.pings(SERVER[0]));
+
+    // The name is this test's alone, as the sockets of all namespaces share one folder.
+    site.wgnode
+        .reload("vpn.yaml", &manifest::network("killed", "useWgUserspaceImplementation: true"))?;
+    let socket =
+        std::path::PathBuf::from(format!("/var/run/wireguard/{}.sock", site.wgnode.device()?.0));
+    assert_eq!(socket.metadata()?.permissions().mode() & 0o077, 0, "it shows the private key");
+    site.wgnode.daemon()?.kill()?;
+    site.wgnode.run("down")?;
+    assert!(!socket.exists());
     Ok(())
 }

@@ -107,7 +107,7 @@ fn show() -> Result<()> {
         tally.lost
     ));
 
-    step("Cleaning up with `wgnode down`");
+    step("Stopping wgnode, which ends a userspace device, and running `wgnode down`");
     site.wgnode.daemon()?.terminate()?;
     indented(&site.wgnode.run("down")?);
     drop((laptop, site));

@@ -36,6 +36,7 @@ pub async fn down(bpf_dir: &Path) -> Result<Removed> {
     let pins = Pins::existing(bpf_dir)?;
     let topology = Topology::read(&handle).await?;
     let devices = Devices::new(handle.clone()).keep_only(&BTreeSet::new(), &topology).await?;
+    super::wireguard::remove_dead_sockets();
     let programs = pins.is_some();
     if let Some(pins) = pins {
         datapath::remove(pins, &handle).await?;

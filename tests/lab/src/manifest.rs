@@ -17,7 +17,8 @@ pub fn peer(name: &str, fields: &str) -> String {
 }
 
 pub fn peer_of(network: &str, name: &str, fields: &str) -> String {
-    let spec = format!("{{wireguardRef: {network}, {fields}}}");
+    let comma = if fields.is_empty() { "" } else { ", " };
+    let spec = format!("{{wireguardRef: {network}{comma}{fields}}}");
     format!(
         "---\napiVersion: {API_VERSION}\nkind: WireguardPeer\nmetadata: {{name: {name}}}\nspec: {spec}\n"
     )

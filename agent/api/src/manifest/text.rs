@@ -21,6 +21,7 @@ pub(super) fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
             max_events: 8_000_000,
             max_nodes: 4_000_000,
             max_depth: 64,
+            max_recorded_anchor_events: 100_000,
             enforce_alias_anchor_ratio: false,
         },
     };

@@ -17,6 +17,7 @@ use wgnode_core::keys::{PublicKey, fingerprint};
 
 use self::netlink::KernelDevice;
 use self::userspace::UserspaceDevice;
+pub use self::userspace::remove_dead_sockets;
 use super::links;
 use super::topology::Link;
 

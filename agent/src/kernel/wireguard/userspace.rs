@@ -1,7 +1,9 @@
 //! WireGuard in this process, on a TUN device. It ends with the process.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
@@ -15,10 +17,25 @@ use wgnode_core::keys::{PublicKey, SecretKey};
 use super::Handshakes;
 use crate::kernel::links::port_in_use;
 
+/// Where `wg` looks for userspace devices.
+const SOCKETS: &str = "/var/run/wireguard";
 const SOCKET_BUFFER: usize = 7 << 20;
 /// A peer's endpoint until it connects: the discard port. gotatun's clock stands still for a peer
 /// that has none, so a first session more than three minutes later would expire at once.
 const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
+
+/// Removes the sockets of our devices that ended with a kill. Other namespaces' live ones are there too.
+pub fn remove_dead_sockets() {
+    for file in std::fs::read_dir(SOCKETS).into_iter().flatten().flatten() {
+        let is_dead = || {
+            UnixStream::connect(file.path())
+                .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        };
+        if file.file_name().as_encoded_bytes().starts_with(b"wgn") && is_dead() {
+            std::fs::remove_file(file.path()).ok();
+        }
+    }
+}
 
 /// Peers are written one at a time: a batch holds the device's lock, and stalls all traffic.
 pub struct UserspaceDevice {
@@ -40,7 +57,7 @@ impl UserspaceDevice {
             Err(error) => tracing::debug!("`wg show` will not see {name}: {error}"),
         }
         let device = builder.build().await.context("starting the userspace WireGuard device")?;
-        Ok(Self { device, socket: format!("/var/run/wireguard/{name}.sock").into() })
+        Ok(Self { device, socket: Path::new(SOCKETS).join(format!("{name}.sock")) })
     }
 
     pub async fn stop(self) {
