@@ -63,6 +63,18 @@ fn a_secret_that_leaves_the_manifests_is_not_replaced() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_userspace_device_listens_after_each_of_many_new_server_keys() -> Result<()> {
+    let site =
+        Site::start(&(site::network("useWgUserspaceImplementation: true") + &peer("alice", "")))?;
+    for round in 0..15 {
+        site.wgnode.reload("key.yaml", &secret("vpn", &format!("privateKey: {}", key(round))))?;
+    }
+    assert!(!site.wgnode.daemon()?.output().contains("ERROR"));
+    assert!(site.connect("alice")?.pings(SERVER[0]));
+    Ok(())
+}
+
 /// The file is as the first release wrote it. It must open whole in every later one.
 #[test]
 fn a_state_folder_of_format_1_opens_whole() -> Result<()> {

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use gotatun::device::configure::PeerMut;
@@ -20,6 +20,7 @@ use crate::kernel::links::port_in_use;
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
 const SOCKET_BUFFER: usize = 7 << 20;
+const BIND_PATIENCE: Duration = Duration::from_secs(2);
 /// A peer's endpoint until it connects: the discard port. gotatun's clock stands still for a peer
 /// that has none, so a first session more than three minutes later would expire at once.
 const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
@@ -41,6 +42,8 @@ pub fn remove_dead_sockets() {
 pub struct UserspaceDevice {
     device: Device<DefaultDeviceTransports>,
     socket: PathBuf,
+    /// If not, it reads as having no port, and so gets one with the next diff.
+    is_listening: bool,
 }
 
 impl UserspaceDevice {
@@ -57,7 +60,11 @@ impl UserspaceDevice {
             Err(error) => tracing::debug!("`wg show` will not see {name}: {error}"),
         }
         let device = builder.build().await.context("starting the userspace WireGuard device")?;
-        Ok(Self { device, socket: Path::new(SOCKETS).join(format!("{name}.sock")) })
+        Ok(Self {
+            device,
+            is_listening: false,
+            socket: Path::new(SOCKETS).join(format!("{name}.sock")),
+        })
     }
 
     pub async fn stop(self) {
@@ -69,7 +76,11 @@ impl UserspaceDevice {
         let (private_key, listen_port, peers) = (self.device)
             .read(async |device| {
                 let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
-                (key, device.listen_port(), device.peers().await)
+                (
+                    key,
+                    if self.is_listening { device.listen_port() } else { 0 },
+                    device.peers().await,
+                )
             })
             .await;
         // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
@@ -112,15 +123,7 @@ impl UserspaceDevice {
             .filter(|port| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, *port)).is_err());
         let port = diff.listen_port.filter(|_| taken.is_none());
         if port.is_some() || diff.private_key.is_some() {
-            (self.device)
-                .write(async |device| {
-                    if let Some(port) = port {
-                        device.set_listen_port(port);
-                    }
-                    if let Some(key) = &diff.private_key {
-                        device.set_private_key(StaticSecret::from(key.expose_bytes())).await;
-                    }
-                })
+            self.listen(port, diff.private_key.as_ref())
                 .await
                 .context("setting the userspace device's key and port")?;
         }
@@ -143,5 +146,30 @@ impl UserspaceDevice {
             }
         }
         taken.map_or(Ok(()), |port| Err(anyhow!(port_in_use(port))))
+    }
+
+    /// A new key makes gotatun bind its port anew, while its tasks may still hold the old socket for
+    /// a moment. It then has no socket, and does not try again by itself.
+    async fn listen(&mut self, port: Option<u16>, key: Option<&SecretKey>) -> Result<()> {
+        self.is_listening = false;
+        let deadline = Instant::now() + BIND_PATIENCE;
+        loop {
+            let written = self.device.write(async |device| {
+                // Only a change makes it bind, and after a failure it has the port already.
+                let port = port.unwrap_or(device.listen_port());
+                device.set_listen_port(0);
+                device.set_listen_port(port);
+                if let Some(key) = key {
+                    device.set_private_key(StaticSecret::from(key.expose_bytes())).await;
+                }
+            });
+            match written.await {
+                Ok(()) => break,
+                Err(error) if Instant::now() > deadline => return Err(error.into()),
+                Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+        self.is_listening = true;
+        Ok(())
     }
 }
