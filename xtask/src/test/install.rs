@@ -28,6 +28,11 @@ pub fn from_snapshot() -> Result<Installed> {
     let repository = folder.path().join(&name);
     snapshot(&repository)?;
 
+    // Only the dependencies' builds are shared. Cargo would take the checkout's own crates for the
+    // snapshot's, and a file that is missing from the repository would go unnoticed.
+    let clean = "clean --release -p wgnode -p wgnode-abi -p wgnode-api -p wgnode-core";
+    process::run_visibly(&mut cargo::command(clean))?;
+
     // From outside the checkout, so that its Cargo configuration cannot help.
     let mut install = cargo::command("install --locked wgnode");
     install.current_dir(&folder).arg("--git").arg(format!("file://{}", repository.display()));
