@@ -123,6 +123,13 @@ spec:
                     to:
                       description: The destination to match, as the client addressed it.
                       properties:
+                        endPort:
+                          description: The last port of a range that starts at port.
+                          format: int32
+                          type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
                         ip:
                           description: An address or a prefix.
                           type: string
@@ -133,6 +140,16 @@ spec:
                           x-kubernetes-validations:
                           - message: must be from 0 to 65535
                             rule: self >= 0 && self <= 65535
+                        service:
+                          description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                          properties:
+                            name:
+                              description: The Service's name.
+                              type: string
+                            namespace:
+                              description: Its namespace. The default is that of the object that has the rule.
+                              type: string
+                          type: object
                       type: object
                   type: object
                 type: array
@@ -153,9 +170,31 @@ spec:
                 x-kubernetes-validations:
                 - message: must be from 0 to 65535
                   rule: self >= 0 && self <= 65535
+              gatewayMode:
+                description: |-
+                  ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all. That needs
+                  peerIsolation, and no peer may have routes.
+                type: string
+                x-kubernetes-validations:
+                - message: must be ActiveStandby or ActiveActive
+                  rule: self.matches(r'^\s*(ActiveStandby|ActiveActive)?\s*$')
               ipv6Only:
                 description: Gives peers no IPv4 address. Needs peerCIDRv6.
                 type: boolean
+              masquerade:
+                description: Whether peers' packets leave the gateway with the gateway's address.
+                properties:
+                  enabled:
+                    description: >-
+                      Set to false to keep peers' addresses. Whoever they reach must route the pool
+                      to the gateway.
+                    type: boolean
+                  exclude:
+                    description: Prefixes towards which peers keep their addresses.
+                    items:
+                      type: string
+                    type: array
+                type: object
               metric:
                 description: "Has no effect: there is no metrics container."
                 properties:
@@ -211,6 +250,9 @@ spec:
                 x-kubernetes-validations:
                 - message: must be an IPv6 prefix, such as fd00::/64
                   rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$')
+              peerIsolation:
+                description: Keeps peers from reaching each other.
+                type: boolean
               persistentKeepalive:
                 description: Seconds between keepalives in client configs, for peers that set none.
                 format: int32
@@ -322,6 +364,9 @@ spec:
               accepted:
                 description: The last valid settings. Gateways program these, not the spec.
                 properties:
+                  activeActive:
+                    description: Whether clients are sent to every gateway.
+                    type: boolean
                   allowedIPs:
                     description: The default AllowedIPs in client configs.
                     type: string
@@ -334,6 +379,9 @@ spec:
                   dnsSearchDomain:
                     description: The search domain in client configs.
                     type: string
+                  dualMode:
+                    description: Whether plain UDP is served beside the tunnel.
+                    type: boolean
                   egressNetworkPolicies:
                     description: The rules of peers that set none.
                     items:
@@ -356,6 +404,10 @@ spec:
                         to:
                           description: The destination to match, as the client addressed it.
                           properties:
+                            endPort:
+                              description: The last port of a range that starts at port.
+                              format: int32
+                              type: integer
                             ip:
                               description: An address or a prefix.
                               type: string
@@ -363,6 +415,16 @@ spec:
                               description: A TCP or UDP port.
                               format: int32
                               type: integer
+                            service:
+                              description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                              properties:
+                                name:
+                                  description: The Service's name.
+                                  type: string
+                                namespace:
+                                  description: Its namespace. The default is that of the object that has the rule.
+                                  type: string
+                              type: object
                           type: object
                       type: object
                     type: array
@@ -377,6 +439,20 @@ spec:
                     description: The UDP port that gateways listen on.
                     format: int32
                     type: integer
+                  masquerade:
+                    description: Where peers keep their addresses.
+                    properties:
+                      enabled:
+                        description: >-
+                          Set to false to keep peers' addresses. Whoever they reach must route the pool
+                          to the gateway.
+                        type: boolean
+                      exclude:
+                        description: Prefixes towards which peers keep their addresses.
+                        items:
+                          type: string
+                        type: array
+                    type: object
                   mtu:
                     description: The tunnel's MTU, if one was asked for.
                     format: int32
@@ -387,6 +463,9 @@ spec:
                     description: The labels of the gateways that serve the network.
                     type: object
                     x-kubernetes-map-type: atomic
+                  peerIsolation:
+                    description: Whether peers are kept from each other.
+                    type: boolean
                   persistentKeepalive:
                     description: The default keepalive in client configs.
                     format: int32
@@ -399,6 +478,10 @@ spec:
                   publicKey:
                     description: The server's public key.
                     type: string
+                  tunnelPort:
+                    description: The WebSocket port in client configs, if there is a tunnel.
+                    format: int32
+                    type: integer
                   userspace:
                     description: Whether the userspace device is forced.
                     type: boolean
@@ -449,7 +532,7 @@ spec:
                 description: The DNS servers in client configs.
                 type: string
               gateway:
-                description: The node that the Service sends clients to.
+                description: The node that the Service sends clients to; with ActiveActive, one of them.
                 type: string
               implementation:
                 description: "The WireGuard implementation on that node: kernel or userspace."
@@ -568,14 +651,14 @@ spec:
                 description: The search domain for this peer's config, in place of the network's.
                 type: string
               downloadSpeed:
-                description: A limit on traffic to the peer. Not enforced.
+                description: A limit on traffic to the peer.
                 properties:
                   config:
-                    description: The rate.
+                    description: The rate. 0 is no limit.
                     format: int64
                     type: integer
                   unit:
-                    description: The rate's unit.
+                    description: Megabits (the default) or kilobits a second.
                     enum:
                     - mbps
                     - kbps
@@ -605,6 +688,13 @@ spec:
                     to:
                       description: The destination to match, as the client addressed it.
                       properties:
+                        endPort:
+                          description: The last port of a range that starts at port.
+                          format: int32
+                          type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
                         ip:
                           description: An address or a prefix.
                           type: string
@@ -615,6 +705,16 @@ spec:
                           x-kubernetes-validations:
                           - message: must be from 0 to 65535
                             rule: self >= 0 && self <= 65535
+                        service:
+                          description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                          properties:
+                            name:
+                              description: The Service's name.
+                              type: string
+                            namespace:
+                              description: Its namespace. The default is that of the object that has the rule.
+                              type: string
+                          type: object
                       type: object
                   type: object
                 type: array
@@ -675,14 +775,14 @@ spec:
                   type: string
                 type: array
               uploadSpeed:
-                description: A limit on traffic from the peer. Not enforced.
+                description: A limit on traffic from the peer.
                 properties:
                   config:
-                    description: The rate.
+                    description: The rate. 0 is no limit.
                     format: int64
                     type: integer
                   unit:
-                    description: The rate's unit.
+                    description: Megabits (the default) or kilobits a second.
                     enum:
                     - mbps
                     - kbps

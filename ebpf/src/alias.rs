@@ -40,5 +40,5 @@ fn swap_end<A: Family>(skb: Skb, alias: &Alias<A>, end: End) -> Result<(), Count
             quoted.port(end),
         )?;
     }
-    packet.rewrite(skb, end, alias.apply(packet.address(end)), packet.port(end), 0)
+    packet.rewrite(skb, end, alias.apply(packet.address(end)), packet.port(end))
 }

@@ -1,9 +1,7 @@
 //! All that differs between IPv4 and IPv6. The rest of the programs is generic over it.
 
-use core::net::{Ipv4Addr, Ipv6Addr};
-
 use aya_ebpf::bindings::BPF_F_RECOMPUTE_CSUM;
-use wgnode_abi::policy::{PolicyKey, SELECT_V4, SELECT_V6};
+use wgnode_abi::flow::Tuple;
 use wgnode_abi::{Address, Counter, V4, V6, protocol};
 
 use crate::maps::Tables;
@@ -25,23 +23,14 @@ pub trait Family: Address + Tables + Plain {
     fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()>;
     fn icmp_kind(icmp_type: u8) -> Kind;
 
-    /// Writes one address, and takes `hops` off the hop limit. Returns by how much the header's
-    /// bytes changed, which matters to an ICMP error that quotes them.
-    fn set_address(
-        skb: Skb,
-        packet: &Packet<Self>,
-        end: End,
-        to: Self,
-        hops: u8,
-    ) -> Result<Sum, Counter>;
+    /// Writes one address. Returns by how much the header's bytes changed, which matters to an ICMP
+    /// error that quotes them.
+    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self) -> Result<Sum, Counter>;
+
+    /// Writes both addresses and both ports of a packet without options, and takes one hop off.
+    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>) -> Result<(), Counter>;
 
     fn icmp_header(source: Self, destination: Self, payload: u16) -> Self::Header;
-    fn policy_key(self, table: u64) -> PolicyKey;
-
-    /// Link-local addresses and the clouds' metadata services, which hold the node's credentials.
-    fn is_link_local_or_metadata(self) -> bool;
-    /// Loopback, which kube-proxy makes routable, and addresses of no single host.
-    fn is_unroutable(self) -> bool;
 }
 
 impl Family for V4 {
@@ -84,24 +73,24 @@ impl Family for V4 {
     }
 
     #[inline(always)]
-    fn set_address(
-        skb: Skb,
-        packet: &Packet<Self>,
-        end: End,
-        to: Self,
-        hops: u8,
-    ) -> Result<Sum, Counter> {
+    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self) -> Result<Sum, Counter> {
         let (mut source, mut destination) = (packet.tuple.source, packet.tuple.destination);
         let old = core::mem::replace(end.pick(&mut source, &mut destination), to);
-        let word = |ttl: u8| u16::from_ne_bytes([ttl, packet.tuple.protocol as u8]);
-        let (before, after) = (word(packet.hop_limit), word(packet.hop_limit.wrapping_sub(hops)));
-        let change = Sum::of_change(old.words(), to.words()).and_change(before, after);
-        let [a, b] = after.to_ne_bytes();
-        let [c, d] = change.applied_to(packet.header_checksum).to_ne_bytes();
-        let tail = [u32::from_ne_bytes([a, b, c, d]), source.0[0], destination.0[0]];
-        skb.store(packet.start + Ipv4Header::TIME_TO_LIVE, &tail, 0)?;
+        let head = Ipv4Header::third_word(packet, 0, Sum::of_change(old.words(), to.words()));
+        skb.store(
+            packet.start + Ipv4Header::TIME_TO_LIVE,
+            &[head, source.0[0], destination.0[0]],
+            0,
+        )?;
         // The header's own checksum has made up for the change.
         Ok(Sum::ZERO)
+    }
+
+    #[inline(always)]
+    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>) -> Result<(), Counter> {
+        let head = Ipv4Header::third_word(packet, 1, Sum::of_addresses(&packet.tuple, to));
+        let words = [head, to.source.0[0], to.destination.0[0], to.ports()];
+        skb.store(packet.start + Ipv4Header::TIME_TO_LIVE, &words, 0)
     }
 
     #[inline(always)]
@@ -120,25 +109,6 @@ impl Family for V4 {
         };
         header.checksum = Sum::of(&header.words()).checksum();
         header
-    }
-
-    #[inline(always)]
-    fn policy_key(self, table: u64) -> PolicyKey {
-        PolicyKey::new(table, SELECT_V4, self.0[0].to_ne_bytes())
-    }
-
-    #[inline(always)]
-    fn is_link_local_or_metadata(self) -> bool {
-        const ALIBABA: V4 = V4::new(Ipv4Addr::new(100, 100, 100, 200));
-        const AZURE: V4 = V4::new(Ipv4Addr::new(168, 63, 129, 16));
-        matches!(self.0[0].to_ne_bytes(), [169, 254, _, _])
-            || self.same(&ALIBABA)
-            || self.same(&AZURE)
-    }
-
-    #[inline(always)]
-    fn is_unroutable(self) -> bool {
-        matches!(self.0[0].to_ne_bytes(), [0 | 127 | 224..=239, ..] | [255, 255, 255, 255])
     }
 }
 
@@ -208,23 +178,24 @@ impl Family for V6 {
     }
 
     #[inline(always)]
-    fn set_address(
-        skb: Skb,
-        packet: &Packet<Self>,
-        end: End,
-        to: Self,
-        hops: u8,
-    ) -> Result<Sum, Counter> {
+    fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self) -> Result<Sum, Counter> {
         // With no header checksum to make up for it, the change must enter the sum that the network
         // card took of the whole packet. In a quoted header the ICMP checksum makes up for it.
         let flags = if packet.is_quoted { 0 } else { BPF_F_RECOMPUTE_CSUM };
         let offset = end.pick(Ipv6Header::SOURCE, Ipv6Header::DESTINATION);
         skb.store(packet.start + offset, &to, flags)?;
-        if hops != 0 {
-            let hop_limit = packet.hop_limit.wrapping_sub(hops);
-            skb.store(packet.start + Ipv6Header::HOP_LIMIT, &hop_limit, flags)?;
-        }
         Ok(Sum::of_change(packet.address(end).words(), to.words()))
+    }
+
+    #[inline(always)]
+    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>) -> Result<(), Counter> {
+        let header = size_of::<Ipv6Header>() as u32;
+        let [high, low] = ((packet.length - header) as u16).to_be_bytes();
+        let head = [high, low, packet.tuple.protocol as u8, packet.hop_limit.wrapping_sub(1)];
+        let ([a, b, c, d], [e, f, g, h]) = (to.source.0, to.destination.0);
+        let words = [u32::from_ne_bytes(head), a, b, c, d, e, f, g, h];
+        skb.store(packet.start + Ipv6Header::PAYLOAD_LENGTH, &words, BPF_F_RECOMPUTE_CSUM)?;
+        skb.store(packet.start + header, &to.ports(), 0)
     }
 
     #[inline(always)]
@@ -237,26 +208,5 @@ impl Family for V6 {
             source,
             destination,
         }
-    }
-
-    #[inline(always)]
-    fn policy_key(self, table: u64) -> PolicyKey {
-        let [[a, b, c, d], [e, f, g, h], [i, j, k, l], [m, n, o, p]] = self.0.map(u32::to_ne_bytes);
-        PolicyKey::new(table, SELECT_V6, [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p])
-    }
-
-    #[inline(always)]
-    fn is_link_local_or_metadata(self) -> bool {
-        const AMAZON: V6 = V6::new(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0));
-        const GOOGLE: V6 = V6::new(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254));
-        u32::from_be(self.0[0]) >> 22 == 0xfe80 >> 6
-            || self.0[0] == AMAZON.0[0]
-            || self.same(&GOOGLE)
-    }
-
-    #[inline(always)]
-    fn is_unroutable(self) -> bool {
-        // ::/32 holds loopback and the IPv4-mapped addresses.
-        self.0[0] == 0 || self.0[0].to_ne_bytes()[0] == 0xff
     }
 }

@@ -2,11 +2,15 @@
 
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the only way to an atomic addition on this target")]
 
 mod alias;
 mod direct;
+mod drops;
 mod family;
 mod hooks;
+mod limit;
 mod maps;
 mod nat;
 mod packet;
@@ -31,45 +35,50 @@ enum Action {
     /// On to other programs and the kernel.
     Pass,
     Redirect,
+    /// Dropped, and counted already.
+    Discard,
 }
 
 /// An error drops the packet, and is counted.
 type Outcome = Result<Action, Counter>;
 
 #[inline(always)]
-fn verdict(outcome: Outcome) -> i32 {
-    match outcome {
+fn run<A: Family>(skb: Skb, link_header: u32, hook: impl Fn(Skb, u32, &mut u32) -> Outcome) -> i32 {
+    let mut slot = 0;
+    match hook(skb, link_header, &mut slot) {
         Ok(Action::Pass) => TC_ACT_UNSPEC,
         Ok(Action::Redirect) => TC_ACT_REDIRECT,
+        Ok(Action::Discard) => TC_ACT_SHOT,
         Err(reason) => {
-            maps::count(reason);
+            drops::note::<A>(skb, link_header, reason, slot);
             TC_ACT_SHOT
         }
     }
 }
 
-/// Runs a hook for the packet's family. `$other` is the outcome for a packet that is not IP.
+/// Runs a hook for the packet's family. A packet that is not IP comes out of no tunnel.
 macro_rules! program {
-    ($name:ident, $hook:ident($($argument:expr)?), $other:expr) => {
+    ($name:ident, $hook:ident, $link_header:expr, is_egress: $is_egress:literal) => {
         #[classifier]
         fn $name(context: TcContext) -> i32 {
             let skb = Skb::new(&context);
-            verdict(match skb.ether_type() {
-                V4::ETHER_TYPE => hooks::$hook::<V4>(skb, $($argument)?),
-                V6::ETHER_TYPE => hooks::$hook::<V6>(skb, $($argument)?),
-                _ => $other,
-            })
+            match skb.ether_type() {
+                _ if $is_egress && skb.was_redirected() => TC_ACT_UNSPEC,
+                V4::ETHER_TYPE => run::<V4>(skb, $link_header, hooks::$hook::<V4>),
+                V6::ETHER_TYPE => run::<V6>(skb, $link_header, hooks::$hook::<V6>),
+                _ => TC_ACT_UNSPEC,
+            }
         }
     };
 }
 
 // The kernel keeps 15 bytes of a program's name.
-program!(wgn_from_peer, from_peer(), Err(Counter::Malformed));
-program!(wgn_to_peer, to_peer(), Ok(Action::Pass));
-program!(wgn_from_ether, from_uplink(ETHERNET_HEADER), Ok(Action::Pass));
-program!(wgn_to_ether, to_uplink(ETHERNET_HEADER), Ok(Action::Pass));
-program!(wgn_from_ip, from_uplink(0), Ok(Action::Pass));
-program!(wgn_to_ip, to_uplink(0), Ok(Action::Pass));
+program!(wgn_from_peer, from_peer, 0, is_egress: false);
+program!(wgn_to_peer, to_peer, 0, is_egress: true);
+program!(wgn_from_ether, from_uplink, ETHERNET_HEADER, is_egress: false);
+program!(wgn_to_ether, to_uplink, ETHERNET_HEADER, is_egress: true);
+program!(wgn_from_ip, from_uplink, 0, is_egress: false);
+program!(wgn_to_ip, to_uplink, 0, is_egress: true);
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "license")]

@@ -1,36 +1,19 @@
 //! The flow table: finds flows, makes them, and follows their state.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use wgnode_abi::flow::{Direction, Flow, NODE, Owner, PORTS, Tuple};
+use wgnode_abi::flow::{self, Flow, LINGER, NODE, Owner, PORTS, Tuple, Way};
 use wgnode_abi::{Counter, SECOND};
 
 use crate::family::Family;
-use crate::maps::entry;
+use crate::limit;
+use crate::maps::{self, entry};
 use crate::packet::{ACK, FIN, Packet, RST, SYN};
 use crate::skb::{self, Repeat};
 
 /// With nine ports in ten towards a destination in use, one new flow in a thousand finds none.
 const PROBES: u32 = 64;
-/// How long a closed TCP connection keeps its port from a flow that needs it.
-const LINGER: u64 = 2 * SECOND;
 const ENOMEM: i32 = -12;
 const EEXIST: i32 = -17;
-
-#[derive(Clone, Copy)]
-pub enum Way {
-    Outbound,
-    Inbound,
-}
-
-impl Way {
-    #[inline(always)]
-    pub fn of<A>(self, flow: &mut Flow<A>) -> &mut Direction {
-        match self {
-            Self::Outbound => &mut flow.outbound,
-            Self::Inbound => &mut flow.inbound,
-        }
-    }
-}
 
 #[inline(always)]
 pub fn is_nat_port(port: u16) -> bool {
@@ -61,7 +44,13 @@ pub fn answered<A: Family>(owner: &Owner<A>, reply: &Tuple<A>) -> Option<&'stati
 
 /// Makes the flow for `key`, in place of any that another peer or another uplink left there.
 #[inline(never)]
-pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> Result<(), Counter> {
+pub fn open<A: Family>(
+    key: &Tuple<A>,
+    peer: u64,
+    slot: u32,
+    address: &A,
+    uplink: u32,
+) -> Result<(), Counter> {
     let now = skb::now();
     if let Some(old) = flow(key) {
         if old.peer == peer && old.address.same(address) {
@@ -69,6 +58,7 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
         }
         close(key, old);
     }
+    limit::room_for_a_flow(slot)?;
     let owner = Owner {
         address: key.source,
         port: key.source_port,
@@ -78,7 +68,8 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
     };
     // The node keeps its port if it can. A peer's socket gets the same port towards every
     // destination if it can, which NAT traversal needs (RFC 4787, REQ-1).
-    let preferred = if peer == NODE { key.source_port } else { port_from(hash(key)) };
+    let socket = maps::hash(peer as u32 ^ u32::from(key.source_port), key.source.words());
+    let preferred = if peer == NODE { key.source_port } else { port_from(socket >> 8) };
     let mut search =
         Search { reply: key.reply_to(*address, preferred), owner, now, result: EEXIST };
     skb::repeat(PROBES, &mut search, probe::<A>);
@@ -89,7 +80,7 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
     }
     let (reply, port) = (&search.reply, search.reply.destination_port);
 
-    let inserted = insert(key, peer, address, port);
+    let inserted = insert(key, peer, slot, address, port);
     if inserted != 0 {
         A::ports().remove(reply).ok();
     }
@@ -99,25 +90,28 @@ pub fn open<A: Family>(key: &Tuple<A>, peer: u64, address: &A, uplink: u32) -> R
 
 /// Makes a flow whose replies leave as they are, in place of any that another peer left there.
 #[inline(never)]
-pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64) -> Result<(), Counter> {
+pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64, slot: u32) -> Result<(), Counter> {
     if let Some(old) = flow(key) {
         close(key, old);
     }
-    match insert(key, peer, &key.source, key.source_port) {
+    limit::room_for_a_flow(slot)?;
+    match insert(key, peer, slot, &key.source, key.source_port) {
         0 | EEXIST => Ok(()),
         _ => Err(Counter::TableFull),
     }
 }
 
 #[inline(always)]
-fn insert<A: Family>(key: &Tuple<A>, peer: u64, address: &A, port: u16) -> i32 {
-    entry(A::draft().get_ptr_mut(0)).map_or(ENOMEM, |draft| {
-        let now = skb::now();
-        // Its other fields are never written, and stay zero.
-        (draft.peer, draft.address, draft.port) = (peer, *address, port);
-        (draft.outbound.last_seen, draft.counted_since, draft.epoch) = (now, now, skb::random());
-        errno(A::flows().insert(key, draft, BPF_NOEXIST.into()))
-    })
+fn insert<A: Family>(key: &Tuple<A>, peer: u64, slot: u32, address: &A, port: u16) -> i32 {
+    let Some(draft) = entry(A::draft().get_ptr_mut(0)) else { return ENOMEM };
+    // Its other fields are never written, and stay zero.
+    (draft.peer, draft.slot, draft.address, draft.port) = (peer, slot, *address, port);
+    draft.sent_at = skb::now();
+    let result = errno(A::flows().insert(key, draft, BPF_NOEXIST.into()));
+    if result == 0 {
+        limit::count_a_flow(slot);
+    }
+    result
 }
 
 /// A plain number has no undefined bits, in which LLVM could leave a pointer for the verifier to find.
@@ -169,12 +163,6 @@ fn reclaim<A: Family>(reply: &Tuple<A>, now: u64) -> bool {
 }
 
 #[inline(always)]
-fn hash<A: Family>(key: &Tuple<A>) -> u32 {
-    let mix = |hash: u32, word: &u32| (hash ^ word).wrapping_mul(0x9e37_79b1).rotate_left(16);
-    mix(key.source.words().iter().fold(0, mix), &key.source_port.into())
-}
-
-#[inline(always)]
 fn port_from(number: u32) -> u16 {
     (PORTS.start + (number % u32::from(PORTS.end - PORTS.start)) as u16).to_be()
 }
@@ -183,11 +171,11 @@ fn port_from(number: u32) -> u16 {
 #[inline(always)]
 pub fn note<A: Family>(flow: &mut Flow<A>, way: Way, packet: &Packet<A>, now: u64) {
     if packet.tcp_flags & (SYN | ACK) == SYN {
-        (flow.outbound.ended, flow.inbound.ended, flow.inbound.last_seen) = (0, 0, 0);
+        (flow.outbound_ended, flow.inbound_ended, flow.answered_at) = (0, 0, 0);
     }
-    let direction = way.of(flow);
-    direction.last_seen = now;
+    *way.pick(&mut flow.sent_at, &mut flow.answered_at) = now;
     // Sequence numbers are not checked here, so a reset counts only until its sender speaks again.
-    const { assert!(FIN == Direction::FIN && RST == Direction::RESET) };
-    direction.ended = direction.ended & FIN | packet.tcp_flags & (FIN | RST);
+    const { assert!(FIN == flow::FIN && RST == flow::RESET) };
+    let ended = way.pick(&mut flow.outbound_ended, &mut flow.inbound_ended);
+    *ended = *ended & FIN | packet.tcp_flags & (FIN | RST);
 }

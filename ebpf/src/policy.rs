@@ -1,47 +1,79 @@
-//! Where a peer may send.
+//! Where a peer may send, and where it keeps its address.
 
 use aya_ebpf::maps::lpm_trie::Key;
+use wgnode_abi::peer::{Purpose, RangeKey, flag};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT};
-use wgnode_abi::{Peer, protocol};
+use wgnode_abi::{Counter, Peer};
 
 use crate::family::Family;
-use crate::maps::POLICY;
+use crate::maps::{self, POLICY, entry};
 use crate::packet::{Kind, Packet, Piece};
 
-/// What no peer may reach, whatever its rules say: a tenant must not gain the node.
+const REMEMBERED_BITS: u32 = 10;
+pub const REMEMBERED: u32 = 1 << REMEMBERED_BITS;
+
+/// A question that a policy has accepted. A table is named by its content, so that never goes stale.
+#[repr(C)]
+pub struct Remembered<A> {
+    table: u64,
+    protocol_and_port: u32,
+    destination: A,
+}
+
+/// Fails for what no rule can open.
 #[inline(always)]
-pub fn is_closed<A: Family>(packet: &Packet<A>, peer: &Peer<A>) -> bool {
-    let to = packet.tuple.destination;
-    // A later fragment is of no use without the first, which is judged by its ports.
-    let is_later = packet.piece == Piece::Later;
-    let is_dns = packet.kind == Kind::Ports && packet.tuple.destination_port == 53u16.to_be();
-    if to.same(&peer.gateway) {
-        let serves_dns = peer.flags & Peer::<A>::GATEWAY_DNS != 0;
-        let is_icmp = matches!(packet.kind, Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError);
-        return !(is_later || is_icmp || is_dns && serves_dns);
+pub fn guard<A: Family>(packet: &Packet<A>, peer: &Peer<A>) -> Result<(), Counter> {
+    let purpose = match packet.kind {
+        Kind::Ports if packet.tuple.destination_port == 53u16.to_be() => Purpose::Dns,
+        Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => Purpose::Icmp,
+        _ if packet.piece == Piece::Later => Purpose::LaterFragment,
+        _ => Purpose::Other,
+    };
+    let to = &packet.tuple.destination;
+    if peer.is_kept_from(*to, purpose) {
+        return Err(Counter::ClosedAddress);
     }
-    // NodeLocal DNS and the clouds' resolvers are on such addresses.
-    to.is_unroutable() || to.is_link_local_or_metadata() && !is_dns
+    // An IPv4 option can be a source route, which names a destination that is not looked at here.
+    let is_closed = peer.has(flag::HAS_CLOSED_RANGES)
+        && (A::VERSION == 4 && packet.has_options || !to.same(&peer.gateway) && is_in_range(0, to));
+    if is_closed { Err(Counter::ClosedRange) } else { Ok(()) }
+}
+
+#[inline(always)]
+pub fn keeps_address<A: Family>(peer: &Peer<A>, to: &A) -> bool {
+    peer.has(flag::UNMASQUERADED)
+        || peer.has(flag::HAS_EXCLUDED_RANGES) && is_in_range(peer.device, to)
+}
+
+#[inline(never)]
+fn is_in_range<A: Family>(device: u32, address: &A) -> bool {
+    A::ranges().get(Key::new(RangeKey::<A>::BITS, RangeKey { device, address: *address })).is_some()
 }
 
 /// Looks the packet up in the compiled policy that starts at `table`.
 #[inline(never)]
 pub fn accepts<A: Family>(packet: &Packet<A>, table: u64) -> bool {
-    let ports = lookup(packet.tuple.destination.policy_key(table));
-    if ports == REJECT || packet.piece == Piece::Later {
-        return ports != REJECT;
+    let (to, port) = (packet.tuple.destination, packet.tuple.destination_port);
+    if packet.piece == Piece::Later {
+        return lookup(PolicyKey::destination(table, to)) != REJECT;
     }
-    // An IPv4 option can be a source route, which names a destination that the rules never saw.
+    // As above: the rules would never see where a source route leads.
     if A::VERSION == 4 && packet.has_options {
         return false;
     }
-    let selector = match packet.tuple.protocol as u8 {
-        icmp if icmp == A::ICMP => protocol::ICMP,
-        // The other family's ICMP is some other protocol here.
-        protocol::ICMP => protocol::ICMPV6,
-        other => other,
-    };
-    lookup(PolicyKey::new(ports, selector, packet.tuple.destination_port.to_ne_bytes())) == ACCEPT
+    let question = packet.tuple.protocol << 16 | u32::from(port);
+    let cell = maps::hash(question ^ table as u32, to.words()) >> (32 - REMEMBERED_BITS);
+    let Some(last) = entry(A::verdicts().get_ptr_mut(cell)) else { return false };
+    if last.table == table && last.protocol_and_port == question && last.destination.same(&to) {
+        return true;
+    }
+    let ports = lookup(PolicyKey::destination(table, to));
+    let is_accepted = ports != REJECT
+        && lookup(PolicyKey::port::<A>(ports, packet.tuple.protocol as u8, port)) == ACCEPT;
+    if is_accepted {
+        (last.table, last.protocol_and_port, last.destination) = (table, question, to);
+    }
+    is_accepted
 }
 
 #[inline(always)]

@@ -1,31 +1,34 @@
 //! Answers a packet that policy rejects, so that the client fails at once and does not time out.
 
-use wgnode_abi::{Counter, MILLISECOND, SECOND};
+use wgnode_abi::Counter;
 
-use crate::Outcome;
 use crate::family::Family;
-use crate::maps::{self, REJECTIONS, entry};
 use crate::packet::checksum::Sum;
 use crate::packet::{Kind, Packet, Piece, SHORT_TRANSPORT_HEADER};
-use crate::skb::{self, Skb};
+use crate::skb::Skb;
+use crate::{Action, limit};
 
 /// Enough of the rejected packet for the longest IPv4 header and the ports.
 const QUOTED_WORDS: usize = 18;
-/// A peer gets 100 answers a second, and as many in a burst.
-const INTERVAL: u64 = 10 * MILLISECOND;
 
 /// Turns the packet into "port unreachable". The answer comes from the denied destination, since a
 /// split-tunnel client discards one from an address outside its AllowedIPs.
 #[inline(never)]
-pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, peer: u64) -> Outcome {
+pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, slot: u32) -> Action {
     // RFC 1812, section 4.3.2.7: no error about an error or a later fragment.
-    if packet.kind == Kind::IcmpError || packet.piece == Piece::Later || !is_allowed_one(peer) {
-        return Err(Counter::Policy);
+    let is_owed = packet.kind != Kind::IcmpError && packet.piece != Piece::Later;
+    match is_owed && limit::may_be_told(slot) && turn_around(skb, packet).is_ok() {
+        true => skb.redirect(skb.device()),
+        false => Action::Discard,
     }
+}
+
+#[inline(always)]
+fn turn_around<A: Family>(skb: Skb, packet: &Packet<A>) -> Result<(), Counter> {
     let header = size_of::<A::Header>() as u32;
     let payload = SHORT_TRANSPORT_HEADER + 4 * QUOTED_WORDS as u32;
-    skb.resize(header + payload).map_err(|_| Counter::Policy)?;
-    let quote: [u32; QUOTED_WORDS] = skb.load(0).ok_or(Counter::Policy)?;
+    skb.resize(header + payload)?;
+    let quote: [u32; QUOTED_WORDS] = skb.load(0).ok_or(Counter::RewriteFailed)?;
     skb.store(header + SHORT_TRANSPORT_HEADER, &quote, 0)?;
 
     let (from, to) = (packet.tuple.destination, packet.tuple.source);
@@ -36,21 +39,5 @@ pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, peer: u64) -> Outcome {
         sum = sum.and(Sum::of(from.words())).and(Sum::of(to.words())).and(Sum::of(&rest));
     }
     skb.store(header, &[type_and_code, sum.checksum(), 0, 0], 0)?;
-    skb.store(0, &A::icmp_header(from, to, payload as u16), 0)?;
-    maps::count(Counter::Policy);
-    Ok(skb.redirect(skb.device()))
-}
-
-#[inline(always)]
-fn is_allowed_one(peer: u64) -> bool {
-    let now = skb::now();
-    let earliest = now.saturating_sub(SECOND);
-    let Some(spent_until) = entry(REJECTIONS.get_ptr_mut(peer)) else {
-        return REJECTIONS.insert(peer, earliest, 0).is_ok();
-    };
-    let next = earliest.max(*spent_until) + INTERVAL;
-    if next <= now {
-        *spent_until = next;
-    }
-    next <= now
+    skb.store(0, &A::icmp_header(from, to, payload as u16), 0)
 }

@@ -84,7 +84,7 @@ fn the_nodes_firewall_applies_to_direct_flows() -> Result<()> {
     until_direct(&site, || traffic::echo(&stream))?;
     site.firewall("-I FORWARD 2 -p tcp -m conntrack --ctstate NEW -j REJECT")?;
     traffic::echo(&stream)?;
-    eventually("the approval to lapse", || Ok(maps::approvals(&site)? == 0))?;
+    eventually("the leases to lapse", || Ok(!site.wgnode.goes_direct(5000)?))?;
     drop(stream);
     assert!(connect().is_err());
     Ok(())

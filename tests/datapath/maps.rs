@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData, PerCpuArray};
-use wgnode_abi::flow::{Approval, Flow, Owner, Tuple};
+use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::{Counter, V4};
 use wgnode_lab::site::Site;
 
@@ -16,12 +16,6 @@ pub fn flows(site: &Site) -> Result<HashMap<MapData, Tuple<V4>, Flow<V4>>> {
 
 pub fn ports(site: &Site) -> Result<HashMap<MapData, Tuple<V4>, Owner<V4>>> {
     Ok(Map::HashMap(pinned(site, "ports4_1")?).try_into()?)
-}
-
-pub fn approvals(site: &Site) -> Result<usize> {
-    let map: HashMap<_, Tuple<V4>, Approval> =
-        Map::HashMap(pinned(site, "approvals4_1")?).try_into()?;
-    Ok(map.keys().count())
 }
 
 pub fn count(site: &Site, counter: Counter) -> Result<u64> {

@@ -83,7 +83,7 @@ fn an_idle_flow_expires_and_a_removed_peers_flows_end() -> Result<()> {
     let mut flows = maps::flows(&site)?;
     let (key, mut flow) =
         flows.iter().flatten().find(|(key, _)| key.source_port == 4000u16.to_be()).unwrap();
-    flow.outbound.last_seen = flow.outbound.last_seen.wrapping_sub(301 * SECOND);
+    flow.sent_at = flow.sent_at.wrapping_sub(301 * SECOND);
     flows.insert(key, flow, 0)?;
     eventually("the sweep", || {
         Ok((flows.keys().count(), maps::ports(&site)?.keys().count()) == (1, 1))

@@ -52,14 +52,7 @@ impl Programs {
 
     fn enter<A: Address + aya::Pod>(&mut self, family: usize) -> Result<()> {
         let address = |text| A::from_ip(ip(text)).unwrap();
-        let peer = Peer {
-            id: 1,
-            policy: 0,
-            device: DEVICE,
-            flags: 0,
-            gateway: A::default(),
-            padding: A::default(),
-        };
+        let peer = Peer { id: 1, device: DEVICE, mtu: 1420, ..Peer::default() };
         let mut peers: HashMap<_, A, Peer<A>> =
             self.0.map_mut(&format!("peers{}_1", A::VERSION)).unwrap().try_into()?;
         peers.insert(address(PEER[family]), peer, 0)?;
@@ -67,7 +60,7 @@ impl Programs {
             self.0.map_mut(&format!("uplinks{}_1", A::VERSION)).unwrap().try_into()?;
         Ok(uplinks.insert(
             DEVICE,
-            Uplink { address: address(NODE[family]), takes_redirects: 0 },
+            Uplink { address: address(NODE[family]), takes_redirects: 0, mtu: 1300 },
             0,
         )?)
     }

@@ -42,11 +42,7 @@ fn rules_are_applied_in_order_and_a_change_cuts_open_flows() -> Result<()> {
     let socket = udp(alice.host(), 0, (SERVER[0], ECHO))?;
     eventually("Alice's flow to go direct", || {
         (0..20).try_for_each(|_| exchange(&socket, b"x").map(drop))?;
-        let port = socket.local_addr()?.port().to_be();
-        Ok(maps::flows(&site)?
-            .iter()
-            .flatten()
-            .any(|(key, flow)| key.source_port == port && flow.outbound.lease_until > 0))
+        site.wgnode.goes_direct(socket.local_addr()?.port())
     })?;
     site.wgnode.reload("vpn.yaml", &with_rules("{}"))?;
     assert_eq!(exchange(&socket, b"x").unwrap_err().kind(), ErrorKind::ConnectionRefused);

@@ -69,9 +69,9 @@ pub struct PeerSpec {
     pub dns_search_domain: String,
     /// Seconds between keepalives in this peer's config. 0 turns them off.
     pub persistent_keepalive: Option<i32>,
-    /// A limit on traffic to the peer. Not enforced.
+    /// A limit on traffic to the peer.
     pub download_speed: Speed,
-    /// A limit on traffic from the peer. Not enforced.
+    /// A limit on traffic from the peer.
     pub upload_speed: Speed,
 }
 
@@ -118,14 +118,29 @@ pub struct Destination {
     pub ip: String,
     /// A TCP or UDP port.
     pub port: i32,
+    /// The last port of a range that starts at port.
+    #[serde(rename = "endPort", skip_serializing_if = "is_default")]
+    pub end_port: i32,
+    /// A Service, in place of ip: its cluster addresses, whatever they are at the time.
+    #[serde(skip_serializing_if = "is_default")]
+    pub service: ServiceRef,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ServiceRef {
+    /// The Service's name.
+    pub name: String,
+    /// Its namespace. The default is that of the object that has the rule.
+    pub namespace: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Speed {
-    /// The rate.
+    /// The rate. 0 is no limit.
     pub config: i64,
-    /// The rate's unit.
+    /// Megabits (the default) or kilobits a second.
     #[schemars(extend("enum" = ["mbps", "kbps"]))]
     pub unit: String,
 }

@@ -32,6 +32,7 @@ fn network() -> Vec<Rule> {
             "serviceType",
             text("LoadBalancer|NodePort|ClusterIP", "LoadBalancer, NodePort or ClusterIP"),
         ),
+        ("gatewayMode", text("ActiveStandby|ActiveActive", "ActiveStandby or ActiveActive")),
         ("port", sixteen_bits()),
         ("externalPort", sixteen_bits()),
         ("agentListenPort", sixteen_bits()),
@@ -52,6 +53,7 @@ fn shared() -> Vec<Rule> {
     vec![
         ("persistentKeepalive", sixteen_bits()),
         ("egressNetworkPolicies/items/properties/to/properties/port", sixteen_bits()),
+        ("egressNetworkPolicies/items/properties/to/properties/endPort", sixteen_bits()),
     ]
 }
 

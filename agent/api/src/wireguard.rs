@@ -71,6 +71,13 @@ pub struct WireguardSpec {
     pub use_wg_userspace_implementation: bool,
     /// Set to false to send every packet through the node's routing and netfilter.
     pub direct_path: Option<bool>,
+    /// Keeps peers from reaching each other.
+    pub peer_isolation: bool,
+    /// Whether peers' packets leave the gateway with the gateway's address.
+    pub masquerade: Masquerade,
+    /// ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all. That needs
+    /// peerIsolation, and no peer may have routes.
+    pub gateway_mode: String,
     /// WireGuard over WebSocket.
     pub tunnel: Tunnel,
     /// Has no effect: the DaemonSet turns forwarding on.
@@ -81,6 +88,15 @@ pub struct WireguardSpec {
     pub agent: Container,
     /// Has no effect: there is no metrics container.
     pub metric: Container,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Masquerade {
+    /// Set to false to keep peers' addresses. Whoever they reach must route the pool to the gateway.
+    pub enabled: Option<bool>,
+    /// Prefixes towards which peers keep their addresses.
+    pub exclude: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -110,7 +126,7 @@ pub struct Container {
     pub resources: Resources,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Resources {
     /// The most that the container may use.
@@ -122,11 +138,11 @@ pub struct Resources {
     pub claims: Vec<Claim>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-int-or-string" = true))]
 pub struct Quantity(pub Value);
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Claim {
     /// The claim's name.
     pub name: String,
@@ -167,7 +183,7 @@ pub struct WireguardStatus {
     pub tunnel: String,
     /// The server's public key.
     pub unique_identifier: String,
-    /// The node that the Service sends clients to.
+    /// The node that the Service sends clients to; with ActiveActive, one of them.
     pub gateway: String,
     /// The WireGuard implementation on that node: kernel or userspace.
     pub implementation: String,
@@ -230,6 +246,21 @@ pub struct NetworkRecord {
     pub userspace: bool,
     /// Whether approved flows skip routing and netfilter.
     pub direct_path: bool,
+    /// Whether peers are kept from each other.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peer_isolation: bool,
+    /// Where peers keep their addresses.
+    #[serde(skip_serializing_if = "is_default")]
+    pub masquerade: Masquerade,
+    /// Whether clients are sent to every gateway.
+    #[serde(skip_serializing_if = "is_default")]
+    pub active_active: bool,
+    /// The WebSocket port in client configs, if there is a tunnel.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tunnel_port: Option<i32>,
+    /// Whether plain UDP is served beside the tunnel.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dual_mode: bool,
 }
 
 /// The schema says string, but in a file `mtu: 1280` can only mean one thing.

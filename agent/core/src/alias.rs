@@ -8,12 +8,9 @@ use ipnetwork::IpNetwork;
 use crate::guard::{Landmark, conflict};
 use crate::pool::Pool;
 
-/// Reserved for future use by RFC 1112, and so in no one's way. An alias never leaves the node.
-pub const BLOCK: IpNetwork =
-    match ipnetwork::Ipv4Network::new_checked(Ipv4Addr::new(250, 0, 0, 0), 7) {
-        Some(block) => IpNetwork::V4(block),
-        None => unreachable!(),
-    };
+/// Where aliases come from unless the install settings say otherwise. Reserved for future use by
+/// RFC 1112, and so in no one's way. An alias never leaves the node.
+pub const DEFAULT_BLOCK: &str = "250.0.0.0/7";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Alias {
@@ -25,11 +22,11 @@ pub struct Alias {
 
 impl Alias {
     /// The first free range of the block.
-    pub fn choose(pool: Pool, landmarks: &[Landmark]) -> Option<Self> {
-        let (IpAddr::V4(first), IpNetwork::V4(prefix)) = (BLOCK.ip(), pool.prefix()) else {
+    pub fn choose(pool: Pool, block: IpNetwork, landmarks: &[Landmark]) -> Option<Self> {
+        let (IpAddr::V4(first), IpNetwork::V4(prefix)) = (block.ip(), pool.prefix()) else {
             return None;
         };
-        let starts = (0..1u32 << (prefix.prefix() - BLOCK.prefix()))
+        let starts = (0..1u32 << prefix.prefix().checked_sub(block.prefix())?)
             .map(|n| first.to_bits() + n * prefix.size());
         let mut ranges = starts.filter_map(|start| {
             Pool::new(IpNetwork::new(Ipv4Addr::from_bits(start).into(), prefix.prefix()).ok()?).ok()
@@ -37,6 +34,11 @@ impl Alias {
         ranges
             .find(|range| conflict(range.prefix(), landmarks).is_none())
             .map(|range| Self { pool, range })
+    }
+
+    /// `address` as peers know it.
+    pub fn in_tunnel(self, address: IpAddr) -> IpAddr {
+        Self { pool: self.range, range: self.pool }.on_node(address)
     }
 
     /// `address` as the node knows it.

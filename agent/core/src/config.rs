@@ -2,25 +2,50 @@
 
 use std::net::IpAddr;
 
+use wgnode_api::{NetworkRecord, WireguardPeer};
+
 use crate::keys::{PublicKey, SecretKey};
 use crate::pool::Family;
-use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings};
+use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings, TunnelSettings};
 
 pub struct ClientConfig<'a> {
     pub network: &'a NetworkSettings,
     pub server_key: PublicKey,
     pub peer: &'a PeerSettings,
-    pub private_key: &'a SecretKey,
+    /// `None` leaves a place for it.
+    pub private_key: Option<&'a SecretKey>,
     pub preshared_key: Option<&'a SecretKey>,
     pub addresses: &'a [IpAddr],
 }
 
+/// In place of a private key that only the client has. `wg` refuses it until it is replaced.
+pub const PLACEHOLDER: &str = "<your private key>";
+
 impl ClientConfig<'_> {
     /// The text for wg-quick, or `None` while the network has no endpoint.
     pub fn render(&self) -> Option<String> {
+        self.text(self.network.tunnel.filter(|tunnel| !tunnel.dual_mode))
+    }
+
+    /// The second config of a network in dual mode.
+    pub fn render_for_tunnel(&self) -> Option<String> {
+        self.text(Some(self.network.tunnel.filter(|tunnel| tunnel.dual_mode)?))
+    }
+
+    /// wg-quick runs `PreUp` as root. A [`crate::Host`] holds nothing that a shell would act on.
+    fn text(&self, tunnel: Option<TunnelSettings>) -> Option<String> {
         let Self { network, peer, .. } = self;
-        let port = network.endpoint_port.unwrap_or(DEFAULT_PORT);
-        let endpoint = network.endpoint_host.as_ref()?.with_port(port);
+        let (host, local) = (network.endpoint_host.as_ref()?, format!("127.0.0.1:{DEFAULT_PORT}"));
+        let start_tunnel = tunnel.map(|tunnel| {
+            format!(
+                "wstunnel client -L udp://{local}:{local} wss://{} &",
+                host.with_port(tunnel.port)
+            )
+        });
+        let endpoint = match tunnel {
+            Some(_) => local,
+            None => host.with_port(network.endpoint_port.unwrap_or(DEFAULT_PORT)),
+        };
         let dns = [
             peer.dns.as_ref().or(network.dns.as_ref()),
             peer.search_domains.as_ref().or(network.search_domains.as_ref()),
@@ -36,10 +61,15 @@ impl ClientConfig<'_> {
         let keepalive = peer.keepalive.or(network.keepalive).filter(|seconds| *seconds > 0);
 
         let interface = [
-            ("PrivateKey", Some(self.private_key.expose_base64())),
+            (
+                "PrivateKey",
+                Some(self.private_key.map_or(PLACEHOLDER.to_owned(), SecretKey::expose_base64)),
+            ),
             ("Address", Some(join(self.addresses))),
             ("DNS", Some(join(dns.into_iter().flatten().map(|list| &list.text)))),
             ("MTU", network.mtu.map(|mtu| mtu.to_string())),
+            ("PreUp", start_tunnel),
+            ("PostDown", tunnel.map(|_| "killall wstunnel || true".to_owned())),
         ];
         let server = [
             ("PublicKey", Some(self.server_key.to_string())),
@@ -50,6 +80,25 @@ impl ClientConfig<'_> {
         ];
         Some(format!("[Interface]\n{}\n[Peer]\n{}", lines(interface), lines(server)))
     }
+}
+
+/// The configs, as [`ClientConfig::render`] and [`ClientConfig::render_for_tunnel`] give them, of an
+/// accepted peer that keeps its private key to itself.
+pub fn without_private_key(
+    network: &NetworkRecord,
+    peer: &WireguardPeer,
+    preshared_key: Option<&SecretKey>,
+) -> Option<(String, Option<String>)> {
+    let addresses = peer.status.accepted.iter().flat_map(|record| &record.addresses);
+    let config = ClientConfig {
+        network: &NetworkSettings::from_record(network).ok()?,
+        server_key: network.public_key.parse().ok()?,
+        peer: &PeerSettings::parse(&peer.spec).ok()?,
+        private_key: None,
+        preshared_key,
+        addresses: &addresses.filter_map(|text| text.parse().ok()).collect::<Vec<_>>(),
+    };
+    Some((config.render()?, config.render_for_tunnel()))
 }
 
 fn join(items: impl IntoIterator<Item = impl ToString>) -> String {

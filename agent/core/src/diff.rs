@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use crate::desired::{Network, Preshared};
+use crate::desired::{Member, Network};
 use crate::keys::{PublicKey, SecretKey};
 
 /// All of a device that wgnode sets. Endpoints and sessions are the device's own business.
@@ -24,21 +25,28 @@ pub struct DevicePeer {
 }
 
 impl DeviceState {
-    /// The state that serves `network`. Keys that are not at hand are taken over from `self`.
-    pub fn serving(&self, network: &Network) -> Self {
-        let peers = network.peers.iter().filter_map(|peer| {
-            let public_key = peer.member.public_key;
-            let preshared_key = match &peer.preshared_key {
-                Preshared::None => None,
-                Preshared::Key(key) => Some(key.clone()),
-                Preshared::Unknown => Some(self.peers.get(&public_key)?.preshared_key.clone()?),
+    /// The state that serves these members of `network`. Keys that are not at hand are taken over
+    /// from `self`, and a peer whose preshared key is in neither place is left out.
+    pub fn serving<'a>(
+        &self,
+        network: &Network,
+        members: impl Iterator<Item = &'a Arc<Member>>,
+    ) -> Self {
+        let keys = network.keys.as_deref();
+        let peers = members.filter_map(|member| {
+            let public_key = member.public_key;
+            let preshared_key = match keys.and_then(|keys| keys.preshared_keys.get(&member.name)) {
+                None if member.preshared => {
+                    Some(self.peers.get(&public_key)?.preshared_key.clone()?)
+                }
+                key => key.cloned(),
             };
-            let mut allowed_ips: Vec<IpNetwork> = peer.member.prefixes().collect();
+            let mut allowed_ips: Vec<IpNetwork> = member.prefixes().collect();
             allowed_ips.sort();
             Some((public_key, DevicePeer { preshared_key, allowed_ips }))
         });
         Self {
-            private_key: network.private_key.as_ref().or(self.private_key.as_ref()).cloned(),
+            private_key: keys.map(|keys| &keys.private_key).or(self.private_key.as_ref()).cloned(),
             listen_port: network.listen_port(),
             peers: peers.collect(),
         }

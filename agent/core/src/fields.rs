@@ -61,7 +61,7 @@ pub(crate) fn address(text: &str, family: Family) -> Result<IpAddr, String> {
 }
 
 /// An address or a prefix. ipnetwork's own parser also takes netmasks, which `wg` does not.
-pub(crate) fn prefix(text: &str) -> Result<IpNetwork, String> {
+pub fn prefix(text: &str) -> Result<IpNetwork, String> {
     let parsed = match text.split_once('/') {
         None => text.parse::<IpAddr>().ok().map(IpNetwork::from),
         Some((address, length)) => address

@@ -157,6 +157,12 @@ pub fn fingerprint(server: PublicKey, peer: PublicKey, preshared: Option<&Secret
     digest(&[server.0, peer.0, preshared].concat())
 }
 
+/// Sixty-four bits of a hash: too many to match a given value on purpose.
+pub fn number(parts: &[&[u8]]) -> u64 {
+    let hash = parts.iter().fold(Sha256::new(), Digest::chain_update).finalize();
+    hash.iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
 /// Twelve lower-case letters and digits: 60 bits of a hash, too many to collide with on purpose.
 pub fn digest(bytes: &[u8]) -> String {
     let digit = |byte: &u8| char::from_digit(u32::from(byte & 31), 32);

@@ -4,6 +4,7 @@
 //! [`diff`] (what to write to the device), in that order.
 
 pub mod alias;
+pub mod bounds;
 pub mod config;
 pub mod desired;
 pub mod diff;
@@ -15,4 +16,4 @@ pub mod pool;
 pub mod resolve;
 pub mod settings;
 
-pub use fields::Host;
+pub use fields::{Host, prefix as parse_prefix};

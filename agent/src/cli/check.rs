@@ -13,7 +13,7 @@ pub fn run(paths: Vec<PathBuf>, state_dir: Option<&Path>) -> Result<ExitCode> {
     let mut files = Files::new(paths);
     let mut errors = files.load(files.snapshot());
     let mut state = state_dir.map(State::read).transpose()?.flatten().unwrap_or_default();
-    let resolved = resolve_all(&files, &mut state, None)?;
+    let resolved = resolve_all(files.manifests(), &mut state, &Default::default())?;
     let (networks, peers) = resolved.counts;
     if errors.is_empty() && networks + peers == 0 {
         errors.push("the manifests hold no Wireguard and no WireguardPeer".to_owned());

@@ -1,53 +1,104 @@
-//! `wgnode config`: finds a peer's client config.
+//! `wgnode config`: finds a peer's client config, and prints, saves or draws it.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use wgnode_api::{ObjectId, Problem};
+use qrcode::render::unicode::Dense1x2;
+use qrcode::{EcLevel, QrCode};
 
-use super::DEFAULT_STATE_DIR;
-use crate::cluster;
+use super::{DEFAULT_STATE_DIR, Format, print, print_json};
+use crate::cluster::lookup::Cluster;
+use crate::inspect::PeerName;
 use crate::standalone::State;
 
-pub async fn find(
-    peer: &str,
+#[derive(clap::Args)]
+pub struct Options {
+    /// The peer, as NAME or NAMESPACE/NAME
+    peer: String,
+    /// The peer's namespace
+    #[arg(short, long)]
     namespace: Option<String>,
-    state_dir: Option<PathBuf>,
-) -> Result<String> {
-    let (namespace, name) = match peer.split_once('/') {
-        Some((namespace, name)) => (Some(namespace), name),
-        None => (namespace.as_deref(), peer),
-    };
+    /// Draw a QR code, for the phone apps
+    #[arg(long, conflicts_with_all = ["save", "output"])]
+    qr: bool,
+    /// Write it to a file that only you can read
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// The config that goes through the network's WebSocket tunnel
+    #[arg(long)]
+    tunnel: bool,
+    /// How to print it
+    #[arg(short, long, value_enum, conflicts_with = "save")]
+    output: Option<Format>,
+}
+
+pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
+    let peer = PeerName::parse(&options.peer, options.namespace.as_deref())?;
     let usual = Path::new(DEFAULT_STATE_DIR);
-    match state_dir.as_deref().or(State::exists(usual).then_some(usual)) {
-        Some(dir) => from_state(dir, namespace, name),
-        None => cluster::client_config(namespace, name).await,
+    let config = match state_dir.as_deref().or(State::exists(usual).then_some(usual)) {
+        Some(dir) => from_state(dir, &peer, options.tunnel)?,
+        None => {
+            Cluster::connect()
+                .await
+                .context("there is no state folder, and")?
+                .client_config(&peer, options.tunnel)
+                .await?
+        }
+    };
+    if config.contains(wgnode_core::config::PLACEHOLDER) {
+        eprintln!(
+            "note: only the public key of {} is known here; fill in its PrivateKey",
+            peer.name
+        );
+    }
+    if options.qr {
+        let code = QrCode::with_error_correction_level(&config, EcLevel::L)
+            .context("the config is too long for a QR code")?;
+        // Black on white, whatever the terminal's colours are.
+        let lines = code.render::<Dense1x2>().build();
+        return print(
+            &lines.lines().map(|line| format!("\x1b[30;107m{line}\x1b[0m\n")).collect::<String>(),
+        );
+    }
+    match (options.save, options.output) {
+        (Some(path), _) => {
+            save(&path, &config).with_context(|| format!("writing {}", path.display()))
+        }
+        (None, Some(Format::Json)) => {
+            print_json(&serde_json::json!({"peer": peer.name, "config": config}))
+        }
+        (None, _) => print(&config),
     }
 }
 
-fn from_state(dir: &Path, namespace: Option<&str>, name: &str) -> Result<String> {
+/// The file that is there may hold the only copy of a key.
+fn save(path: &Path, config: &str) -> Result<()> {
+    if std::fs::read(path).is_ok_and(|old| !old.is_empty() && old != config.as_bytes()) {
+        bail!("it holds something else, perhaps a key: remove it first");
+    }
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    file.set_permissions(std::fs::Permissions::from_mode(0o600))?;
+    Ok(file.write_all(config.as_bytes())?)
+}
+
+fn from_state(dir: &Path, peer: &PeerName, through_tunnel: bool) -> Result<String> {
     let state = State::read(dir)?.with_context(|| {
         format!("{} holds no state: run `wgnode up` with that folder first", dir.display())
     })?;
-    let is_meant =
-        |id: &ObjectId| id.name == name && namespace.is_none_or(|given| id.namespace == given);
-    let found: Vec<_> = state.peers.iter().filter(|(id, _)| is_meant(id)).collect();
-    let (id, peer) = match found[..] {
-        [one] => one,
-        [] => bail!("there is no peer {} in {}", Problem::quote(name), dir.display()),
-        _ => {
-            let names: Vec<String> = found.iter().map(|(id, _)| id.to_string()).collect();
-            bail!("several peers have that name; give one of {}", names.join(", "))
-        }
-    };
-    match (&peer.problem, &peer.config, &peer.accepted) {
-        (Some(problem), ..) => bail!("WireguardPeer {id} is not served: {problem}"),
-        (None, Some(config), _) => Ok(config.clone()),
-        (None, None, Some(record)) if !record.key_from_secret => {
-            bail!("WireguardPeer {id} has no config here, since only its public key is known")
-        }
-        (None, None, _) => {
-            bail!("WireguardPeer {id} has no config: set spec.externalAddress on its Wireguard")
-        }
+    let (id, stored) = peer.pick(state.peers.into_iter(), &format!("in {}", dir.display()))?;
+    if let Some(problem) = stored.problem {
+        bail!("WireguardPeer {id} is not served: {problem}");
     }
+    let config = stored.tunnel_config.filter(|_| through_tunnel).or(stored.config);
+    let config = config.with_context(|| {
+        format!("WireguardPeer {id} has no config: set spec.externalAddress on its Wireguard")
+    })?;
+    if through_tunnel && !config.contains("\nPreUp = ") {
+        bail!("the Wireguard of {id} has no tunnel");
+    }
+    Ok(config)
 }

@@ -88,8 +88,13 @@ impl<V> Mirror<V> {
     }
 
     pub fn in_namespace<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a V> {
+        self.named_in(namespace).map(|(_, value)| value)
+    }
+
+    pub fn named_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a str, &'a V)> {
         let from = self.objects.range(ObjectId::new(namespace, "")..);
-        from.take_while(move |(id, _)| id.namespace == namespace).map(|(_, (_, value))| value)
+        from.take_while(move |(id, _)| id.namespace == namespace)
+            .map(|(id, (_, value))| (id.name.as_str(), value))
     }
 
     /// Returns the objects that changed, each with what was kept of it before.

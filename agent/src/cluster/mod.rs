@@ -2,12 +2,13 @@
 //! the API server, as docs/kubernetes.md describes.
 
 pub mod agent;
+pub mod checks;
 mod client;
 pub mod controller;
-mod lookup;
+pub mod lookup;
 pub mod migrate;
 mod mirror;
-mod names;
+pub mod names;
+mod nodes;
+pub mod remote;
 mod report;
-
-pub use self::lookup::client_config;

@@ -17,6 +17,11 @@ pub const KEYS_ENTRY: &str = "keys.json";
 pub const APP_SELECTOR: &str = "app=wireguard";
 /// The name of the Service's UDP port.
 pub const PORT_NAME: &str = "wireguard";
+/// The name of its TCP port, if the network has a tunnel.
+pub const TUNNEL_PORT_NAME: &str = "tunnel";
+/// Selects the agents' pods.
+pub const AGENT_SELECTOR: &str = "app.kubernetes.io/name=wgnode,app.kubernetes.io/component=agent";
+pub const DEFAULT_NAMESPACE: &str = "wgnode-system";
 
 pub fn labels(instance: &str) -> BTreeMap<String, String> {
     // A name may be longer than a label's value.
@@ -32,6 +37,16 @@ pub fn role_selector(role: &str) -> String {
 
 pub fn service(network: &ObjectId) -> ObjectId {
     network.sibling(format!("{}-svc", network.name))
+}
+
+/// The Deployment that runs wstunnel for the network, and the Service that belongs to it.
+pub fn tunnel(network: &ObjectId) -> ObjectId {
+    network.sibling(format!("{}-tunnel", network.name))
+}
+
+/// The entry of a config Secret that holds a peer's second config, in dual mode.
+pub fn tunnel_config(peer: &str) -> String {
+    format!("{peer}.tunnel")
 }
 
 /// wireguard-operator's pod for the network.

@@ -35,6 +35,10 @@ pub struct ServedNetwork {
     /// `None` if the network is not served.
     pub implementation: Option<Implementation>,
     pub error: Option<String>,
+    /// What on the node keeps the network's packets from getting through.
+    pub warning: Option<String>,
+    /// Clients have been sent here, and their sessions have not been ended since.
+    pub has_clients: bool,
     /// The peers that this gateway cannot serve, and why.
     pub refused: BTreeMap<String, String>,
     /// More were refused than are named, so a peer that is not named may be one of them.
@@ -54,9 +58,16 @@ impl GatewayReport {
 /// rest, so that a controller and an agent of different releases agree on it.
 pub fn marker(record: &NetworkRecord) -> String {
     let NetworkRecord { public_key, listen_port, pools, mtu, userspace, direct_path, .. } = record;
-    digest(
-        serde_json::json!([public_key, listen_port, pools, mtu, userspace, direct_path])
-            .to_string()
-            .as_bytes(),
-    )
+    let NetworkRecord { peer_isolation, masquerade, .. } = record;
+    let parts = serde_json::json!([
+        public_key,
+        listen_port,
+        pools,
+        mtu,
+        userspace,
+        direct_path,
+        peer_isolation,
+        masquerade
+    ]);
+    digest(parts.to_string().as_bytes())
 }

@@ -4,14 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnetwork::IpNetwork;
 use wgnode_core::alias::Alias;
-use wgnode_core::desired::Network;
+use wgnode_core::bounds::Bounds;
+use wgnode_core::desired::{Absence, Member, Network};
 use wgnode_core::guard::{Landmark, LandmarkKind, conflict, peer_conflict};
 use wgnode_core::pool::{Family, Pool, covers};
 
+use super::Options;
 use super::topology::Topology;
 
+#[derive(Clone)]
 pub struct Admitted {
-    /// The network, less the pools and the peers that conflict, and the peers that have expired.
+    /// The network, less the pools that conflict. Peers that conflict or have expired are absent.
     pub network: Network,
     pub alias: Option<Alias>,
     /// The pools as the node knows them.
@@ -20,6 +23,21 @@ pub struct Admitted {
     pub routes: BTreeSet<IpNetwork>,
     pub pool_conflict: Option<String>,
     pub refused: BTreeMap<String, String>,
+}
+
+impl Admitted {
+    /// The member's prefixes that need routes of their own.
+    pub fn outside_pools(&self, member: &Member) -> impl Iterator<Item = IpNetwork> {
+        outside(&self.network.settings.pools, member)
+    }
+}
+
+fn outside(pools: &[Pool], member: &Member) -> impl Iterator<Item = IpNetwork> {
+    member.prefixes().filter(|prefix| !pools.iter().any(|pool| covers(pool.prefix(), *prefix)))
+}
+
+pub fn expiry(member: &Member) -> Option<Absence> {
+    member.expires_at.filter(|end| *end <= jiff::Timestamp::now()).map(Absence::Expired)
 }
 
 /// `taken` holds what the caller knows beyond the topology, and gains what this network takes.
@@ -32,6 +50,7 @@ pub fn admit(
     device: Option<u32>,
     last_alias: Option<Alias>,
     taken: &mut Vec<Landmark>,
+    options: &Options,
 ) -> Admitted {
     let mut landmarks = topology.landmarks(device);
     landmarks.extend(taken.iter().cloned());
@@ -41,11 +60,13 @@ pub fn admit(
     let held_routes: BTreeSet<IpNetwork> = routes.map(|route| route.destination).collect();
 
     let mut network = network.clone();
+    // No one beyond the node could route an alias.
+    let block = (!network.settings.shows_addresses()).then_some(options.alias_range);
     let placed: Result<Vec<_>, _> = network
         .settings
         .pools
         .iter()
-        .map(|pool| place(*pool, &held, last_alias, &landmarks))
+        .map(|pool| place(*pool, &held, last_alias, block, &landmarks))
         .collect();
     let (alias, pool_conflict) = match placed {
         Ok(aliases) => (aliases.into_iter().flatten().next(), None),
@@ -54,6 +75,9 @@ pub fn admit(
                 last_alias.filter(|alias| alias.range == *range).map_or(*range, |alias| alias.pool)
             };
             network.settings.pools = held.iter().map(as_peers_know).collect();
+            if last_alias.is_some() {
+                (network.settings.masquerade, network.settings.excluded) = (true, Vec::new());
+            }
             (last_alias, Some(cause))
         }
     };
@@ -69,20 +93,28 @@ pub fn admit(
     landmarks.extend(alias.map(|alias| landmark(alias.range.prefix(), LandmarkKind::Vital)));
 
     let (mut routes, mut refused) = (BTreeSet::new(), BTreeMap::new());
-    let now = jiff::Timestamp::now();
-    network.peers.retain(|peer| peer.member.expires_at.is_none_or(|end| now < end));
-    network.peers.retain(|peer| {
-        let is_outside =
-            |prefix: &IpNetwork| !pools.iter().any(|pool| covers(pool.prefix(), *prefix));
-        let outside: Vec<IpNetwork> = peer.member.prefixes().filter(is_outside).collect();
-        let mut new = outside.iter().filter(|prefix| !held_routes.contains(prefix));
-        let cause = new.find_map(|prefix| peer_conflict(*prefix, &landmarks));
-        match &cause {
-            Some(cause) => _ = refused.insert(peer.member.name.clone(), cause.clone()),
-            None => routes.extend(outside),
+    let bounds = Bounds::from(&options.bounds);
+    for (name, entry) in &mut network.peers {
+        let Ok(member) = entry else { continue };
+        let clash = |prefix: IpNetwork| {
+            let barred = bounds
+                .check_route(prefix, "a route or an address")
+                .err()
+                .map(|problem| problem.cause);
+            barred.or_else(|| {
+                (!held_routes.contains(&prefix)).then(|| peer_conflict(prefix, &landmarks))?
+            })
+        };
+        let cause = outside(pools, member).find_map(clash);
+        match (expiry(member), cause) {
+            (Some(expired), _) => *entry = Err(expired),
+            (None, Some(cause)) => {
+                refused.insert(name.clone(), cause.clone());
+                *entry = Err(Absence::Refused(cause));
+            }
+            (None, None) => routes.extend(outside(pools, member)),
         }
-        cause.is_none()
-    });
+    }
 
     let prefixes = ranges.iter().map(|range| range.prefix()).chain(routes.iter().copied());
     taken.extend(prefixes.map(|prefix| landmark(prefix, LandmarkKind::Network)));
@@ -94,11 +126,13 @@ fn place(
     pool: Pool,
     held: &[Pool],
     last_alias: Option<Alias>,
+    block: Option<IpNetwork>,
     landmarks: &[Landmark],
 ) -> Result<Option<Alias>, String> {
     let refusal = |cause| format!("{}: {cause}; choose another pool", pool.family().pool_field());
     if held.contains(&pool)
-        || last_alias.is_some_and(|alias| alias.pool == pool && held.contains(&alias.range))
+        || block.is_some()
+            && last_alias.is_some_and(|alias| alias.pool == pool && held.contains(&alias.range))
     {
         return Ok(last_alias.filter(|alias| alias.pool == pool));
     }
@@ -110,6 +144,13 @@ fn place(
     match conflict(pool.prefix(), &networks) {
         None => Ok(None),
         Some(cause) if pool.family() == Family::V6 => Err(refusal(cause)),
-        Some(cause) => Alias::choose(pool, landmarks).map(Some).ok_or_else(|| refusal(cause)),
+        Some(cause) => match block {
+            Some(block) => {
+                Alias::choose(pool, block, landmarks).map(Some).ok_or_else(|| refusal(cause))
+            }
+            None => {
+                Err(refusal(format!("{cause}, and only a masqueraded network can share a pool")))
+            }
+        },
     }
 }

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
+use jiff::Timestamp;
 use rtnetlink::MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
-
-use super::Desired;
 
 /// WireGuard and tc announce no changes, so they are read back this often.
 const READ_BACK: Duration = Duration::from_secs(4);
@@ -47,20 +46,22 @@ impl Alarm {
         }
     }
 
-    /// Whether it is time to read everything back. Also sets the alarm for the next peer to expire.
-    pub fn is_read_back_due(&mut self, desired: &Desired) -> bool {
-        let (instant, now) = (Instant::now(), jiff::Timestamp::now());
-        let is_due = instant >= self.read_back_at;
+    /// Whether it is time to read everything back.
+    pub fn is_read_back_due(&mut self) -> bool {
+        let is_due = Instant::now() >= self.read_back_at;
         if is_due {
-            self.read_back_at = instant + READ_BACK;
-        }
-        let peers = desired.networks.iter().flat_map(|network| &network.peers);
-        let waits = peers.filter_map(|peer| {
-            Duration::try_from(now.duration_until(peer.member.expires_at?)).ok()
-        });
-        if let Some(wait) = waits.min() {
-            self.read_back_at = self.read_back_at.min(instant + wait.min(READ_BACK));
+            self.read_back_at = Instant::now() + READ_BACK;
         }
         is_due
+    }
+
+    /// Makes it ring no later than at the first of these times that is still to come.
+    pub fn set(&mut self, times: impl Iterator<Item = Timestamp>) {
+        let now = Timestamp::now();
+        if let Some(wait) =
+            times.filter_map(|time| Duration::try_from(now.duration_until(time)).ok()).min()
+        {
+            self.read_back_at = self.read_back_at.min(Instant::now() + wait.min(READ_BACK));
+        }
     }
 }

@@ -30,6 +30,10 @@ impl Devices {
         self.open.get_mut(id)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&ObjectId, &Device)> {
+        self.open.iter()
+    }
+
     /// Makes the next plan read each device again.
     pub fn forget(&mut self) {
         self.open.values_mut().for_each(Device::forget);

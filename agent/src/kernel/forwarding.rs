@@ -8,15 +8,24 @@ use wgnode_core::pool::Family;
 
 const IPV6_DEVICES: &str = "/proc/sys/net/ipv6/conf";
 
-pub fn enable(family: Family) -> Result<()> {
-    let switch = Path::new(match family {
+pub fn switch(family: Family) -> &'static Path {
+    Path::new(match family {
         Family::V4 => "/proc/sys/net/ipv4/ip_forward",
         Family::V6 => "/proc/sys/net/ipv6/conf/all/forwarding",
-    });
-    let state = fs::read_to_string(switch).with_context(|| format!("this node has no {family}"))?;
-    if state.trim() != "0" {
+    })
+}
+
+pub fn is_enabled(family: Family) -> Result<bool> {
+    let state =
+        fs::read_to_string(switch(family)).with_context(|| format!("this node has no {family}"))?;
+    Ok(state.trim() != "0")
+}
+
+pub fn enable(family: Family) -> Result<()> {
+    if is_enabled(family)? {
         return Ok(());
     }
+    let switch = switch(family);
     let turn_on = || {
         if family == Family::V6 {
             keep_router_advertisements()?;

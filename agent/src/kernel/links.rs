@@ -13,11 +13,11 @@ use wgnode_api::ObjectId;
 use wgnode_core::desired::Network;
 use wgnode_core::pool::Family;
 
-use super::admission::Admitted;
 use super::topology::{ALIAS_PREFIX, Link, Topology};
+use super::{Admitted, Placement};
 
 /// WireGuard's overhead inside IPv4, and inside IPv6.
-const OVERHEAD: [u32; 2] = [60, 80];
+pub const OVERHEAD: [u32; 2] = [60, 80];
 const ETHERNET_MTU: u32 = 1500;
 
 pub fn errno(error: &rtnetlink::Error) -> Option<i32> {
@@ -60,10 +60,10 @@ pub async fn configure(
     handle: &Handle,
     topology: &Topology,
     link: &Link,
-    admitted: &Admitted,
+    placement: &Placement,
 ) -> Result<()> {
-    let Admitted { network, ranges, routes, .. } = admitted;
-    let mtu = mtu(network, topology);
+    let Admitted { network, ranges, routes, .. } = &placement.admitted;
+    let mtu = placement.mtu;
     if link.mtu != mtu || !link.is_up {
         let message = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
         match handle.link().set(message).execute().await {
@@ -127,12 +127,17 @@ fn route(link: u32, prefix: IpNetwork) -> Result<RouteMessage> {
     Ok(builder.output_interface(link).scope(RouteScope::Link).build())
 }
 
-/// What was asked for, or else what suits both families, as far as it fits the main uplink.
-fn mtu(network: &Network, topology: &Topology) -> u32 {
+/// The MTU of the device with the default route.
+pub fn uplink_mtu(topology: &Topology) -> u32 {
     let uplink = Family::ALL
         .into_iter()
         .find_map(|family| topology.link(topology.default_route(family)?.link?));
-    let room = uplink.map_or(ETHERNET_MTU, |link| link.mtu);
+    uplink.map_or(ETHERNET_MTU, |link| link.mtu)
+}
+
+/// What was asked for, or else what suits both families, as far as it fits the main uplink.
+pub fn mtu(network: &Network, topology: &Topology) -> u32 {
+    let room = uplink_mtu(topology);
     let mtu = match network.settings.mtu {
         Some(asked) => u32::from(asked).min(room.saturating_sub(OVERHEAD[0])),
         None => room.min(ETHERNET_MTU).saturating_sub(OVERHEAD[1]),

@@ -5,27 +5,33 @@
 
 mod admission;
 mod alarm;
-mod datapath;
+pub mod datapath;
 mod devices;
 mod down;
-mod forwarding;
+pub mod firewall;
+pub mod forwarding;
 mod gateway;
 mod links;
+mod nfnetlink;
+mod options;
 mod privileges;
-mod topology;
-mod uplinks;
-mod wireguard;
+pub mod topology;
+pub mod uplinks;
+pub mod wireguard;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use wgnode_api::ObjectId;
 use wgnode_core::desired::Network;
 use wgnode_core::guard::Landmark;
 
+pub use self::admission::Admitted;
 pub use self::datapath::mount_bpffs;
 pub use self::down::down;
-pub use self::forwarding::enable as enable_forwarding;
-pub use self::gateway::Gateway;
+pub use self::gateway::{Gateway, Inventory, PeerChanges, Window};
+pub use self::links::{OVERHEAD, uplink_mtu};
+pub use self::options::{BoundsOptions, Options};
 pub use self::privileges::require_privileges;
 pub use self::topology::main_address;
 pub use self::wireguard::Implementation;
@@ -38,6 +44,28 @@ pub struct Desired {
     pub untouched: BTreeSet<ObjectId>,
     /// What no pool may capture, besides what the node's own routes show.
     pub landmarks: Vec<Landmark>,
+    /// The addresses of the cluster's nodes, where the install settings close them.
+    pub nodes: Vec<IpAddr>,
+    /// Which gateway the clients of each network are sent to. Without an entry, it is this one.
+    pub roles: BTreeMap<ObjectId, Role>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[default]
+    Active,
+    Standby,
+    /// Every gateway has some of them.
+    Shared,
+}
+
+/// A network on its device.
+#[derive(Clone)]
+pub struct Placement {
+    pub admitted: Admitted,
+    pub device: u32,
+    pub mtu: u32,
 }
 
 pub type Report = BTreeMap<ObjectId, NetworkReport>;
@@ -48,6 +76,8 @@ pub struct NetworkReport {
     pub implementation: Option<Implementation>,
     /// Why it is not served, or why its latest settings are not.
     pub error: Option<String>,
+    /// What on this node keeps its packets from getting through.
+    pub warning: Option<String>,
     /// How many peers are on the device.
     pub peers: usize,
     /// The peers that this node cannot serve, by name, and why.

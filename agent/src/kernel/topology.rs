@@ -13,7 +13,7 @@ use netlink_packet_route::link::{
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
 };
-use rtnetlink::Handle;
+use rtnetlink::{Handle, RouteMessageBuilder};
 use wgnode_api::ObjectId;
 use wgnode_core::desired::device_name;
 use wgnode_core::guard::{Landmark, LandmarkKind};
@@ -194,6 +194,30 @@ pub fn connect() -> Result<Handle> {
 pub async fn main_address() -> Result<Option<IpAddr>> {
     let topology = Topology::read(&connect()?).await?;
     Ok(Family::ALL.into_iter().find_map(|family| topology.main_address(family)))
+}
+
+pub enum NextHop {
+    Local,
+    Device { index: u32, router: Option<IpAddr> },
+}
+
+/// Asks the kernel what it would do with a packet that arrives on a device.
+pub async fn next_hop(handle: &Handle, from: IpAddr, to: IpAddr, device: u32) -> Result<NextHop> {
+    let bits = Family::of(to).bits();
+    let question = RouteMessageBuilder::<IpAddr>::new()
+        .destination_prefix(to, bits)?
+        .source_prefix(from, bits)?;
+    let answer =
+        handle.route().get(question.input_interface(device).build()).execute().try_next().await;
+    let answer = answer.map_err(|error| {
+        std::io::Error::from_raw_os_error(super::links::errno(&error).unwrap_or(libc::EIO))
+    })?;
+    match answer.context("no answer")? {
+        route if route.header.kind == RouteType::Local => Ok(NextHop::Local),
+        route => (next_hops(&route).into_iter())
+            .find_map(|Route { link, router, .. }| Some(NextHop::Device { index: link?, router }))
+            .context("it has no route"),
+    }
 }
 
 fn link(message: LinkMessage) -> Link {

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use wgnode_api::manifest::{MAX_BYTES, Manifest};
 
+use super::Manifests;
+
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// Each file with its inode, size and time of change, or why the paths could not be listed.
@@ -17,7 +19,7 @@ pub type Snapshot = Result<BTreeMap<PathBuf, (u64, u64, i64, i64)>, String>;
 pub struct Files {
     paths: Vec<PathBuf>,
     /// The last content of each file that could be read.
-    manifests: BTreeMap<PathBuf, Manifest>,
+    manifests: Manifests,
     loaded: Snapshot,
 }
 
@@ -26,8 +28,8 @@ impl Files {
         Self { paths, manifests: BTreeMap::new(), loaded: Ok(BTreeMap::new()) }
     }
 
-    pub fn manifests(&self) -> impl Iterator<Item = (&Path, &Manifest)> {
-        self.manifests.iter().map(|(path, manifest)| (path.as_path(), manifest))
+    pub fn manifests(&self) -> &Manifests {
+        &self.manifests
     }
 
     pub fn is_loaded(&self, snapshot: &Snapshot) -> bool {

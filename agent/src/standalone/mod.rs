@@ -6,6 +6,6 @@ mod state;
 mod up;
 
 pub use self::files::Files;
-pub use self::resolver::resolve_all;
-pub use self::state::State;
+pub use self::resolver::{Manifests, Resolved, resolve_all};
+pub use self::state::{State, StoredNetwork, StoredPeer};
 pub use self::up::up;

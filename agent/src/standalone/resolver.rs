@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
-use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,24 +10,33 @@ use wgnode_api::manifest::Manifest;
 use wgnode_api::{Object, ObjectId, PeerSpec, Problem, Spec, WireguardSpec};
 use wgnode_core::desired::{Member, Network};
 use wgnode_core::keys::{KeySecret, PRIVATE_KEY};
+use wgnode_core::policy::Services;
 use wgnode_core::resolve::{self, Config, Input, Outcome, PeerOutcome, Surroundings};
-use wgnode_core::{Host, policy};
+use wgnode_core::{config, policy};
 
-use super::files::{Files, shown};
+use super::files::shown;
 use super::state::{State, StoredNetwork, StoredPeer};
 use crate::entropy;
 use crate::kernel::Desired;
+
+/// By the file that each is from.
+pub type Manifests = BTreeMap<PathBuf, Manifest>;
 
 /// Something to tell the user about one object.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Finding {
     pub is_error: bool,
+    pub is_about_a_secret: bool,
     text: String,
 }
 
 impl Finding {
     fn new(is_error: bool, file: &Path, kind: &str, id: &ObjectId, problem: &Problem) -> Self {
-        Self { is_error, text: format!("{}: {kind} {id}: {problem}", shown(file)) }
+        Self {
+            is_error,
+            is_about_a_secret: problem.field.starts_with("Secret "),
+            text: format!("{}: {kind} {id}: {problem}", shown(file)),
+        }
     }
 }
 
@@ -63,8 +71,12 @@ impl<S: Spec> Placed<'_, S> {
     }
 }
 
-/// `address` is the endpoint of networks that name none. Store `state` before programming the result.
-pub fn resolve_all(files: &Files, state: &mut State, address: Option<IpAddr>) -> Result<Resolved> {
+/// Store `state` before programming the result.
+pub fn resolve_all(
+    files: &Manifests,
+    state: &mut State,
+    around: &Surroundings,
+) -> Result<Resolved> {
     let mut findings = Vec::new();
     let mut wireguards = gather(files, |manifest| &manifest.wireguards, &mut findings);
     let all_peers = gather(files, |manifest| &manifest.peers, &mut findings);
@@ -93,21 +105,30 @@ pub fn resolve_all(files: &Files, state: &mut State, address: Option<IpAddr>) ->
     }
 
     let mut desired = Desired::default();
+    let services: Arc<Services> =
+        Arc::new(files.values().flat_map(|manifest| manifest.services.clone()).collect());
     for wireguard in &wireguards {
         let id = wireguard.object.id();
         let mut peers = peers_of.remove(&id).unwrap_or_default();
         let others = ports.iter().filter(|(_, holder)| **holder != id);
         let surroundings = Surroundings {
-            endpoint_host: address.map(Host::Address),
             ports_taken: others.filter_map(|(port, _)| u16::try_from(*port).ok()).collect(),
-            ..Surroundings::default()
+            ..around.clone()
         };
         let resolution = with_keys(wireguard, &peers, &surroundings, state, &mut secrets)?;
         wireguard.report(&resolution.network, &mut findings);
-        let mut members = Vec::new();
+        let mut members = BTreeMap::new();
         for (peer, outcome) in peers.iter_mut().zip(resolution.peers) {
-            store(peer, outcome, state, &mut findings);
-            members.extend(Member::of(&peer.object).map(Arc::new));
+            let lacks_key = outcome.config == Config::None;
+            let stored = store(peer, outcome, state, &mut findings);
+            let (object, keys) = (&peer.object, resolution.gateway_keys.as_ref());
+            if let Some(record) = resolution.network.record.as_ref().filter(|_| lacks_key) {
+                let preshared = keys.and_then(|keys| keys.preshared_keys.get(object.name()));
+                let (first, second) =
+                    config::without_private_key(record, object, preshared).unzip();
+                (stored.config, stored.tunnel_config) = (first, second.flatten());
+            }
+            members.insert(object.name().to_owned(), Member::of(object));
         }
         release_addresses_of_departed(&id, &peers, state);
 
@@ -117,7 +138,21 @@ pub fn resolve_all(files: &Files, state: &mut State, address: Option<IpAddr>) ->
         };
         ports.retain(|_, holder| *holder != id);
         ports.insert(accepted.listen_port, id.clone());
-        match Network::new(id.clone(), &accepted, resolution.gateway_keys.as_ref(), members) {
+        if accepted.tunnel_port.is_some() {
+            let port = accepted.listen_port;
+            let cause = format!(
+                "without a cluster, run wstunnel yourself, and let 127.0.0.1:51820 lead to port {port}"
+            );
+            findings.push(Finding::new(
+                false,
+                wireguard.file,
+                WireguardSpec::KIND,
+                &id,
+                &Problem::new("spec.tunnel", cause),
+            ));
+        }
+        let keys = resolution.gateway_keys.clone().map(Arc::new);
+        match Network::new(id.clone(), &accepted, keys, members, Arc::clone(&services)) {
             Ok(network) => {
                 report_oversized_policies(&network, &peers, &mut findings);
                 desired.networks.push(network);
@@ -165,22 +200,28 @@ fn with_keys(
     }
 }
 
-fn store(
+fn store<'a>(
     peer: &mut Placed<'_, PeerSpec>,
     resolved: PeerOutcome,
-    state: &mut State,
+    state: &'a mut State,
     findings: &mut Vec<Finding>,
-) {
+) -> &'a mut StoredPeer {
     peer.report(&resolved.outcome, findings);
-    let stored: &mut StoredPeer = state.peers.entry(peer.object.id()).or_default();
+    let stored = state.peers.entry(peer.object.id()).or_default();
     stored.problem = resolved.outcome.verdict.problem().map(Problem::to_string);
-    match resolved.config {
-        Config::Text(text) => stored.config = Some(text),
-        Config::None => stored.config = None,
-        Config::Keep => {}
+    for (config, text) in
+        [(resolved.config, &mut stored.config), (resolved.tunnel_config, &mut stored.tunnel_config)]
+    {
+        match config {
+            Config::Text(new) => *text = Some(new),
+            Config::None => *text = None,
+            Config::Keep => {}
+        }
     }
     stored.accepted.clone_from(&resolved.outcome.record);
     peer.object.status.accepted = resolved.outcome.record;
+    peer.object.status.message = stored.problem.clone().unwrap_or_default();
+    stored
 }
 
 /// The gateway would close these peers. Compiling here lets `check` say so beforehand.
@@ -190,7 +231,7 @@ fn report_oversized_policies(
     findings: &mut Vec<Finding>,
 ) {
     let mut verdicts = HashMap::new();
-    for member in network.peers.iter().map(|peer| &peer.member) {
+    for member in network.members() {
         if let Some(rules) = network.rules_for(member)
             && let Some(error) =
                 verdicts.entry(rules).or_insert_with_key(|rules| policy::compile(rules).err())
@@ -230,13 +271,13 @@ fn release_addresses_of_departed(
 
 /// The objects of one kind. An object that is defined twice is refused, as neither can be trusted.
 fn gather<'a, S: Spec + 'a>(
-    files: &'a Files,
+    files: &'a Manifests,
     of_kind: impl Fn(&'a Manifest) -> &'a Vec<Object<S>>,
     findings: &mut Vec<Finding>,
 ) -> Vec<Placed<'a, S>> {
     let mut placed: Vec<Placed<'a, S>> = Vec::new();
     let mut places = HashMap::new();
-    for (file, manifest) in files.manifests() {
+    for (file, manifest) in files {
         for object in of_kind(manifest) {
             let id = object.id();
             let place = *places.entry(id.clone()).or_insert(placed.len());
@@ -264,12 +305,12 @@ fn gather<'a, S: Spec + 'a>(
 
 /// The Secrets of the files, with the keys that wgnode made wherever those have none.
 fn secrets(
-    files: &Files,
+    files: &Manifests,
     state: &State,
     findings: &mut Vec<Finding>,
 ) -> HashMap<ObjectId, KeySecret> {
     let mut secrets: HashMap<ObjectId, KeySecret> = HashMap::new();
-    for (file, manifest) in files.manifests() {
+    for (file, manifest) in files {
         for secret in &manifest.secrets {
             let parsed = KeySecret::parse(&secret.entries);
             if *secrets.entry(secret.id.clone()).or_insert_with(|| parsed.clone()) != parsed {

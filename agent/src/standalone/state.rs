@@ -37,6 +37,9 @@ pub struct StoredNetwork {
 pub struct StoredPeer {
     pub accepted: Option<PeerRecord>,
     pub config: Option<String>,
+    /// In dual mode, the config that goes through the tunnel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tunnel_config: Option<String>,
     /// Why the peer is not served, if it is not.
     pub problem: Option<String>,
 }

@@ -2,17 +2,22 @@
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use wgnode_core::Host;
+use wgnode_core::bounds::Bounds;
 use wgnode_core::desired::device_name;
+use wgnode_core::resolve::Surroundings;
 
 use super::files::Files;
 use super::resolver::{Finding, resolve_all};
 use super::state::{State, StateDir};
-use crate::kernel::{self, Desired, Gateway, Report};
+use crate::inspect::{self, Places};
+use crate::kernel::{self, Desired, Gateway};
 use crate::signals::Stop;
+use crate::telemetry::{self, Pass};
 
 /// A change is read once the files have been still for this long, so not while they are written.
 const LOOK_EVERY: Duration = Duration::from_millis(150);
@@ -22,23 +27,25 @@ struct Source {
     files: Files,
     dir: StateDir,
     state: State,
+    bounds: Bounds,
     reported: HashSet<Finding>,
 }
 
-pub async fn up(paths: Vec<PathBuf>, state_dir: &Path, bpf_dir: &Path) -> Result<()> {
+pub async fn up(paths: Vec<PathBuf>, places: &Places, options: kernel::Options) -> Result<()> {
     let mut stop = Stop::listen()?;
     let mut files = Files::new(paths);
     let errors = files.load(files.snapshot());
     if !errors.is_empty() {
         bail!(errors.join("\n"));
     }
-    if files.manifests().all(|(_, manifest)| manifest.wireguards.is_empty()) {
+    if files.manifests().values().all(|manifest| manifest.wireguards.is_empty()) {
         bail!("the manifests hold no Wireguard; to remove what is running, use `wgnode down`");
     }
     kernel::require_privileges()?;
 
-    let mut gateway = Gateway::open(bpf_dir)?;
-    let (source, desired) = match start(files, state_dir, &mut gateway).await {
+    let bounds = Bounds::from(&options.bounds);
+    let mut gateway = Gateway::open(&places.bpf_dir, options)?;
+    let source = match start(files, places, bounds, &mut gateway).await {
         Ok(started) => started,
         Err(error) => {
             // What an earlier run left goes on serving. Else nothing is left behind.
@@ -50,28 +57,36 @@ pub async fn up(paths: Vec<PathBuf>, state_dir: &Path, bpf_dir: &Path) -> Result
             return Err(error);
         }
     };
+    let name = nix::sys::utsname::uname()?.nodename().to_string_lossy().into_owned();
+    let _inspector = inspect::serve(places, gateway.window(), &name);
+    telemetry::set_ready();
+    announce("ready", &gateway);
     tokio::select! {
         () = stop.asked() => {}
-        () = follow(source, desired, &mut gateway) => {}
+        () = follow(source, &mut gateway) => {}
     }
     gateway.close().await;
     Ok(())
 }
 
-async fn start(files: Files, state_dir: &Path, gateway: &mut Gateway) -> Result<(Source, Desired)> {
-    let dir = StateDir::open(state_dir)?;
-    let state = State::read(state_dir)?.unwrap_or_default();
-    let mut source = Source { files, dir, state, reported: HashSet::new() };
-    let desired = source.resolve().await?;
-    let report = gateway.apply(&desired).await?;
-    if report.values().all(|network| network.implementation.is_none()) {
+async fn start(
+    files: Files,
+    places: &Places,
+    bounds: Bounds,
+    gateway: &mut Gateway,
+) -> Result<Source> {
+    let dir = StateDir::open(&places.state_dir)?;
+    let state = State::read(&places.state_dir)?.unwrap_or_default();
+    let mut source = Source { files, dir, state, bounds, reported: HashSet::new() };
+    gateway.set(source.resolve().await?);
+    gateway.apply().await?;
+    if gateway.report().values().all(|network| network.implementation.is_none()) {
         bail!("no network could be served");
     }
-    announce("ready", &desired, &report);
-    Ok((source, desired))
+    Ok(source)
 }
 
-async fn follow(mut source: Source, mut desired: Desired, gateway: &mut Gateway) {
+async fn follow(mut source: Source, gateway: &mut Gateway) {
     let mut seen = source.files.snapshot();
     let mut looks = tokio::time::interval(LOOK_EVERY);
     looks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -91,17 +106,17 @@ async fn follow(mut source: Source, mut desired: Desired, gateway: &mut Gateway)
             }
         }
         // If the state cannot be stored, as on a full disk, the old stays in force until it can.
-        let was_stale = is_stale;
+        let (was_stale, started) = (is_stale, Instant::now());
         let mut resolve_error = None;
         if is_stale {
-            match source.resolve().await {
-                Ok(fresh) => (desired, is_stale) = (fresh, false),
-                Err(error) => resolve_error = Some(error),
-            }
+            resolve_error = source.resolve().await.map(|desired| gateway.set(desired)).err();
+            is_stale = resolve_error.is_some();
         }
-        let applied = gateway.apply(&desired).await;
-        if let (true, Ok(report)) = (was_stale && !is_stale, &applied) {
-            announce("reloaded", &desired, report);
+        let applied = gateway.apply().await;
+        let pass = if was_stale { Pass::Full } else { Pass::Check };
+        telemetry::note_pass(pass, started, applied.is_ok() && !is_stale);
+        if was_stale && !is_stale && applied.is_ok() {
+            announce("reloaded", gateway);
         }
         let error =
             resolve_error.or(applied.err()).map(|error| format!("{error:#}")).unwrap_or_default();
@@ -116,7 +131,10 @@ impl Source {
     /// No key reaches a device or a config before it is on the disk.
     async fn resolve(&mut self) -> Result<Desired> {
         let mut state = self.state.clone();
-        let resolved = resolve_all(&self.files, &mut state, kernel::main_address().await?)?;
+        let endpoint_host = kernel::main_address().await?.map(Host::Address);
+        let around =
+            Surroundings { endpoint_host, bounds: self.bounds.clone(), ..Surroundings::default() };
+        let resolved = resolve_all(self.files.manifests(), &mut state, &around)?;
         if state != self.state {
             self.dir.write(&mut state)?;
         }
@@ -133,10 +151,10 @@ impl Source {
 }
 
 /// One line on standard output, for people and for scripts that wait for it.
-fn announce(word: &str, desired: &Desired, report: &Report) {
-    let networks: Vec<String> = (desired.networks.iter())
+fn announce(word: &str, gateway: &Gateway) {
+    let networks: Vec<String> = (gateway.desired().iter().flat_map(|desired| &desired.networks))
         .filter_map(|network| {
-            let served = report.get(&network.id)?;
+            let served = gateway.report().get(&network.id)?;
             let (id, device, port) = (&network.id, device_name(&network.id), network.listen_port());
             let (implementation, peers) =
                 (served.implementation?, crate::cli::count(served.peers, "peer"));

@@ -12,6 +12,13 @@ pub trait Address:
     fn combine(self, other: Self, operation: impl Fn(u32, u32) -> u32) -> Self;
     fn from_ip(address: IpAddr) -> Option<Self>;
     fn ip(self) -> IpAddr;
+    /// As IPv6, into which IPv4 is mapped.
+    fn widened(self) -> V6;
+
+    /// Link-local addresses and the clouds' metadata services, which hold the node's credentials.
+    fn is_link_local_or_metadata(self) -> bool;
+    /// Loopback, which kube-proxy makes routable, and addresses of no single host.
+    fn is_unroutable(self) -> bool;
 
     /// Equality without the call to `bcmp` that comparing arrays becomes, which BPF lacks.
     #[inline(always)]
@@ -63,6 +70,25 @@ impl Address for V4 {
     fn ip(self) -> IpAddr {
         Ipv4Addr::from_bits(u32::from_be(self.0[0])).into()
     }
+
+    #[inline(always)]
+    fn widened(self) -> V6 {
+        V6([0, 0, 0xffffu32.to_be(), self.0[0]])
+    }
+
+    #[inline(always)]
+    fn is_link_local_or_metadata(self) -> bool {
+        const ALIBABA: V4 = V4::new(Ipv4Addr::new(100, 100, 100, 200));
+        const AZURE: V4 = V4::new(Ipv4Addr::new(168, 63, 129, 16));
+        matches!(self.0[0].to_ne_bytes(), [169, 254, _, _])
+            || self.same(&ALIBABA)
+            || self.same(&AZURE)
+    }
+
+    #[inline(always)]
+    fn is_unroutable(self) -> bool {
+        matches!(self.0[0].to_ne_bytes(), [0 | 127 | 224..=239, ..] | [255, 255, 255, 255])
+    }
 }
 
 impl Address for V6 {
@@ -85,5 +111,25 @@ impl Address for V6 {
     fn ip(self) -> IpAddr {
         let bits = self.0.iter().fold(0, |bits, word| bits << 32 | u128::from(u32::from_be(*word)));
         Ipv6Addr::from_bits(bits).into()
+    }
+
+    #[inline(always)]
+    fn widened(self) -> V6 {
+        self
+    }
+
+    #[inline(always)]
+    fn is_link_local_or_metadata(self) -> bool {
+        const AMAZON: V6 = V6::new(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0));
+        const GOOGLE: V6 = V6::new(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254));
+        u32::from_be(self.0[0]) >> 22 == 0xfe80 >> 6
+            || self.0[0] == AMAZON.0[0]
+            || self.same(&GOOGLE)
+    }
+
+    #[inline(always)]
+    fn is_unroutable(self) -> bool {
+        // ::/32 holds loopback and the IPv4-mapped addresses.
+        self.0[0] == 0 || self.0[0].to_ne_bytes()[0] == 0xff
     }
 }

@@ -1,39 +1,77 @@
-/// What became of a packet. The number is its place in a pinned map, so new ones go last.
-#[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Counter {
-    /// Translated and sent on the direct path.
-    Direct,
-    /// Translated on the kernel's path.
-    Translated,
+//! What becomes of packets, and the record of each peer's drops.
 
-    /// Dropped: its source is no peer of the device that it came through.
-    UnknownPeer,
-    /// Dropped: its headers are cut short or make no sense.
-    Malformed,
-    /// Dropped: for the gateway's tunnel address, or a link-local or metadata address.
-    ClosedAddress,
-    /// Dropped: the peer's policy rejects it.
-    Policy,
-    /// Dropped: from a peer of one network to a peer of another.
-    OtherNetwork,
-    /// Dropped: the NAT knows only TCP, UDP and ICMP echo.
-    UnsupportedProtocol,
-    /// Dropped: an answer or an ICMP error that belongs to no flow.
-    NoFlow,
-    /// Dropped: a reply for a peer that has been removed.
-    PeerGone,
-    /// Dropped: the device has no address of this family to translate to.
-    NoSourceAddress,
-    /// Dropped: every port towards that destination is in use.
-    NoFreePort,
-    /// Dropped: the flow table is full.
-    TableFull,
-    /// Dropped: the kernel could not change the packet.
-    RewriteFailed,
+use crate::V6;
+use crate::flow::Tuple;
+
+macro_rules! counters {
+    ($($variant:ident $name:literal: $meaning:literal,)*) => {
+        /// The number is its place in a pinned map, so new ones go last.
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Counter {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        impl Counter {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// As in metrics and in JSON.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            pub const fn meaning(self) -> &'static str {
+                match self { $(Self::$variant => $meaning,)* }
+            }
+        }
+    };
+}
+
+counters! {
+    Direct "direct": "sent on the direct path",
+    Kernel "kernel": "sent through the node's routing and netfilter",
+    Opened "opened": "opened a flow",
+    UnknownPeer "unknown_peer": "its source is no peer of the device that it came through",
+    Malformed "malformed": "its headers are cut short or make no sense",
+    ClosedAddress "closed_address": "it is for the gateway's tunnel address, or a link-local or metadata address",
+    ClosedRange "closed_range": "the install settings close its destination",
+    Policy "policy": "the peer's egress policy rejects it",
+    OtherNetwork "other_network": "it is from a peer of another network",
+    Isolated "isolated": "it is from another peer, and the network has peerIsolation",
+    UploadLimit "upload_limit": "the peer is over its uploadSpeed",
+    DownloadLimit "download_limit": "the peer is over its downloadSpeed",
+    UnsupportedProtocol "unsupported_protocol": "the NAT knows only TCP, UDP and ICMP echo",
+    NoFlow "no_flow": "it is an answer or an ICMP error that belongs to no flow",
+    PeerGone "peer_gone": "it is a reply for a peer that has been removed",
+    NoSourceAddress "no_source_address": "the node has no address of its family to translate it to",
+    NoFreePort "no_free_port": "every NAT port towards its destination is in use",
+    OverQuota "over_quota": "the peer has as many flows as it may have",
+    TableFull "table_full": "the flow table is full",
+    RewriteFailed "rewrite_failed": "the kernel could not change it",
 }
 
 impl Counter {
     /// The size of the map, with room for counters to come.
     pub const SLOTS: u32 = 64;
+
+    pub const fn is_drop(self) -> bool {
+        !matches!(self, Self::Direct | Self::Kernel | Self::Opened)
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DropKey {
+    /// Its id, or 0 where none is known.
+    pub peer: u64,
+    /// A [`Counter`].
+    pub reason: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Drops {
+    pub count: u64,
+    pub last_at: u64,
+    pub last: Tuple<V6>,
 }

@@ -1,4 +1,4 @@
-//! NAT flows, and the approvals and leases that let them take the direct path.
+//! NAT flows.
 //!
 //! Times are nanoseconds of `CLOCK_MONOTONIC_COARSE`. Ports are in network order.
 
@@ -12,10 +12,8 @@ pub const PORTS: Range<u16> = 12_000..20_000;
 /// In place of a peer's id: a flow of the node's own, whose source port is in [`PORTS`].
 pub const NODE: u64 = 0;
 
-/// How long a direction goes direct after one of its packets crossed netfilter.
-pub const LEASE: u64 = SECOND;
-/// How long conntrack's word on a flow is trusted.
-pub const APPROVAL: u64 = 2 * SECOND;
+/// How long a closed TCP connection keeps its place from a flow that needs it.
+pub const LINGER: u64 = 2 * SECOND;
 
 /// RFC 5382, REQ-5: two hours and four minutes.
 pub const TCP_ESTABLISHED_SECONDS: u32 = 7440;
@@ -49,6 +47,14 @@ impl<A: Address> Tuple<A> {
         Self { destination: address, destination_port: port, ..self.reversed() }
     }
 
+    /// Both ports, as they lie in a packet.
+    #[inline(always)]
+    pub fn ports(&self) -> u32 {
+        let ([a, b], [c, d]) =
+            (self.source_port.to_ne_bytes(), self.destination_port.to_ne_bytes());
+        u32::from_ne_bytes([a, b, c, d])
+    }
+
     #[inline(always)]
     pub fn is(&self, protocol: u8) -> bool {
         self.protocol == u32::from(protocol)
@@ -76,51 +82,44 @@ impl<A: Address> Owner<A> {
     }
 }
 
-/// A flow, under the tuple that the peer sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// From a peer.
+    Outbound,
+    Inbound,
+}
+
+impl Way {
+    #[inline(always)]
+    pub fn pick<T>(self, outbound: T, inbound: T) -> T {
+        match self {
+            Self::Outbound => outbound,
+            Self::Inbound => inbound,
+        }
+    }
+}
+
+/// A flow, under the tuple that the peer sends. Each direction's fields are written by its own packets.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flow<A> {
-    pub outbound: Direction,
-    pub inbound: Direction,
     pub peer: u64,
-    /// When the directions' `packets` were last set to zero.
-    pub counted_since: u64,
-    /// The agent is not asked about this flow again before then.
-    pub quiet_until: u64,
-    /// Changes when a TCP connection starts or ends, which voids approvals already on their way.
-    pub epoch: u32,
+    pub sent_at: u64,
+    /// 0 until the first reply.
+    pub answered_at: u64,
+    /// The peer's, against whose quota it counts.
+    pub slot: u32,
     /// The translated source.
     pub port: u16,
-    pub padding: u16,
+    /// [`FIN`] and [`RESET`], as each side sent them.
+    pub outbound_ended: u8,
+    pub inbound_ended: u8,
     pub address: A,
-    pub more_padding: A,
+    pub padding: A,
 }
 
-/// One direction of a flow. Each is written only by its own packets, which may be on another CPU.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Direction {
-    pub last_seen: u64,
-    pub lease_until: u64,
-    pub packets: u32,
-    /// The device on which the last packet for the kernel's path arrived.
-    pub arriving_on: u32,
-    /// Under the lease: packets that arrive on `from` go out on `to`.
-    pub from: u32,
-    pub to: u32,
-    /// Under the lease: the destination and source MACs, if `ethernet` is 1.
-    pub macs: [u32; 3],
-    /// Under the lease: the largest packet that the kernel's path has carried whole.
-    pub longest: u16,
-    pub ethernet: u8,
-    /// [`Direction::FIN`] and [`Direction::RESET`].
-    pub ended: u8,
-}
-
-impl Direction {
-    pub const FIN: u8 = 1;
-    pub const RESET: u8 = 4;
-}
+pub const FIN: u8 = 1;
+pub const RESET: u8 = 4;
 
 impl<A: Address> Flow<A> {
     /// Whether it was opened from outside, towards a site. Such a flow of a peer has no port of ours.
@@ -131,24 +130,24 @@ impl<A: Address> Flow<A> {
 
     #[inline(always)]
     pub fn last_seen(&self) -> u64 {
-        self.outbound.last_seen.max(self.inbound.last_seen)
+        self.sent_at.max(self.answered_at)
     }
 
     #[inline(always)]
     pub fn is_answered(&self) -> bool {
-        self.inbound.last_seen != 0
+        self.answered_at != 0
     }
 
     /// Whether a TCP connection was reset, or finished by both sides.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
-        let (out, back) = (self.outbound.ended, self.inbound.ended);
-        (out | back) & Direction::RESET != 0 || out & back & Direction::FIN != 0
+        let (out, back) = (self.outbound_ended, self.inbound_ended);
+        (out | back) & RESET != 0 || out & back & FIN != 0
     }
 
     /// The idle times are those of RFC 4787 for UDP, RFC 5382 for TCP and RFC 5508 for ICMP.
     pub fn expires_at(&self, ip_protocol: u32) -> u64 {
-        let open = self.is_answered() && self.outbound.ended | self.inbound.ended == 0;
+        let open = self.is_answered() && self.outbound_ended | self.inbound_ended == 0;
         let seconds = match u8::try_from(ip_protocol) {
             Ok(protocol::TCP) if open => TCP_ESTABLISHED_SECONDS,
             Ok(protocol::TCP) => 240,
@@ -157,23 +156,4 @@ impl<A: Address> Flow<A> {
         };
         self.last_seen().wrapping_add(u64::from(seconds) * SECOND)
     }
-}
-
-/// A busy flow, which the programs put to the agent.
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct Nomination<A> {
-    pub flow: Tuple<A>,
-    pub epoch: u32,
-    /// Since it was last nominated; or 0 if it asks for no approval, only for conntrack's entry.
-    pub packets: u32,
-}
-
-/// The agent's word that conntrack has no objection to a flow, under the flow's key.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Approval {
-    pub until: u64,
-    pub epoch: u32,
-    pub padding: u32,
 }

@@ -9,10 +9,13 @@
 mod address;
 mod counter;
 pub mod flow;
+pub mod lease;
+pub mod peer;
 pub mod policy;
 
 pub use address::{Address, V4, V6};
-pub use counter::Counter;
+pub use counter::{Counter, DropKey, Drops};
+pub use peer::Peer;
 
 pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1000 * MILLISECOND;
@@ -29,37 +32,12 @@ pub mod maps {
     pub const PEERS: u32 = 65_536;
     pub const SITES: u32 = 65_536;
     pub const UPLINKS: u32 = 4096;
+    pub const RANGES: u32 = 65_536;
+    /// Unless the agent is told otherwise.
     pub const FLOWS: u32 = 131_072;
-    pub const APPROVALS: u32 = 16_384;
+    pub const LEASES: u32 = 32_768;
+    pub const DROPS: u32 = 131_072;
     pub const POLICY: u32 = 1 << 20;
-}
-
-/// What the programs know of a peer, under its address as the node knows it, or under a prefix
-/// behind it.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer<A> {
-    /// Tells this peer from an earlier holder of the address. Never [`flow::NODE`].
-    pub id: u64,
-    /// The first table of its policy, or [`policy::UNRESTRICTED`].
-    pub policy: u64,
-    /// The index of its network's device.
-    pub device: u32,
-    pub flags: u32,
-    /// The gateway's address in its network.
-    pub gateway: A,
-    pub padding: A,
-}
-
-impl<A> Peer<A> {
-    /// Its flows may take the direct path.
-    pub const DIRECT_PATH: u32 = 1;
-    /// The gateway's address is one of its DNS servers.
-    pub const GATEWAY_DNS: u32 = 2;
-    /// Its network has an [`Alias`].
-    pub const ALIASED: u32 = 4;
-    /// This entry is for a prefix behind the peer, to which others may open connections.
-    pub const SITE: u32 = 8;
 }
 
 /// A pool and the range under which the node knows it, under the index of its network's device.
@@ -98,6 +76,7 @@ pub struct Uplink<A> {
     pub address: A,
     /// 1 if the device can send a packet that has no route attached, as a redirected one has none.
     pub takes_redirects: u32,
+    pub mtu: u32,
 }
 
 #[cfg(feature = "aya")]
@@ -116,30 +95,40 @@ mod pod {
             unsafe impl<A: Address> aya::Pod for $name {}
         )*};
     }
-    plain_data!(V4, V6, policy::PolicyKey, flow::Approval);
+    plain_data!(V4, V6, policy::PolicyKey, peer::Terms, peer::Meter, DropKey, Drops);
     plain_data_of_any_family!(
         Peer<A>,
         Alias<A>,
         Uplink<A>,
+        peer::RangeKey<A>,
         flow::Tuple<A>,
         flow::Flow<A>,
-        flow::Owner<A>
+        flow::Owner<A>,
+        lease::Lease<A>,
+        lease::Approval<A>
     );
 }
 
 #[cfg(test)]
 mod tests {
     use super::flow::*;
+    use super::lease::*;
+    use super::peer::*;
     use super::*;
 
     /// Each size is the sum of the fields. If one changes, rename the map that holds the type.
     #[test]
     fn pinned_layouts_keep_their_sizes_and_have_no_padding() {
-        assert_eq!([size_of::<Peer<V4>>(), size_of::<Peer<V6>>()], [32, 56]);
-        assert_eq!([size_of::<Uplink<V4>>(), size_of::<Uplink<V6>>()], [8, 20]);
+        assert_eq!([size_of::<Peer<V4>>(), size_of::<Peer<V6>>()], [48, 72]);
+        assert_eq!([size_of::<Uplink<V4>>(), size_of::<Uplink<V6>>()], [12, 24]);
+        assert_eq!([size_of::<RangeKey<V4>>(), size_of::<RangeKey<V6>>()], [8, 20]);
         assert_eq!([size_of::<Tuple<V4>>(), size_of::<Tuple<V6>>()], [16, 40]);
         assert_eq!([size_of::<Owner<V4>>(), size_of::<Owner<V6>>()], [16, 28]);
-        assert_eq!([size_of::<Flow<V4>>(), size_of::<Flow<V6>>()], [136, 160]);
-        assert_eq!([size_of::<Approval>(), size_of::<policy::PolicyKey>()], [16, 28]);
+        assert_eq!([size_of::<Flow<V4>>(), size_of::<Flow<V6>>()], [40, 64]);
+        assert_eq!([size_of::<Lease<V4>>(), size_of::<Lease<V6>>()], [72, 96]);
+        assert_eq!([size_of::<Approval<V4>>(), size_of::<Approval<V6>>()], [24, 48]);
+        assert_eq!([size_of::<Terms>(), size_of::<Meter>()], [56, 32]);
+        assert_eq!([size_of::<DropKey>(), size_of::<Drops>()], [16, 56]);
+        assert_eq!(size_of::<policy::PolicyKey>(), 28);
     }
 }

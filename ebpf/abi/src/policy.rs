@@ -1,5 +1,7 @@
 //! The tables of compiled policy, which share one longest-prefix map.
 
+use crate::{Address, protocol};
+
 /// In place of a peer's first table: no policy.
 pub const UNRESTRICTED: u64 = 0;
 /// Values in a table of ports. In a table of destinations, `REJECT` or the name of a table of ports.
@@ -28,5 +30,28 @@ impl PolicyKey {
         let mut data = [0; 19];
         data[..N].copy_from_slice(&bytes);
         Self { table: table.to_ne_bytes(), selector, data }
+    }
+
+    /// For the first lookup, which names a table of ports.
+    #[inline(always)]
+    pub fn destination<A: Address>(table: u64, address: A) -> Self {
+        let [[a, b, c, d], [e, f, g, h], [i, j, k, l], [m, n, o, p]] =
+            address.widened().0.map(u32::to_ne_bytes);
+        match A::VERSION {
+            4 => Self::new(table, SELECT_V4, [m, n, o, p]),
+            _ => Self::new(table, SELECT_V6, [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p]),
+        }
+    }
+
+    /// For the second, which gives the verdict. The port is in network order.
+    #[inline(always)]
+    pub fn port<A: Address>(table: u64, ip_protocol: u8, port: u16) -> Self {
+        // Rules have one name for both families' ICMP. The other family's is some other protocol.
+        let selector = match (A::VERSION, ip_protocol) {
+            (6, protocol::ICMPV6) => protocol::ICMP,
+            (6, protocol::ICMP) => protocol::ICMPV6,
+            (_, other) => other,
+        };
+        Self::new(table, selector, port.to_ne_bytes())
     }
 }

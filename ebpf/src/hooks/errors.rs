@@ -7,7 +7,7 @@ use super::peer_at;
 use crate::family::Family;
 use crate::packet::{End, Packet};
 use crate::skb::Skb;
-use crate::{Action, Outcome, nat};
+use crate::{Action, Outcome, nat, policy};
 
 /// An error about a reply: from the peer, or from the node, as "fragmentation needed" is.
 #[inline(never)]
@@ -19,14 +19,16 @@ pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&Peer<A>>
     let flow = if is_sound { nat::flow(&quoted.tuple.reversed()) } else { None };
     // A peer, and the routers behind it, speak for its own flows only.
     let Some(flow) = flow.filter(|flow| sender.is_none_or(|peer| peer.id == flow.peer)) else {
-        return if sender.is_some() { Err(Counter::NoFlow) } else { Ok(Action::Pass) };
+        let may_leave =
+            sender.is_none_or(|peer| policy::keeps_address(peer, &error.tuple.destination));
+        return if may_leave { Ok(Action::Pass) } else { Err(Counter::NoFlow) };
     };
     if flow.peer == NODE && is_beneath(skb, &quoted) {
         return Ok(Action::Pass);
     }
     error.rewrite_quoted(skb, &quoted, End::Destination, flow.address, flow.port)?;
     if sender.is_some() {
-        error.rewrite(skb, End::Source, flow.address, 0, 0)?;
+        error.rewrite(skb, End::Source, flow.address, 0)?;
     }
     Ok(Action::Pass)
 }
@@ -54,6 +56,6 @@ pub fn inbound<A: Family>(skb: Skb, error: &Packet<A>) -> Outcome {
         return Err(Counter::PeerGone);
     }
     error.rewrite_quoted(skb, &quoted, End::Source, owner.address, owner.port)?;
-    error.rewrite(skb, End::Destination, owner.address, 0, 0)?;
+    error.rewrite(skb, End::Destination, owner.address, 0)?;
     Ok(Action::Pass)
 }

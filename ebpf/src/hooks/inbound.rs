@@ -1,28 +1,30 @@
 //! From the world back to a peer.
 
-use wgnode_abi::flow::NODE;
+use wgnode_abi::flow::{NODE, Way};
+use wgnode_abi::peer::flag;
 use wgnode_abi::{Counter, Peer, protocol};
 
-use super::{errors, fragments, peer_at};
+use super::{errors, fragments, is_tunnel, peer_at};
 use crate::family::Family;
-use crate::maps;
-use crate::nat::{self, Way};
 use crate::packet::{ACK, End, Kind, Packet, Piece, SYN};
 use crate::skb::{self, Skb};
-use crate::{Action, Outcome, alias, direct};
+use crate::{Action, Outcome, alias, direct, limit, maps, nat};
 
-/// Uplink ingress: undoes the masquerade on an exact tuple, then the direct path.
+/// Uplink ingress: the direct path, or else undoes the masquerade on an exact tuple.
 #[inline(never)]
-pub fn from_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
+pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
     // A tagged packet comes by again on its VLAN's device.
     let is_tagged = skb.has_vlan_tag() != 0 && skb.vlan_tag() & 0xfff != 0;
     let mut packet = Packet::<A>::at(link_header);
     if is_tagged || packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
+    if let Action::Redirect = direct::attempt(skb, &packet, Way::Inbound, slot)? {
+        return Ok(Action::Redirect);
+    }
     if packet.piece == Piece::Later {
         if let Some(address) = fragments::follow(&packet) {
-            packet.rewrite(skb, End::Destination, *address, 0, 0)?;
+            packet.rewrite(skb, End::Destination, *address, 0)?;
         }
         return Ok(Action::Pass);
     }
@@ -37,72 +39,81 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
         return Ok(Action::Pass);
     };
 
-    let now = skb::now();
     if flow.peer != NODE {
-        let peer = peer_at(&owner.address).filter(|peer| peer.id == flow.peer);
-        let peer = peer.ok_or(Counter::PeerGone)?;
-        if direct::admits(skb, &packet, peer, flow, Way::Inbound, now) {
-            let alias = if peer.flags & Peer::<A>::ALIASED != 0 {
-                alias::of::<A>(peer.device)
-            } else {
-                None
-            };
-            let address =
-                alias.map_or(owner.address, |alias| alias.reversed().apply(owner.address));
-            packet.rewrite(skb, End::Destination, address, owner.port, 1)?;
-            return direct::send(skb, flow, Way::Inbound);
+        *slot = peer_at(&owner.address)
+            .filter(|peer| peer.id == flow.peer)
+            .ok_or(Counter::PeerGone)?
+            .slot;
+        if packet.tcp_flags & SYN != 0
+            && let Some(uplink) = maps::entry(A::uplinks().get_ptr_mut(owner.uplink))
+        {
+            packet.clamp_mss(skb, uplink.mtu);
         }
-        maps::count(Counter::Translated);
     }
-    nat::note(flow, Way::Inbound, &packet, now);
+    nat::note(flow, Way::Inbound, &packet, skb::now());
     fragments::lead(&packet, Some(&owner.address));
     if flow.peer != NODE || owner.port != reply.destination_port {
-        packet.rewrite(skb, End::Destination, owner.address, owner.port, 0)?;
+        packet.rewrite(skb, End::Destination, owner.address, owner.port)?;
     }
     Ok(Action::Pass)
 }
 
-/// WireGuard egress: the far hook of replies.
+/// WireGuard egress: keeps peers apart, applies the download limit, and is the far hook of replies.
 #[inline(never)]
-pub fn to_peer<A: Family>(skb: Skb) -> Outcome {
-    let mut packet = Packet::<A>::at(0);
-    if skb.was_redirected() || packet.read(skb).is_none() {
+pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
+    let mut packet = Packet::<A>::at(link_header);
+    if packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
-    let key = packet.tuple.reversed();
-    let peer = peer_at(&key.source);
-    let flags = peer.map_or(0, |peer| peer.flags);
-    let flow = if packet.has_flow() { nat::flow(&key) } else { None };
-    match (flow.filter(|flow| peer.is_some_and(|peer| peer.id == flow.peer)), peer) {
-        (Some(flow), _) if flow.is_untranslated(&key) => {
-            nat::note(flow, Way::Inbound, &packet, skb::now())
-        }
-        (Some(flow), _) if flags & Peer::<A>::DIRECT_PATH != 0 => {
-            direct::crossed(skb, &packet, &key, flow, Way::Inbound)
-        }
-        (Some(_), _) | (None, None) => {}
-        (None, Some(peer)) => match peer_at(&packet.tuple.source) {
-            Some(sender) if sender.device != skb.device() => return Err(Counter::OtherNetwork),
-            None if flags & Peer::<A>::SITE != 0 && may_open_a_flow(skb, &packet) => {
-                nat::open_untranslated(&key, peer.id)?
-            }
-            _ => {}
-        },
+    let Some(peer) = peer_at(&packet.tuple.destination) else { return Ok(Action::Pass) };
+    *slot = peer.slot;
+    // The device tells who sent it even after a Service has changed its source.
+    let from = skb.arrived_on();
+    let is_from_a_peer = is_tunnel(from);
+    if is_from_a_peer && from != peer.device {
+        return Err(Counter::OtherNetwork);
     }
-    if flags & Peer::<A>::ALIASED != 0
-        && let Some(alias) = alias::of::<A>(skb.device())
+    if is_from_a_peer && peer.has(flag::ISOLATED) {
+        return Err(Counter::Isolated);
+    }
+    limit::police(peer, Way::Inbound, skb.len())?;
+    packet.clamp_mss(skb, peer.mtu);
+    // The replies to the node's own packets leave by no uplink.
+    let is_from_outside = from != 0 && !is_from_a_peer;
+    if is_from_outside && peer.has(flag::SITE) {
+        to_site(&packet, peer)?;
+    }
+    if peer.has(flag::ALIASED)
+        && let Some(alias) = alias::of::<A>(peer.device)
     {
-        alias::swap(skb, &alias.reversed())?;
+        let back = alias.reversed();
+        alias::swap(skb, &back)?;
+        packet.tuple.destination = back.apply(packet.tuple.destination);
     }
+    if is_from_outside && peer.has(flag::DIRECT_PATH) {
+        direct::allowed(skb, &packet, peer, Way::Inbound);
+        direct::crossed(skb, &packet, Way::Inbound);
+    }
+    maps::count(Counter::Kernel);
     Ok(Action::Pass)
 }
 
-/// The node's own packets need no flow, since their replies leave by no uplink.
-#[inline(always)]
-fn may_open_a_flow<A: Family>(skb: Skb, packet: &Packet<A>) -> bool {
+/// Follows the connections that are opened to a site, whose replies must leave as they are.
+#[inline(never)]
+fn to_site<A: Family>(packet: &Packet<A>, peer: &Peer<A>) -> Result<(), Counter> {
     let is_opening = match packet.kind {
         Kind::Ports => !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | ACK) == SYN,
-        kind => kind == Kind::EchoRequest,
+        Kind::EchoRequest => true,
+        Kind::EchoReply => false,
+        _ => return Ok(()),
     };
-    is_opening && skb.arrived_on() != 0
+    let key = packet.tuple.reversed();
+    match nat::flow(&key).filter(|flow| flow.peer == peer.id) {
+        Some(flow) if flow.is_untranslated(&key) => {
+            nat::note(flow, Way::Inbound, packet, skb::now())
+        }
+        None if is_opening => nat::open_untranslated(&key, peer.id, peer.slot)?,
+        _ => {}
+    }
+    Ok(())
 }

@@ -1,152 +1,167 @@
 //! From a peer to the world.
 
-use wgnode_abi::flow::{NODE, Tuple};
+use wgnode_abi::flow::{Flow, NODE, Way};
+use wgnode_abi::peer::flag;
 use wgnode_abi::policy::UNRESTRICTED;
 use wgnode_abi::{Counter, Peer, Uplink};
 
-use super::{errors, fragments, peer_at};
+use super::{errors, fragments, is_tunnel, peer_at};
 use crate::family::Family;
 use crate::maps::{self, entry};
-use crate::nat::{self, Way};
 use crate::packet::{ACK, End, Kind, Packet, Piece, RST, SYN};
 use crate::reject::reject;
 use crate::skb::{self, Skb};
-use crate::{Action, Outcome, alias, direct, policy};
+use crate::{Action, Outcome, alias, direct, drops, limit, nat, policy};
 
-/// WireGuard ingress: policy, then the direct path.
+/// WireGuard ingress: the direct path, or else policy and the upload limit.
 #[inline(never)]
-pub fn from_peer<A: Family>(skb: Skb) -> Outcome {
-    let mut packet = Packet::<A>::at(0);
+pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
+    let mut packet = Packet::<A>::at(link_header);
     packet.read(skb).ok_or(Counter::Malformed)?;
+    if let Action::Redirect = direct::attempt(skb, &packet, Way::Outbound, slot)? {
+        return Ok(Action::Redirect);
+    }
     let sender = |address: &A| peer_at(address).filter(|peer| peer.device == skb.device());
     // Only a network with an alias pays for looking it up.
     let (peer, alias) = match sender(&packet.tuple.source) {
-        Some(peer) if peer.flags & Peer::<A>::ALIASED == 0 => (peer, None),
+        Some(peer) if !peer.has(flag::ALIASED) => (peer, None),
         _ => {
             let alias = alias::of::<A>(skb.device()).ok_or(Counter::UnknownPeer)?;
             (sender(&alias.apply(packet.tuple.source)).ok_or(Counter::UnknownPeer)?, Some(alias))
         }
     };
+    *slot = peer.slot;
     if packet.kind == Kind::Malformed {
         return Err(Counter::Malformed);
     }
     // Under its alias an address would be reached past the rules that name it.
-    let is_to_alias = alias.is_some_and(|alias| alias.reversed().covers(packet.tuple.destination));
-    if is_to_alias || policy::is_closed(&packet, peer) {
+    if alias.is_some_and(|alias| alias.reversed().covers(packet.tuple.destination)) {
         return Err(Counter::ClosedAddress);
     }
+    policy::guard(&packet, peer)?;
     if peer.policy != UNRESTRICTED && !policy::accepts(&packet, peer.policy) {
-        return reject(skb, &packet, peer.id);
+        drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
+        return Ok(reject(skb, &packet, peer.slot));
     }
-    let source = alias.map_or(packet.tuple.source, |alias| alias.apply(packet.tuple.source));
-    if packet.kind == Kind::Ports
-        && let Some(flow) = nat::flow(&Tuple { source, ..packet.tuple })
-        && flow.peer == peer.id
-        && direct::admits(skb, &packet, peer, flow, Way::Outbound, skb::now())
-    {
-        packet.rewrite(skb, End::Source, flow.address, flow.port, 1)?;
-        return direct::send(skb, flow, Way::Outbound);
+    limit::police(peer, Way::Outbound, skb.len())?;
+    packet.clamp_mss(skb, peer.mtu);
+    if peer.has(flag::DIRECT_PATH) {
+        direct::allowed(skb, &packet, peer, Way::Outbound);
     }
     if let Some(alias) = alias {
         alias::swap(skb, alias)?;
     }
+    maps::count(Counter::Kernel);
     Ok(Action::Pass)
 }
 
-/// Uplink egress: masquerade, if the source is still a peer's address.
+/// Uplink egress: masquerade, if the source is still a peer's address. The far hook of requests.
 #[inline(never)]
-pub fn to_uplink<A: Family>(skb: Skb, link_header: u32) -> Outcome {
+pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
     let mut packet = Packet::<A>::at(link_header);
-    if skb.was_redirected() || packet.read(skb).is_none() {
+    if packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
     let peer = peer_at(&packet.tuple.source);
+    *slot = peer.map_or(0, |peer| peer.slot);
     if packet.kind == Kind::IcmpError {
         return errors::outbound(skb, &packet, peer);
     }
-    if peer.is_none() && !(packet.has_flow() && nat::is_nat_port(packet.tuple.source_port)) {
+    // A peer's packet to a Service has got its new source from kube-proxy.
+    let may_go_direct = match peer {
+        Some(peer) => peer.has(flag::DIRECT_PATH) && skb.arrived_on() == peer.device,
+        None => is_tunnel(skb.arrived_on()),
+    };
+    let has_our_port = packet.has_flow() && nat::is_nat_port(packet.tuple.source_port);
+    if peer.is_none() && !has_our_port && !may_go_direct {
         return Ok(Action::Pass);
     }
-    match (peer, entry(A::uplinks().get_ptr_mut(skb.device()))) {
-        (Some(peer), Some(uplink)) => masquerade(skb, &packet, peer, uplink),
-        (Some(_), None) => Err(Counter::NoSourceAddress),
-        (None, Some(uplink)) if uplink.address.same(&packet.tuple.source) => {
-            make_room(skb, &packet)
+    let Some(uplink) = entry(A::uplinks().get_ptr_mut(skb.device())) else {
+        let may_leave =
+            peer.is_none_or(|peer| policy::keeps_address(peer, &packet.tuple.destination));
+        return if may_leave { Ok(Action::Pass) } else { Err(Counter::NoSourceAddress) };
+    };
+    match peer {
+        Some(peer) => masquerade(skb, &mut packet, peer, uplink)?,
+        None if has_our_port && uplink.address.same(&packet.tuple.source) => {
+            make_room(skb, &mut packet)?
         }
-        (None, _) => Ok(Action::Pass),
+        None => {}
     }
+    if may_go_direct && uplink.takes_redirects != 0 {
+        direct::crossed(skb, &packet, Way::Outbound);
+    }
+    Ok(Action::Pass)
 }
 
 #[inline(always)]
 fn masquerade<A: Family>(
     skb: Skb,
-    packet: &Packet<A>,
+    packet: &mut Packet<A>,
     peer: &Peer<A>,
     uplink: &Uplink<A>,
-) -> Outcome {
-    if packet.piece == Piece::Later {
-        packet.rewrite(
-            skb,
-            End::Source,
-            *fragments::follow(packet).unwrap_or(&uplink.address),
-            0,
-            0,
-        )?;
-        return Ok(Action::Pass);
-    }
-    if !packet.has_flow() {
-        let is_malformed = packet.kind == Kind::Malformed;
-        return Err(if is_malformed { Counter::Malformed } else { Counter::UnsupportedProtocol });
-    }
+) -> Result<(), Counter> {
+    packet.clamp_mss(skb, uplink.mtu);
     let key = &packet.tuple;
-    let flow = match nat::flow(key) {
-        Some(flow) if flow.peer == peer.id && flow.address.same(&uplink.address) => flow,
-        Some(flow) if flow.peer == peer.id && flow.is_untranslated(key) => {
-            nat::note(flow, Way::Outbound, packet, skb::now());
-            fragments::lead(packet, Some(&key.source));
-            return Ok(Action::Pass);
+    let flow = if packet.has_flow() { nat::flow(key) } else { None };
+    // A flow goes on as it began, whatever has become of the settings.
+    let flow = match flow.filter(|flow| flow.peer == peer.id) {
+        Some(flow) if flow.address.same(&uplink.address) || flow.is_untranslated(key) => flow,
+        _ if packet.piece == Piece::Later
+            && let Some(address) = fragments::follow(packet) =>
+        {
+            return packet.rewrite(skb, End::Source, *address, 0);
         }
+        _ if policy::keeps_address(peer, &key.destination) => return Ok(()),
+        _ if packet.piece == Piece::Later => {
+            return packet.rewrite(skb, End::Source, uplink.address, 0);
+        }
+        _ if packet.kind == Kind::Malformed => return Err(Counter::Malformed),
+        _ if !packet.has_flow() => return Err(Counter::UnsupportedProtocol),
+        _ if is_an_answer(packet) => return Err(Counter::NoFlow),
         _ => {
-            let is_answer = packet.kind == Kind::EchoReply
-                || packet.tcp_flags & RST != 0
-                || packet.tcp_flags & (SYN | ACK) == SYN | ACK;
-            if is_answer {
-                return Err(Counter::NoFlow);
-            }
-            nat::open(key, peer.id, &uplink.address, skb.device())?;
+            nat::open(key, peer.id, peer.slot, &uplink.address, skb.device())?;
             nat::flow(key).ok_or(Counter::TableFull)?
         }
     };
-    nat::note(flow, Way::Outbound, packet, skb::now());
-    fragments::lead(packet, None);
-    if peer.flags & Peer::<A>::DIRECT_PATH != 0
-        && uplink.takes_redirects != 0
-        && skb.arrived_on() == peer.device
-    {
-        direct::crossed(skb, packet, key, flow, Way::Outbound);
-    }
-    packet.rewrite(skb, End::Source, flow.address, flow.port, 0)?;
-    maps::count(Counter::Translated);
-    Ok(Action::Pass)
+    fragments::lead(packet, Some(&flow.address));
+    translate(skb, packet, flow)
+}
+
+#[inline(always)]
+fn is_an_answer<A: Family>(packet: &Packet<A>) -> bool {
+    packet.kind == Kind::EchoReply
+        || packet.tcp_flags & RST != 0
+        || packet.tcp_flags & (SYN | ACK) == SYN | ACK
 }
 
 /// The node uses a port of ours, as netfilter's own NAT does at random. Its flow is entered, so that
 /// no peer gets that port. If a peer has it already, the node's flow is moved to another.
 #[inline(always)]
-fn make_room<A: Family>(skb: Skb, packet: &Packet<A>) -> Outcome {
+fn make_room<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), Counter> {
     let key = &packet.tuple;
     // What was translated on a VLAN or the like passes here again on the device beneath it.
     if nat::owner(&key.reversed()).is_some_and(|owner| owner.uplink != skb.device()) {
-        return Ok(Action::Pass);
+        return Ok(());
     }
     // The node's packet is never dropped for want of an entry.
-    if (nat::flow(key).is_some() || nat::open(key, NODE, &key.source, skb.device()).is_ok())
-        && let Some(flow) = nat::flow(key)
-    {
-        nat::note(flow, Way::Outbound, packet, skb::now());
-        if flow.port != key.source_port {
-            packet.rewrite(skb, End::Source, flow.address, flow.port, 0)?;
-        }
+    if nat::flow(key).is_none() {
+        nat::open(key, NODE, 0, &key.source, skb.device()).ok();
     }
-    Ok(Action::Pass)
+    nat::flow(key).map_or(Ok(()), |flow| translate(skb, packet, flow))
+}
+
+/// Leaves `packet` with the tuple that it has now.
+#[inline(always)]
+fn translate<A: Family>(
+    skb: Skb,
+    packet: &mut Packet<A>,
+    flow: &mut Flow<A>,
+) -> Result<(), Counter> {
+    nat::note(flow, Way::Outbound, packet, skb::now());
+    if flow.port != packet.tuple.source_port || !flow.address.same(&packet.tuple.source) {
+        packet.rewrite(skb, End::Source, flow.address, flow.port)?;
+        (packet.tuple.source, packet.tuple.source_port) = (flow.address, flow.port);
+    }
+    Ok(())
 }

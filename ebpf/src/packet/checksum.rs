@@ -1,5 +1,8 @@
 //! The Internet checksum's arithmetic (RFC 1071 and RFC 1624), which is blind to byte order.
 
+use wgnode_abi::Address;
+use wgnode_abi::flow::Tuple;
+
 /// A ones' complement sum whose carries have not been folded in yet.
 #[derive(Clone, Copy)]
 pub struct Sum(u64);
@@ -16,6 +19,13 @@ impl Sum {
     #[inline(always)]
     pub fn of_change(old: &[u32], new: &[u32]) -> Self {
         Self(old.iter().zip(new).fold(0, |sum, (old, new)| sum + u64::from(!old) + u64::from(*new)))
+    }
+
+    /// By how much it changes when both addresses of `old` become those of `new`.
+    #[inline(always)]
+    pub fn of_addresses<A: Address>(old: &Tuple<A>, new: &Tuple<A>) -> Self {
+        Self::of_change(old.source.words(), new.source.words())
+            .and(Self::of_change(old.destination.words(), new.destination.words()))
     }
 
     #[inline(always)]

@@ -4,6 +4,8 @@ use core::mem::offset_of;
 
 use wgnode_abi::{V4, V6};
 
+use super::Packet;
+use super::checksum::Sum;
 use crate::skb::Plain;
 
 pub const ETHERNET_HEADER: u32 = 14;
@@ -49,6 +51,17 @@ pub struct Ipv4Header {
 impl Ipv4Header {
     pub const TIME_TO_LIVE: u32 = offset_of!(Self, time_to_live) as u32;
 
+    /// The time to live less `hops`, the protocol, and the checksum after that and `change`.
+    #[inline(always)]
+    pub fn third_word(packet: &Packet<V4>, hops: u8, change: Sum) -> u32 {
+        let half = |ttl: u8| u16::from_ne_bytes([ttl, packet.tuple.protocol as u8]);
+        let (before, after) = (half(packet.hop_limit), half(packet.hop_limit.wrapping_sub(hops)));
+        let [a, b] = after.to_ne_bytes();
+        let [c, d] =
+            change.and_change(before, after).applied_to(packet.header_checksum).to_ne_bytes();
+        u32::from_ne_bytes([a, b, c, d])
+    }
+
     #[inline(always)]
     pub fn words(self) -> [u32; 5] {
         // SAFETY: both are twenty bytes of integers.
@@ -68,7 +81,7 @@ pub struct Ipv6Header {
 }
 
 impl Ipv6Header {
-    pub const HOP_LIMIT: u32 = offset_of!(Self, hop_limit) as u32;
+    pub const PAYLOAD_LENGTH: u32 = offset_of!(Self, payload_length) as u32;
     pub const SOURCE: u32 = offset_of!(Self, source) as u32;
     pub const DESTINATION: u32 = offset_of!(Self, destination) as u32;
 }

@@ -2,6 +2,7 @@
 
 pub mod checksum;
 mod headers;
+mod mss;
 mod rewrite;
 
 use wgnode_abi::flow::Tuple;

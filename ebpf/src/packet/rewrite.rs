@@ -1,4 +1,4 @@
-//! Changes one end of a packet, and every checksum that covers it.
+//! Changes a packet's addresses and ports, and every checksum that covers them.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use wgnode_abi::{Counter, protocol};
@@ -7,34 +7,39 @@ use super::checksum::Sum;
 use super::*;
 
 impl<A: Family> Packet<A> {
-    /// Sets an address and, if the packet has one, its port. `hops` is taken off the hop limit.
+    /// Sets an address and, if the packet has one, its port.
     #[inline(always)]
-    pub fn rewrite(
-        &self,
-        skb: Skb,
-        end: End,
-        address: A,
-        port: u16,
-        hops: u8,
-    ) -> Result<(), Counter> {
-        A::set_address(skb, self, end, address, hops)?;
+    pub fn rewrite(&self, skb: Skb, end: End, address: A, port: u16) -> Result<(), Counter> {
+        A::set_address(skb, self, end, address)?;
         if self.piece == Piece::Later {
             return Ok(());
         }
-        // The helper knows when a checksum is left for the network card to finish, and with this
-        // flag it keeps UDP's 0, which means "none", apart from a computed one.
-        let flags = if self.tuple.is(protocol::UDP) { BPF_F_MARK_MANGLED_0 } else { 0 };
-        let checksum = self.checksum_offset();
         if self.checksum_covers_addresses() {
-            let change = Sum::of_change(self.address(end).words(), address.words());
-            skb.adjust_checksum(checksum, change.folded(), flags | BPF_F_PSEUDO_HDR)?;
+            self.adjust(skb, Sum::of_change(self.address(end).words(), address.words()), true)?;
         }
         if self.has_flow() && port != self.port(end) {
-            let change = Sum::ZERO.and_change(self.port(end), port);
-            skb.adjust_checksum(checksum, change.folded(), flags)?;
+            self.adjust(skb, Sum::ZERO.and_change(self.port(end), port), false)?;
             skb.store(self.port_offset(end), &port, 0)?;
         }
         Ok(())
+    }
+
+    /// Gives a TCP or UDP packet without options a new tuple, and takes one hop off.
+    #[inline(always)]
+    pub fn forward_as(&self, skb: Skb, to: &Tuple<A>) -> Result<(), Counter> {
+        A::set_tuple(skb, self, to)?;
+        self.adjust(skb, Sum::of_addresses(&self.tuple, to), true)?;
+        self.adjust(skb, Sum::of_change(&[self.tuple.ports()], &[to.ports()]), false)
+    }
+
+    /// Tells the transport checksum of a change to what it covers.
+    #[inline(always)]
+    pub(super) fn adjust(&self, skb: Skb, change: Sum, is_address: bool) -> Result<(), Counter> {
+        // The helper knows when a checksum is left for the network card to finish, and with this
+        // flag it keeps UDP's 0, which means "none", apart from a computed one.
+        let zero = if self.tuple.is(protocol::UDP) { BPF_F_MARK_MANGLED_0 } else { 0 };
+        let pseudo = if is_address { BPF_F_PSEUDO_HDR } else { 0 };
+        skb.adjust_checksum(self.checksum_offset(), change.folded(), zero | pseudo)
     }
 
     /// Sets an address and its port in the packet that this ICMP error quotes.
@@ -48,7 +53,7 @@ impl<A: Family> Packet<A> {
         port: u16,
     ) -> Result<(), Counter> {
         let port_change = Sum::ZERO.and_change(quoted.port(end), port);
-        let mut change = A::set_address(skb, quoted, end, address, 0)?.and(port_change);
+        let mut change = A::set_address(skb, quoted, end, address)?.and(port_change);
         if port != quoted.port(end) {
             skb.store(quoted.port_offset(end), &port, 0)?;
         }

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::netns::Netns;
@@ -19,13 +20,21 @@ pub struct Standalone {
     binary: PathBuf,
     folder: TempDir,
     daemon: Option<Daemon>,
+    /// For `wgnode up`, from its next start on.
+    pub flags: String,
 }
 
 impl Standalone {
     /// Writes `manifest` to `vpn.yaml`, and starts nothing.
     pub fn new(host: &Netns, manifest: &str) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("wgnode-up-").tempdir()?;
-        let this = Self { host: host.clone(), binary: paths::wgnode()?, folder, daemon: None };
+        let this = Self {
+            host: host.clone(),
+            binary: paths::wgnode()?,
+            folder,
+            daemon: None,
+            flags: String::new(),
+        };
         std::fs::create_dir(this.manifests())?;
         this.write("vpn.yaml", manifest)?;
         Ok(this)
@@ -55,9 +64,38 @@ impl Standalone {
         process::run(&mut self.command(arguments))
     }
 
+    /// What a command prints with `-o json`, whatever its exit code.
+    pub fn json(&self, arguments: &str) -> Result<Value> {
+        process::json(&mut self.command(&format!("{arguments} -o json")))
+    }
+
+    /// Whether a flow from that port of a peer has a lease just now.
+    pub fn goes_direct(&self, port: u16) -> Result<bool> {
+        let is_it = |flow: &Value| {
+            flow["source"].as_str().is_some_and(|source| source.ends_with(&format!(":{port}")))
+        };
+        Ok(self.json("flows")?["flows"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|flow| is_it(flow) && flow["direct"] == true)))
+    }
+
+    /// How many of the peer's packets were dropped for that reason.
+    pub fn drops(&self, peer: &str, reason: &str) -> Result<u64> {
+        let status = self.json(&format!("status {peer}"))?;
+        Ok(status["gateways"][0]["networks"][0]["peers"][0]["drops"][reason].as_u64().unwrap_or(0))
+    }
+
+    /// Kills the process, and starts it again with `flags`.
+    pub fn restart(&mut self, flags: &str) -> Result<()> {
+        self.daemon()?.kill()?;
+        flags.clone_into(&mut self.flags);
+        self.start()
+    }
+
     /// Runs `wgnode up` until it says that it is ready.
     pub fn start(&mut self) -> Result<()> {
-        let daemon = Daemon::spawn("wgnode up", self.command("up -f manifests"))?;
+        let daemon =
+            Daemon::spawn("wgnode up", self.command(&format!("up -f manifests {}", self.flags)))?;
         self.daemon.insert(daemon).wait_for("ready: ", PATIENCE)
     }
 
@@ -87,10 +125,9 @@ impl Standalone {
 
     /// The name and the index of the first device that wgnode has made.
     pub fn device(&self) -> Result<(String, u64)> {
-        let links: Vec<serde_json::Value> = serde_json::from_str(&self.host.run("ip -json link")?)?;
-        let named = |link: &serde_json::Value| {
-            Some((link["ifname"].as_str()?.to_owned(), link["ifindex"].as_u64()?))
-        };
+        let links: Vec<Value> = serde_json::from_str(&self.host.run("ip -json link")?)?;
+        let named =
+            |link: &Value| Some((link["ifname"].as_str()?.to_owned(), link["ifindex"].as_u64()?));
         links
             .iter()
             .filter_map(named)

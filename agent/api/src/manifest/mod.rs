@@ -4,20 +4,27 @@
 //! [`Object::fault`], so that it harms no other.
 
 mod fields;
+mod lines;
 mod secret;
 mod text;
+
+use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::Value;
 
 pub(crate) use self::fields::typed;
+use self::lines::Lines;
 pub use self::secret::Secret;
 pub use self::text::MAX_BYTES;
-use crate::{API_VERSION, GROUP, Object, PeerSpec, Problem, Spec, WireguardSpec};
+use crate::{API_VERSION, GROUP, Object, ObjectId, PeerSpec, Problem, Spec, WireguardSpec};
 
 /// wireguard-operator's group before its first stable release.
 const FORMER_GROUP: &str = "vpn.example.com";
+
+/// Adds its line to a problem of the object at a path.
+type Locate<'a> = &'a dyn Fn(&str, Problem) -> Problem;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,16 +44,20 @@ pub struct Manifest {
     pub wireguards: Vec<Object<WireguardSpec>>,
     pub peers: Vec<Object<PeerSpec>>,
     pub secrets: Vec<Secret>,
+    /// The cluster addresses of Services, which rules may name.
+    pub services: Vec<(ObjectId, Vec<IpAddr>)>,
 }
 
 impl Manifest {
     /// Reads YAML documents or JSON. Objects of other kinds are skipped.
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        let mut manifest = Self::default();
-        for (index, mut document) in text::documents(bytes)?.into_iter().enumerate() {
+        let text = text::decode(bytes)?;
+        let (mut manifest, lines) = (Self::default(), Lines::of(&text));
+        for (index, mut document) in text::documents::<Value>(&text)?.into_iter().enumerate() {
             drop_nulls(&mut document);
+            let locate = |path: &str, problem: Problem| lines.locate(index, path, problem);
             manifest
-                .add(document)
+                .add(document, "", &locate)
                 .map_err(|problem| Error::Document { number: index + 1, problem })?;
         }
         Ok(manifest)
@@ -56,7 +67,24 @@ impl Manifest {
         self.wireguards.is_empty() && self.peers.is_empty() && self.secrets.is_empty()
     }
 
-    fn add(&mut self, mut document: Value) -> Result<(), Problem> {
+    /// `path` leads from the document to this object, through the lists that hold it.
+    fn add(&mut self, mut document: Value, path: &str, locate: Locate<'_>) -> Result<(), Problem> {
+        if document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) {
+            let Some(Value::Array(items)) = document.get_mut("items").map(Value::take) else {
+                return Ok(());
+            };
+            let add = |(place, item)| self.add(item, &format!("{path}items.{place}."), locate);
+            return items.into_iter().enumerate().try_for_each(add);
+        }
+        let locate = |problem| locate(path, problem);
+        self.add_object(&document, &locate).map_err(locate)
+    }
+
+    fn add_object(
+        &mut self,
+        document: &Value,
+        locate: &dyn Fn(Problem) -> Problem,
+    ) -> Result<(), Problem> {
         if document.is_null() {
             return Ok(());
         }
@@ -67,16 +95,16 @@ impl Manifest {
 
         if kind.is_empty() {
             return Err(Problem::new("kind", "missing: this is not a Kubernetes object"));
-        } else if kind.ends_with("List") {
-            if let Some(Value::Array(items)) = document.get_mut("items").map(Value::take) {
-                items.into_iter().try_for_each(|item| self.add(item))?;
-            }
         } else if kind == "Secret" && api_version == "v1" {
-            self.secrets.push(Secret::read(&metadata(&document)?, &document));
+            self.secrets.push(Secret::read(&metadata(document)?, document));
+        } else if kind == "Service" && api_version == "v1" {
+            // A Service that nothing names must not fail the file.
+            let id = metadata(document).map(|metadata| ObjectId::of(&metadata));
+            self.services.extend(id.ok().map(|id| (id, cluster_addresses(&document["spec"]))));
         } else if api_version == API_VERSION && kind == WireguardSpec::KIND {
-            self.wireguards.push(object(&document)?);
+            self.wireguards.push(object(document, locate)?);
         } else if api_version == API_VERSION && kind == PeerSpec::KIND {
-            self.peers.push(object(&document)?);
+            self.peers.push(object(document, locate)?);
         } else if our_kind && group == FORMER_GROUP {
             let cause = format!("{FORMER_GROUP} is wireguard-operator's former group");
             return Err(Problem::new("apiVersion", format!("{cause}: write {API_VERSION}")));
@@ -92,8 +120,18 @@ impl Manifest {
 }
 
 /// A file's `status` is not read: what was accepted is kept in the state folder.
-fn object<S: Spec>(document: &Value) -> Result<Object<S>, Problem> {
-    Ok(Object::new(metadata(document)?, fields::spec(document), &document["spec"]))
+fn object<S: Spec>(
+    document: &Value,
+    locate: &dyn Fn(Problem) -> Problem,
+) -> Result<Object<S>, Problem> {
+    Ok(Object::new(metadata(document)?, fields::spec(document).map_err(locate), &document["spec"]))
+}
+
+fn cluster_addresses(spec: &Value) -> Vec<IpAddr> {
+    let all = spec["clusterIPs"]
+        .as_array()
+        .map_or(std::slice::from_ref(&spec["clusterIP"]), Vec::as_slice);
+    all.iter().filter_map(|address| address.as_str()?.parse().ok()).collect()
 }
 
 fn metadata(document: &Value) -> Result<ObjectMeta, Problem> {

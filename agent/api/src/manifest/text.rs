@@ -2,17 +2,14 @@
 
 use std::borrow::Cow;
 
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
 use super::Error;
 
 /// The largest manifest file. 10,000 peers take about 2 MiB.
 pub const MAX_BYTES: usize = 32 << 20;
 
-pub(super) fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
-    if bytes.len() > MAX_BYTES {
-        return Err(Error::TooLarge);
-    }
+pub(super) fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {
         // A snippet of the file in an error could show a key.
         with_snippet: false,
@@ -25,12 +22,15 @@ pub(super) fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    serde_saphyr::from_multiple_with_options(&decode(bytes)?, options)
+    serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| Error::Syntax(error.to_string().replace(char::is_control, " ")))
 }
 
 /// PowerShell's `>` writes UTF-16, and Windows editors start UTF-8 with a byte order mark.
-fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::TooLarge);
+    }
     let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| match body.as_chunks() {
         (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit))
             .collect::<Result<Cow<'_, str>, _>>()

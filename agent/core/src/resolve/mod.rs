@@ -15,6 +15,7 @@ use wgnode_api::{NetworkRecord, PeerRecord, Problem, Wireguard, WireguardPeer};
 
 pub use self::identity::{KeyRef, peer_secret_name, secrets_of};
 use crate::Host;
+use crate::bounds::Bounds;
 use crate::keys::{GatewayKeys, KeySecret};
 
 /// Our field manager, and the value of every `managed-by` label.
@@ -28,10 +29,13 @@ pub struct Surroundings {
     pub endpoint_host: Option<Host>,
     /// The port that clients reach. Without it they reach the listen port itself.
     pub endpoint_port: Option<u16>,
+    /// The tunnel's port that clients reach, where that is not the one that it listens on.
+    pub tunnel_port: Option<u16>,
     /// The cluster's DNS server.
     pub cluster_dns: Option<std::net::IpAddr>,
     /// The listen ports of the other networks.
     pub ports_taken: BTreeSet<u16>,
+    pub bounds: Bounds,
 }
 
 /// Finds a Secret of the network's namespace by its name.
@@ -103,6 +107,8 @@ pub struct PeerOutcome {
     /// Where the private key was found.
     pub key_ref: Option<KeyRef>,
     pub config: Config,
+    /// In dual mode, the config that goes through the tunnel.
+    pub tunnel_config: Config,
     /// An address that wgnode wrote to the spec belongs to an older peer too. Clear it there.
     pub doubly_assigned: Option<crate::pool::Family>,
 }
@@ -112,7 +118,7 @@ pub enum Config {
     Text(String),
     /// None can be made now. The stored one may be the last copy of a lost key, so it stays.
     Keep,
-    /// The peer keeps its private key to itself.
+    /// The peer keeps its private key to itself, or the network has no such config.
     None,
 }
 

@@ -1,11 +1,11 @@
 //! A network's key, listen port and endpoint.
 
-use wgnode_api::{NetworkRecord, Problem};
+use wgnode_api::{NetworkRecord, Problem, WireguardPeer};
 
 use super::{Input, Outcome, Surroundings, Verdict};
 use crate::fields;
 use crate::keys::{PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
-use crate::settings::{DEFAULT_PORT, NetworkSettings, network_warnings};
+use crate::settings::{DEFAULT_PORT, NetworkSettings};
 
 /// What client configs name where there is no cluster DNS, as wireguard-operator's do.
 const PUBLIC_DNS: &str = "1.1.1.1";
@@ -26,7 +26,7 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
         verdict: Verdict::Accepted,
         record: before.cloned(),
         degraded: None,
-        warnings: network_warnings(&wireguard.spec),
+        warnings: Vec::new(),
     };
 
     let wanted = match &wireguard.fault {
@@ -35,6 +35,7 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
     };
     let namespace = wireguard.id().namespace;
     let settings = match wanted
+        .and_then(|wanted| permitted(&wanted, input).map(|()| wanted))
         .and_then(|wanted| complete(wanted, last_good.as_ref(), &input.surroundings, &namespace))
     {
         Ok(settings) => settings,
@@ -57,6 +58,27 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
     (outcome, Some(Accepted { settings, public_key, private_key }))
 }
 
+fn permitted(settings: &NetworkSettings, input: &Input<'_>) -> Result<(), Problem> {
+    let bounds = &input.surroundings.bounds;
+    bounds.check_namespace(&input.wireguard.id().namespace)?;
+    bounds.check_pools(&settings.pools)?;
+    let was_active_active =
+        input.wireguard.status.accepted.as_ref().is_some_and(|record| record.active_active);
+    let is_site = |peer: &&&WireguardPeer| {
+        !(peer.spec.routes.is_empty() && peer.spec.routes_v6.is_empty())
+            && peer.status.accepted.as_ref().is_some_and(|record| !record.routes.is_empty())
+    };
+    match input.peers.iter().find(is_site).filter(|_| settings.active_active && !was_active_active)
+    {
+        Some(site) => {
+            let cause =
+                format!("ActiveActive would cut off the routes of WireguardPeer {}", site.name());
+            Err(Problem::new("spec.gatewayMode", cause))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Fills in what the spec leaves open.
 fn complete(
     mut settings: NetworkSettings,
@@ -77,6 +99,10 @@ fn complete(
         })?,
     };
     settings.listen_port = Some(listen_port);
+    if let Some(tunnel) = &mut settings.tunnel {
+        let external = settings.endpoint_port.filter(|_| !tunnel.dual_mode);
+        tunnel.port = external.or(around.tunnel_port).unwrap_or(tunnel.port);
+    }
     settings.endpoint_port = settings.endpoint_port.or(around.endpoint_port).or(Some(listen_port));
     // A load balancer's address can vanish from the Service for a moment. Configs stay as they are.
     settings.endpoint_host = (settings.endpoint_host.take())

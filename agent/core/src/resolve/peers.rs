@@ -94,6 +94,22 @@ fn apply<'a>(
     held: &Held,
 ) -> Result<Applicant<'a>, Verdict> {
     let settings = settings(peer)?;
+    if let Some(route) = settings.routes.first().filter(|_| network.settings.active_active) {
+        let cause = "a site needs one gateway, and its Wireguard has gatewayMode ActiveActive";
+        return Err(refused(Family::of(route.ip()).routes_field(), cause));
+    }
+    let is_outside =
+        |address: &&IpAddr| !network.settings.pools.iter().any(|pool| pool.contains(**address));
+    let lone = settings
+        .addresses
+        .iter()
+        .filter(is_outside)
+        .map(|a| ((*a).into(), Family::of(*a).address_field()));
+    let routes =
+        settings.routes.iter().map(|route| (*route, Family::of(route.ip()).routes_field()));
+    for (prefix, field) in lone.chain(routes) {
+        input.surroundings.bounds.check_route(prefix, field).map_err(Verdict::Refused)?;
+    }
     let mut addresses = settings.addresses.clone();
     for pool in &network.settings.pools {
         let family = pool.family();
@@ -240,19 +256,22 @@ fn refused(field: &str, cause: impl std::fmt::Display) -> Verdict {
 
 fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'_>) -> PeerOutcome {
     let Applicant { settings, identity, addresses } = applicant;
-    let config = match &identity.private_key {
-        Some((_, private_key)) => ClientConfig {
-            network: &network.settings,
-            server_key: network.public_key,
-            peer: &settings,
-            private_key,
-            preshared_key: identity.preshared_key,
-            addresses: &addresses,
+    let (config, tunnel_config) = match &identity.private_key {
+        Some((_, private_key)) => {
+            let config = ClientConfig {
+                network: &network.settings,
+                server_key: network.public_key,
+                peer: &settings,
+                private_key: Some(private_key),
+                preshared_key: identity.preshared_key,
+                addresses: &addresses,
+            };
+            config.render().map_or((Config::Keep, Config::Keep), |text| {
+                (Config::Text(text), config.render_for_tunnel().map_or(Config::None, Config::Text))
+            })
         }
-        .render()
-        .map_or(Config::Keep, Config::Text),
-        None if identity.degraded.is_some() => Config::Keep,
-        None => Config::None,
+        None if identity.degraded.is_some() => (Config::Keep, Config::Keep),
+        None => (Config::None, Config::None),
     };
     let before = peer.status.accepted.as_ref().map_or(&[][..], |record| &record.assigned);
     let is_ours = |address: &&IpAddr| {
@@ -279,6 +298,7 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'
         outcome,
         key_ref: identity.private_key.map(|(place, _)| place),
         config,
+        tunnel_config,
         doubly_assigned: None,
     }
 }
@@ -287,5 +307,11 @@ fn turned_away(peer: &WireguardPeer, verdict: Verdict, suspend: bool) -> PeerOut
     let record = (peer.status.accepted.clone())
         .map(|record| PeerRecord { suspended: record.suspended || suspend, ..record });
     let outcome = Outcome { verdict, record, degraded: None, warnings: Vec::new() };
-    PeerOutcome { outcome, key_ref: None, config: Config::Keep, doubly_assigned: None }
+    PeerOutcome {
+        outcome,
+        key_ref: None,
+        config: Config::Keep,
+        tunnel_config: Config::Keep,
+        doubly_assigned: None,
+    }
 }

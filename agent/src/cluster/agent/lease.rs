@@ -75,6 +75,12 @@ impl Heartbeat {
         }
     }
 
+    /// What the last agent on this node said.
+    pub async fn last_report(&self) -> GatewayReport {
+        let lease = self.requests.get::<Lease>(&self.id).await.ok().flatten();
+        lease.as_ref().map(GatewayReport::of).unwrap_or_default()
+    }
+
     /// Before a restart, so that it is not taken for a failure.
     pub async fn pause(&self) {
         let spec = json!({"leaseDurationSeconds": RESTART_SECONDS, "renewTime": MicroTime(Timestamp::now())});

@@ -1,158 +1,218 @@
 //! `wgnode agent`: programs this node from what the controller has accepted.
 
+mod duty;
+mod farewell;
 mod lease;
 mod view;
 
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, Client};
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use kube::Client;
 use tokio::sync::watch;
-use wgnode_api::ObjectId;
+use tokio::time::{sleep, timeout};
 
+use self::duty::Duty;
+use self::farewell::Farewell;
 use self::lease::Heartbeat;
-use self::view::Snapshot;
-use super::client::{self, Requests, status_code};
-use super::names::GATEWAY_LABEL;
-use super::report::{GatewayReport, MOST_NAMED, ServedNetwork};
-use crate::kernel::{self, Gateway, Report};
+use self::view::{Change, View, Work};
+use super::client::{self, Requests};
+use super::report::GatewayReport;
+use crate::inspect::Places;
+use crate::kernel::{self, Gateway};
 use crate::signals::Stop;
+use crate::telemetry::{self, Pass};
 
-/// How long the last words to the API server may take. The kubelet waits 30 s.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long each of the last words to the API server may take. The kubelet waits 30 s.
+const LAST_WORD: Duration = Duration::from_secs(5);
+/// How long a node that is no longer a gateway waits for the controller to send its clients
+/// elsewhere, and then for kube-proxy to follow.
+const HANDOVER: Duration = Duration::from_secs(10);
+const PROXY_LAG: Duration = Duration::from_secs(2);
+/// The most changes that share one pass.
+const BATCH: usize = 1000;
 
 pub struct Options {
     pub node: String,
     pub namespace: String,
     /// The DaemonSet that runs this agent, if one does.
     pub daemon_set: Option<String>,
+    pub gateway: kernel::Options,
 }
 
-pub async fn run(options: Options, bpf_dir: &Path) -> Result<()> {
+pub async fn run(options: Options, places: &Places) -> Result<()> {
     let mut stop = Stop::listen()?;
     kernel::require_privileges()?;
     let config = client::config().await?;
     let api_server =
         config.cluster_url.host().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
     let requests = Requests(Client::try_from(config)?);
-    let mut gateway = Gateway::open(bpf_dir)?;
+    let gateway = Gateway::open(&places.bpf_dir, options.gateway.clone())?;
+    let _inspector = crate::inspect::serve(places, gateway.window(), &options.node);
 
-    let (snapshots, mut latest) = watch::channel(None);
     let (reports, to_publish) = watch::channel(None);
     let heartbeat = Heartbeat::new(requests.clone(), &options);
-    // Tasks of their own, so that neither waits while this one talks to the kernel.
-    tokio::spawn(view::follow(
-        requests.clone(),
-        options.node.clone(),
-        options.namespace.clone(),
-        api_server,
-        snapshots,
-    ));
+    // A task of its own, so that it does not wait while this one talks to the kernel.
     let beating = tokio::spawn(heartbeat.clone().run(to_publish));
+    let (changes, view) = (view::changes(&requests, &options), View::new(&options));
+    let mut agent = Agent {
+        requests,
+        options,
+        api_server,
+        heartbeat,
+        changes,
+        view,
+        gateway,
+        reports,
+        duty: None,
+    };
 
-    tokio::select! {
-        () = stop.asked() => {}
-        () = serve(&mut gateway, &mut latest, &reports) => {}
-    }
+    let is_stopping = tokio::select! {
+        () = stop.asked() => true,
+        () = agent.serve_until(View::has_lost_label) => false,
+    };
     beating.abort();
-    let was_labelled = latest.borrow().as_ref().is_some_and(|snapshot| snapshot.was_labelled);
-    let dismissal =
-        tokio::time::timeout(FAREWELL, dismissal(&requests, &options, was_labelled)).await;
-    if let Ok(Some(reason)) = dismissal {
-        // With no agent to follow revocations, the node would serve revoked peers for ever.
-        tracing::info!("{reason}: removing the tunnels from this node");
-        tokio::time::timeout(FAREWELL, heartbeat.resign()).await.ok();
-        return gateway.down().await;
+    let farewell = match is_stopping {
+        true => (timeout(LAST_WORD, Farewell::ask(&agent.requests, &agent.options, &agent.view))
+            .await)
+            .unwrap_or(Farewell::as_last_seen(&agent.view)),
+        false => Farewell::Unlabelled,
+    };
+    let (mut changes, mut view) = agent.leave(farewell).await?;
+    // The kubelet would start an agent that has ended again.
+    while !is_stopping && view.has_lost_label() {
+        tokio::select! {
+            () = stop.asked() => break,
+            Some(change) = changes.next() => view.apply(change),
+        }
     }
-    if reports.borrow().is_some() {
-        tokio::time::timeout(FAREWELL, heartbeat.pause()).await.ok();
-    }
-    gateway.close().await;
     Ok(())
 }
 
-/// Nothing is touched before the first complete listing.
-async fn serve(
-    gateway: &mut Gateway,
-    latest: &mut watch::Receiver<Option<Arc<Snapshot>>>,
-    reports: &watch::Sender<Option<GatewayReport>>,
-) {
-    let mut last_error = String::new();
-    latest.wait_for(Option::is_some).await.ok();
-    loop {
-        let Some(snapshot) = latest.borrow_and_update().clone() else { return };
-        match gateway.apply(&snapshot.desired).await {
-            Ok(report) => {
-                let report = Some(describe(&snapshot, report, gateway));
-                if reports.borrow().is_none() {
-                    tracing::info!("ready: this node is programmed");
+struct Agent {
+    requests: Requests,
+    options: Options,
+    api_server: Option<IpAddr>,
+    heartbeat: Heartbeat,
+    changes: BoxStream<'static, Change>,
+    view: View,
+    gateway: Gateway,
+    reports: watch::Sender<Option<GatewayReport>>,
+    /// From the first complete listing on. Nothing is touched before then.
+    duty: Option<Duty>,
+}
+
+impl Agent {
+    async fn serve_until(&mut self, is_over: impl Fn(&View) -> bool) {
+        let (mut last_error, mut has_waited) = (None, false);
+        while !is_over(&self.view) {
+            let change = tokio::select! {
+                () = self.gateway.disturbed() => None,
+                change = self.changes.next() => change,
+            };
+            let (started, is_disturbed) = (Instant::now(), change.is_none());
+            let waiting = std::iter::from_fn(|| self.changes.next().now_or_never().flatten());
+            change
+                .into_iter()
+                .chain(waiting.take(BATCH))
+                .for_each(|change| self.view.apply(change));
+            if self.view.is_whole()
+                && self.view.node.is_none()
+                && !std::mem::replace(&mut has_waited, true)
+            {
+                tracing::warn!(
+                    "waiting for the Node {} to exist; is --node-name right?",
+                    self.options.node
+                );
+            }
+            // A node without the label gets nothing that it does not have yet.
+            let may_begin = self.duty.is_some() || !self.view.has_lost_label();
+            let is_known = self.view.is_whole() && self.view.node.is_some() && may_begin;
+
+            let work = if is_known { self.view.take_work() } else { None };
+            let outcome = match work {
+                Some(Work::Everything) => Some((Pass::Full, self.program().await)),
+                Some(Work::Peers(changes)) => {
+                    Some((Pass::Peers, self.gateway.change(changes).await))
                 }
-                reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
-                last_error.clear();
+                None if is_disturbed => Some((Pass::Check, self.gateway.apply().await)),
+                None => None,
+            };
+            if let Some((pass, result)) = outcome {
+                telemetry::note_pass(pass, started, result.is_ok());
+                let error = result.err().map(|error| format!("{error:#}"));
+                if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+                    tracing::error!("{error}");
+                }
+                last_error = error;
             }
-            Err(error) if last_error != error.to_string() => {
-                tracing::error!("{error:#}");
-                last_error = error.to_string();
+            if is_known && last_error.is_none() {
+                self.publish();
             }
-            Err(_) => {}
-        }
-        tokio::select! {
-            () = gateway.disturbed() => {}
-            Ok(()) = latest.changed() => {}
         }
     }
-}
 
-fn describe(snapshot: &Snapshot, report: Report, gateway: &Gateway) -> GatewayReport {
-    let (mut refusals_left, mut connections_left) = (MOST_NAMED, MOST_NAMED);
-    let networks = report.into_iter().filter_map(|(id, applied)| {
-        let source = snapshot.sources.get(&id)?;
-        let connected = (source.outdated.iter()).filter_map(|peer| {
-            Some((peer.name.clone(), gateway.keys_in_use(&id, peer.public_key)?))
-        });
-        let served = ServedNetwork {
-            record: source.record.clone(),
-            keys_version: source.keys_version,
-            implementation: applied.implementation,
-            error: applied.error,
-            refused_more: applied.refused.len() > refusals_left,
-            refused: applied.refused.into_iter().take(refusals_left).collect(),
-            connected: connected.take(connections_left).collect(),
+    async fn program(&mut self) -> Result<()> {
+        let duty = match self.duty.take() {
+            Some(duty) => duty,
+            None => {
+                Duty::begin(&self.requests, &self.options, &self.heartbeat, self.api_server).await
+            }
         };
-        refusals_left -= served.refused.len();
-        connections_left -= served.connected.len();
-        Some((id, served))
-    });
-    GatewayReport {
-        networks: networks.collect(),
-        addresses: snapshot.addresses.clone(),
-        peers_version: snapshot.peers_version,
-    }
-}
-
-/// Why no agent will follow this one, if none will. When in doubt, one will.
-async fn dismissal(
-    requests: &Requests,
-    options: &Options,
-    was_labelled: bool,
-) -> Option<&'static str> {
-    if was_labelled
-        && let Ok(node) = Api::<Node>::all(requests.0.clone()).get_opt(&options.node).await
-    {
-        let labels = node.and_then(|node| node.metadata.labels).unwrap_or_default();
-        if labels.get(GATEWAY_LABEL).is_none_or(|value| value != "true") {
-            return Some("this node is no longer a gateway");
+        let (duty, node) = (self.duty.insert(duty), self.view.node.clone().unwrap_or_default());
+        let desired = duty.desired(&self.view, &node);
+        let demoted = duty.take_demotions(&self.view, &desired);
+        self.gateway.set(desired);
+        self.gateway.apply().await?;
+        for network in &demoted {
+            tracing::info!(
+                "Wireguard {network} has moved to another gateway: ending its sessions here"
+            );
+            self.gateway.end_sessions(network).await?;
         }
+        if demoted.is_empty() { Ok(()) } else { self.gateway.apply().await }
     }
-    let id = ObjectId::new(&options.namespace, options.daemon_set.as_ref()?);
-    let is_gone = match requests.get::<DaemonSet>(&id).await {
-        Ok(found) => found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()),
-        // Our role has gone before us.
-        Err(error) => status_code(&error) == Some(403),
-    };
-    is_gone.then_some("wgnode is being uninstalled")
+
+    fn publish(&self) {
+        let Some(duty) = &self.duty else { return };
+        if self.reports.borrow().is_none() {
+            tracing::info!("ready: this node is programmed");
+            telemetry::set_ready();
+        }
+        let report = Some(duty.report(&self.view, &self.gateway));
+        self.reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
+    }
+
+    /// Returns the watches, which go on.
+    async fn leave(mut self, farewell: Farewell) -> Result<(BoxStream<'static, Change>, View)> {
+        let has_served = self.duty.is_some();
+        if farewell != Farewell::Restart {
+            timeout(LAST_WORD, self.heartbeat.resign()).await.ok();
+        } else if has_served {
+            timeout(LAST_WORD, self.heartbeat.pause()).await.ok();
+        }
+        if farewell == Farewell::Unlabelled && has_served {
+            let node = self.options.node.clone();
+            let is_handed_over = |view: &View| {
+                view.wireguards.values().all(|network| network.status.gateway != node)
+            };
+            timeout(HANDOVER, self.serve_until(is_handed_over)).await.ok();
+            sleep(PROXY_LAG).await;
+        }
+        // With no agent to follow revocations, the node would serve revoked peers for ever.
+        let reason = match farewell {
+            Farewell::Unlabelled => "this node is no longer a gateway",
+            Farewell::Uninstalled => "wgnode is being uninstalled",
+            Farewell::Restart | Farewell::Shutdown => {
+                self.gateway.close().await;
+                return Ok((self.changes, self.view));
+            }
+        };
+        self.gateway.down().await?;
+        tracing::info!("{reason}: its tunnels are removed");
+        Ok((self.changes, self.view))
+    }
 }

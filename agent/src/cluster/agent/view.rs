@@ -1,279 +1,232 @@
-//! The agent's view of the cluster, and what it means for this node.
+//! The agent's copy of the cluster, and what each change asks of this node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::StreamExt;
+use futures::stream::BoxStream;
 use ipnetwork::IpNetwork;
-use k8s_openapi::api::core::v1::{Node, Secret};
-use k8s_openapi::api::networking::v1::ServiceCIDR;
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::{Node, Secret, Service};
 use kube::Api;
+use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{Config, Event};
-use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
-use wgnode_api::{CONFIG_OUTDATED, ObjectId, Wireguard, WireguardPeer};
-use wgnode_core::desired::{Member, Network};
-use wgnode_core::guard::{Landmark, LandmarkKind};
+use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
+use wgnode_core::desired::{Entry, Member};
 use wgnode_core::keys::GatewayKeys;
-use wgnode_core::pool::Family;
-use wgnode_core::settings::NetworkSettings;
 
-use crate::cluster::client::{Requests, version};
+use super::Options;
+use crate::cluster::client::{Kind, Requests, version};
 use crate::cluster::mirror::{Mirror, labelled, named, watch};
 use crate::cluster::names::{self, GATEWAY_LABEL, KEYS_ENTRY, KEYS_ROLE};
-use crate::cluster::report::marker;
-use crate::kernel::{self, Desired};
+use crate::cluster::nodes::NodeAddresses;
+use crate::kernel::PeerChanges;
 
-/// A snapshot costs as much as there are peers, so a burst of changes shares one.
-const GATHER: Duration = Duration::from_millis(20);
-
-/// What this node should have at one moment, and which versions of the objects say so.
-pub struct Snapshot {
-    pub desired: Desired,
-    pub sources: BTreeMap<ObjectId, Source>,
-    pub peers_version: u64,
-    pub addresses: Vec<IpAddr>,
-    /// Whether the node had the gateway label at some time while this agent ran.
-    pub was_labelled: bool,
-}
-
-pub struct Source {
-    pub record: String,
-    pub keys_version: u64,
-    /// The peers whose first handshake with new keys the controller waits for.
-    pub outdated: Vec<Arc<Member>>,
-}
-
-struct KnownPeer {
-    network: String,
-    member: Arc<Member>,
-    is_outdated: bool,
-}
-
-#[derive(Clone, Default, PartialEq)]
-struct KnownNode {
-    labels: BTreeMap<String, String>,
-    addresses: Vec<IpAddr>,
-    pod_ranges: Vec<IpNetwork>,
-}
-
-#[derive(Default)]
-struct View {
-    wireguards: Mirror<Wireguard>,
-    peers: Mirror<Option<KnownPeer>>,
-    keys: Mirror<Option<(u64, GatewayKeys)>>,
-    nodes: Mirror<KnownNode>,
-    /// Its network lasts until the agent is stopped, also when the Node object has gone.
-    node: Option<KnownNode>,
-    was_labelled: bool,
-}
-
-enum Change {
+pub enum Change {
     Wireguard(Box<Event<Wireguard>>),
     Peer(Box<Event<WireguardPeer>>),
     Keys(Box<Event<Secret>>),
     Node(Box<Event<Node>>),
+    Service(Box<Event<Service>>),
+    DaemonSet(Box<Event<PartialObjectMeta<DaemonSet>>>),
 }
 
-/// Publishes a snapshot after each batch of changes, once everything has been listed.
-pub async fn follow(
-    requests: Requests,
-    node: String,
-    namespace: String,
-    api_server: Option<IpAddr>,
-    snapshots: watch::Sender<Option<Arc<Snapshot>>>,
-) {
-    let client = &requests.0;
-    let mut changes = futures::stream::select_all([
-        watch(Api::all(client.clone()), Config::default())
-            .map(|e| Change::Wireguard(e.into()))
-            .boxed(),
-        watch(Api::all(client.clone()), Config::default()).map(|e| Change::Peer(e.into())).boxed(),
-        watch(requests.api(&namespace), labelled(&names::role_selector(KEYS_ROLE)))
-            .map(|e| Change::Keys(e.into()))
-            .boxed(),
-        watch(Api::all(client.clone()), named(&node)).map(|e| Change::Node(e.into())).boxed(),
-    ]);
-    let mut view = View::default();
-    let mut fixed = None;
-    while let Some(first) = changes.next().await {
-        let mut matters = view.apply(first);
-        let end = Instant::now() + GATHER;
-        while Instant::now() < end
-            && let Ok(Some(next)) = timeout_at(end, changes.next()).await
-        {
-            matters |= view.apply(next);
-        }
-        if !matters || !view.is_whole() {
-            continue;
-        }
-        let Some(known) = &view.node else {
-            if fixed.is_none() {
-                tracing::warn!("waiting for the Node {node} to exist; is --node-name right?");
-            }
-            continue;
-        };
-        let (landmarks, own_address): &(Vec<Landmark>, Option<IpAddr>) = match fixed {
-            Some(ref fixed) => fixed,
-            None => fixed.insert((
-                cluster_landmarks(&requests, api_server).await,
-                kernel::main_address().await.ok().flatten(),
-            )),
-        };
-        snapshots.send_replace(Some(Arc::new(view.snapshot(
-            known,
-            &namespace,
-            landmarks,
-            *own_address,
-        ))));
+pub fn changes(requests: &Requests, options: &Options) -> BoxStream<'static, Change> {
+    fn stream<K: Kind>(
+        api: Api<K>,
+        config: Config,
+        wrap: fn(Box<Event<K>>) -> Change,
+    ) -> BoxStream<'static, Change> {
+        watch(api, config).map(Box::new).map(wrap).boxed()
     }
+    let (client, namespace) = (&requests.0, &options.namespace);
+    let nodes = if options.gateway.close_nodes { Config::default() } else { named(&options.node) };
+    let always = [
+        stream(Api::all(client.clone()), Config::default(), Change::Wireguard),
+        stream(Api::all(client.clone()), Config::default(), Change::Peer),
+        stream(requests.api(namespace), labelled(&names::role_selector(KEYS_ROLE)), Change::Keys),
+        stream(Api::all(client.clone()), nodes, Change::Node),
+        stream(Api::all(client.clone()), Config::default(), Change::Service),
+    ];
+    let own = options
+        .daemon_set
+        .iter()
+        .map(|name| stream(requests.api(namespace), named(name), Change::DaemonSet));
+    futures::stream::select_all(always.into_iter().chain(own)).boxed()
+}
+
+#[derive(PartialEq)]
+pub struct KnownPeer {
+    pub network: String,
+    pub entry: Entry,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct KnownNode {
+    pub labels: BTreeMap<String, String>,
+    pub addresses: NodeAddresses,
+    pub pod_ranges: Vec<IpNetwork>,
+}
+
+/// What has changed since the node was last programmed.
+pub enum Work {
+    Everything,
+    Peers(PeerChanges),
+}
+
+pub struct View {
+    name: String,
+    pub wireguards: Mirror<Wireguard>,
+    pub peers: Mirror<Option<KnownPeer>>,
+    pub keys: Mirror<Option<(u64, Arc<GatewayKeys>)>>,
+    pub nodes: Mirror<KnownNode>,
+    /// Their cluster addresses.
+    pub services: Mirror<Vec<IpAddr>>,
+    daemon_set: Mirror<()>,
+    /// This node. Its networks last until the agent is stopped, also when the Node object has gone.
+    pub node: Option<KnownNode>,
+    /// The peers whose first handshake with new keys the controller waits for.
+    pub outdated: BTreeSet<ObjectId>,
+    /// Whether the node must have the gateway label: a DaemonSet runs the agent, or it had it.
+    needs_label: bool,
+    work: Option<Work>,
 }
 
 impl View {
-    /// Returns whether a snapshot could differ now.
-    fn apply(&mut self, change: Change) -> bool {
-        match change {
-            Change::Wireguard(event) => _ = self.wireguards.apply(*event, |wireguard| wireguard),
-            Change::Peer(event) => _ = self.peers.apply(*event, known_peer),
-            Change::Keys(event) => _ = self.keys.apply(*event, gateway_keys),
-            Change::Node(event) => {
-                // A node's status changes often, and mostly in ways that do not concern us.
-                let was_whole = self.nodes.is_whole();
-                self.nodes.apply(*event, known_node);
-                let Some(node) =
-                    self.nodes.values().next().filter(|node| self.node.as_ref() != Some(node))
-                else {
-                    return !was_whole;
-                };
-                self.was_labelled |=
-                    node.labels.get(GATEWAY_LABEL).is_some_and(|value| value == "true");
-                self.node = Some(node.clone());
-            }
+    pub fn new(options: &Options) -> Self {
+        Self {
+            name: options.node.clone(),
+            wireguards: Mirror::default(),
+            peers: Mirror::default(),
+            keys: Mirror::default(),
+            nodes: Mirror::default(),
+            services: Mirror::default(),
+            daemon_set: Mirror::default(),
+            node: None,
+            outdated: BTreeSet::new(),
+            needs_label: options.daemon_set.is_some(),
+            work: Some(Work::Everything),
         }
-        true
     }
 
-    fn is_whole(&self) -> bool {
+    pub fn apply(&mut self, change: Change) {
+        let matters = match change {
+            Change::Wireguard(event) => {
+                !self.wireguards.apply(*event, |wireguard| wireguard).is_empty()
+            }
+            Change::Keys(event) => !self.keys.apply(*event, gateway_keys).is_empty(),
+            Change::Service(event) => differs(&mut self.services, *event, cluster_addresses),
+            Change::Node(event) => {
+                // A node's status changes often, and mostly in ways that do not concern us.
+                let matters = differs(&mut self.nodes, *event, |node| known_node(node, &self.name));
+                if let Some(node) =
+                    self.nodes.get(&ObjectId::new("default", &self.name)).filter(|_| matters)
+                {
+                    self.needs_label |= is_labelled(&node.labels);
+                    self.node = Some(node.clone());
+                }
+                matters
+            }
+            Change::DaemonSet(event) => {
+                self.daemon_set.apply(*event, drop);
+                false
+            }
+            Change::Peer(event) => {
+                for (id, before) in self.peers.apply(*event, known_peer) {
+                    self.note_peer(id, before.flatten());
+                }
+                false
+            }
+        };
+        if matters {
+            self.work = Some(Work::Everything);
+        }
+    }
+
+    fn note_peer(&mut self, id: ObjectId, before: Option<KnownPeer>) {
+        let now = self.peers.get(&id).and_then(Option::as_ref);
+        if before.as_ref() == now {
+            return;
+        }
+        if let Work::Peers(changes) =
+            self.work.get_or_insert_with(|| Work::Peers(PeerChanges::new()))
+        {
+            let left = before.iter().map(|peer| (&peer.network, None));
+            for (network, entry) in
+                left.chain(now.map(|peer| (&peer.network, Some(peer.entry.clone()))))
+            {
+                changes.entry(id.sibling(network)).or_default().insert(id.name.clone(), entry);
+            }
+        }
+        match now.is_some_and(|peer| peer.entry.as_ref().is_ok_and(|member| member.is_outdated)) {
+            true => self.outdated.insert(id),
+            false => self.outdated.remove(&id),
+        };
+    }
+
+    /// Until then, an object that is missing here may well exist.
+    pub fn is_whole(&self) -> bool {
         self.wireguards.is_whole()
             && self.peers.is_whole()
             && self.keys.is_whole()
             && self.nodes.is_whole()
+            && self.services.is_whole()
     }
 
-    fn snapshot(
-        &self,
-        node: &KnownNode,
-        namespace: &str,
-        landmarks: &[Landmark],
-        own: Option<IpAddr>,
-    ) -> Snapshot {
-        let mut desired = Desired { landmarks: landmarks.to_vec(), ..Desired::default() };
-        desired
-            .landmarks
-            .extend(node.pod_ranges.iter().map(|range| vital(*range, "this node's pod range")));
-        let mut sources = BTreeMap::new();
-        let mut wireguards: Vec<_> = self.wireguards.iter().collect();
-        wireguards.sort_by_key(|(_, wireguard)| &wireguard.metadata.creation_timestamp);
-        for (id, wireguard) in wireguards {
-            // Neither waits for the controller, nor for a finalizer of someone else's.
-            if wireguard.metadata.deletion_timestamp.is_some() || names::is_rolled_back(wireguard) {
-                continue;
-            }
-            let Some(record) = &wireguard.status.accepted else {
-                // Restored from a backup, which has no status. The controller will write one again.
-                desired.untouched.insert(id.clone());
-                continue;
-            };
-            let keys = self
-                .keys
-                .get(&ObjectId::new(namespace, names::gateway_secret(id)))
-                .and_then(Option::as_ref);
-            let peers = || {
-                self.peers
-                    .in_namespace(&id.namespace)
-                    .flatten()
-                    .filter(|peer| peer.network == id.name)
-            };
-            let members = peers().map(|peer| Arc::clone(&peer.member));
-            let Ok(mut network) =
-                Network::new(id.clone(), record, keys.map(|(_, keys)| keys), members)
-            else {
-                desired.untouched.insert(id.clone());
-                continue;
-            };
-            if !network.settings.selects(&node.labels) {
-                continue;
-            }
-            if let (Ok(live), None) = (NetworkSettings::parse(&wireguard.spec), &wireguard.fault) {
-                network.settings.rules = live.rules;
-            }
-            let outdated =
-                peers().filter(|peer| peer.is_outdated).map(|peer| Arc::clone(&peer.member));
-            let keys_version = keys.map_or(0, |(version, _)| *version);
-            sources.insert(
-                id.clone(),
-                Source { record: marker(record), keys_version, outdated: outdated.collect() },
-            );
-            desired.networks.push(network);
-        }
-        Snapshot {
-            desired,
-            sources,
-            peers_version: self.peers.newest(),
-            addresses: if node.addresses.is_empty() {
-                own.into_iter().collect()
-            } else {
-                node.addresses.clone()
-            },
-            was_labelled: self.was_labelled,
-        }
+    pub fn take_work(&mut self) -> Option<Work> {
+        self.work.take()
     }
+
+    pub fn needs_label(&self) -> bool {
+        self.needs_label
+    }
+
+    pub fn has_lost_label(&self) -> bool {
+        self.needs_label && self.node.as_ref().is_some_and(|node| !is_labelled(&node.labels))
+    }
+
+    pub fn has_lost_daemon_set(&self) -> bool {
+        self.daemon_set.is_whole() && self.daemon_set.values().next().is_none()
+    }
+}
+
+fn differs<K: Kind, V: PartialEq>(
+    mirror: &mut Mirror<V>,
+    event: Event<K>,
+    keep: impl FnOnce(K) -> V,
+) -> bool {
+    mirror.apply(event, keep).iter().any(|(id, before)| before.as_ref() != mirror.get(id))
+}
+
+pub fn is_labelled(labels: &BTreeMap<String, String>) -> bool {
+    labels.get(GATEWAY_LABEL).is_some_and(|value| value == "true")
 }
 
 fn known_peer(peer: WireguardPeer) -> Option<KnownPeer> {
     // A finalizer of someone else's must not keep a deleted peer connected.
-    let member = Member::of(&peer).filter(|_| peer.metadata.deletion_timestamp.is_none())?;
-    let is_outdated =
-        peer.status.conditions.iter().any(|c| c.type_ == CONFIG_OUTDATED && c.status == "True");
-    Some(KnownPeer { network: peer.spec.wireguard_ref, member: Arc::new(member), is_outdated })
+    let is_there = peer.metadata.deletion_timestamp.is_none();
+    is_there.then(|| KnownPeer { entry: Member::of(&peer), network: peer.spec.wireguard_ref })
 }
 
-fn gateway_keys(secret: Secret) -> Option<(u64, GatewayKeys)> {
+fn gateway_keys(secret: Secret) -> Option<(u64, Arc<GatewayKeys>)> {
     let keys = serde_json::from_slice(&secret.data.as_ref()?.get(KEYS_ENTRY)?.0).ok()?;
-    Some((version(&secret), keys))
+    Some((version(&secret), Arc::new(keys)))
 }
 
-fn known_node(node: Node) -> KnownNode {
-    let all = node.status.and_then(|status| status.addresses).unwrap_or_default();
-    let of_type = |kind: &'static str| all.iter().filter(move |address| address.type_ == kind);
-    let parsed = || {
-        of_type("InternalIP").chain(of_type("ExternalIP")).filter_map(|a| a.address.parse().ok())
-    };
-    let ranges = node.spec.and_then(|spec| spec.pod_cidrs).unwrap_or_default();
+fn cluster_addresses(service: Service) -> Vec<IpAddr> {
+    let all = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
+    all.iter().filter_map(|address| address.parse().ok()).collect()
+}
+
+/// Of other nodes, only the addresses matter.
+fn known_node(mut node: Node, own_name: &str) -> KnownNode {
+    let is_own = node.metadata.name.as_deref() == Some(own_name);
+    let ranges =
+        node.spec.take().and_then(|spec| spec.pod_cidrs).filter(|_| is_own).unwrap_or_default();
     KnownNode {
-        labels: node.metadata.labels.unwrap_or_default(),
-        addresses: Family::ALL
-            .iter()
-            .filter_map(|family| parsed().find(|a| Family::of(*a) == *family))
-            .collect(),
+        labels: node.metadata.labels.take().filter(|_| is_own).unwrap_or_default(),
         pod_ranges: ranges.iter().filter_map(|range| range.parse().ok()).collect(),
+        addresses: NodeAddresses::of(node),
     }
-}
-
-/// The API server's address, and the Service ranges where the cluster tells them (from 1.33 on).
-async fn cluster_landmarks(requests: &Requests, api_server: Option<IpAddr>) -> Vec<Landmark> {
-    let listed = Api::<ServiceCIDR>::all(requests.0.clone()).list(&Default::default()).await;
-    let ranges = listed.into_iter().flatten().filter_map(|range| range.spec?.cidrs).flatten();
-    let services = ranges
-        .filter_map(|range| range.parse().ok())
-        .map(|range| vital(range, "the Service range"));
-    services
-        .chain(api_server.map(|address| vital(address.into(), "the API server's address")))
-        .collect()
-}
-
-fn vital(prefix: IpNetwork, description: &str) -> Landmark {
-    Landmark { prefix, kind: LandmarkKind::Vital, description: description.to_owned() }
 }

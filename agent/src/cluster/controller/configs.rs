@@ -1,6 +1,6 @@
 //! Keeps client configs in `<wireguard>-peer-configs`, and in further Secrets when that one is full.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -40,8 +40,21 @@ pub async fn store(
     outcomes: &[PeerOutcome],
 ) -> Result<HashMap<String, String>> {
     let stored = load(world, wireguard, peers).await?;
-    let configs: Vec<(&str, &Config)> =
+    let mut configs: Vec<(&str, &Config)> =
         peers.iter().zip(outcomes).map(|(peer, o)| (peer.name(), &o.config)).collect();
+    // A peer that is itself called `<peer>.tunnel` keeps that entry.
+    let own: HashSet<&str> = peers.iter().map(|peer| peer.name()).collect();
+    let seconds =
+        peers.iter().zip(outcomes).filter(|(_, outcome)| outcome.tunnel_config != Config::None);
+    let seconds: Vec<_> = seconds
+        .map(|(peer, outcome)| (names::tunnel_config(peer.name()), &outcome.tunnel_config))
+        .collect();
+    configs.extend(
+        seconds
+            .iter()
+            .map(|(name, config)| (name.as_str(), *config))
+            .filter(|(name, _)| !own.contains(name)),
+    );
     let shards = arrange(&stored, &configs);
 
     let mut places = HashMap::new();
@@ -112,13 +125,10 @@ fn arrange<'a>(
         for (secret, (name, text)) in
             secret.iter().flat_map(|s| s.texts.iter().map(move |entry| (s, entry)))
         {
-            // wireguard-operator's `<peer>.tunnel` lasts as long as its peer.
-            let is_kept =
-                name.strip_suffix(".tunnel").is_some_and(|peer| wanted.contains_key(peer));
             match wanted.get(name.as_str()) {
                 Some(Config::Text(_)) => ours.push(name.as_str()),
                 Some(Config::Keep) => _ = shard.insert(name, text),
-                _ if is_kept || !is_config(text) || secret.foreign.contains(name) => {
+                _ if !is_config(text) || secret.foreign.contains(name) => {
                     _ = shard.insert(name, text)
                 }
                 _ => {}

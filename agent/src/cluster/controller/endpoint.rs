@@ -2,30 +2,14 @@
 
 use std::net::IpAddr;
 
-use k8s_openapi::api::core::v1::{Node, Service};
+use k8s_openapi::api::core::v1::Service;
 use wgnode_api::Wireguard;
 use wgnode_core::Host;
 use wgnode_core::resolve::Surroundings;
 use wgnode_core::settings::DEFAULT_PORT;
 
-use super::service::udp_port;
-
-#[derive(PartialEq)]
-pub struct NodeAddresses {
-    external: Vec<IpAddr>,
-    internal: Vec<IpAddr>,
-}
-
-impl NodeAddresses {
-    pub fn of(node: Node) -> Self {
-        let all = node.status.and_then(|status| status.addresses).unwrap_or_default();
-        let of_type = |kind: &str| {
-            let found = all.iter().filter(|address| address.type_ == kind);
-            found.filter_map(|address| address.address.parse().ok()).collect()
-        };
-        Self { external: of_type("ExternalIP"), internal: of_type("InternalIP") }
-    }
-}
+use super::service::{tunnel_port, udp_port};
+use crate::cluster::nodes::NodeAddresses;
 
 /// The endpoint and the DNS for a network that names none. `nodes` has the preferred ones first.
 pub fn surroundings(
@@ -56,7 +40,12 @@ pub fn surroundings(
         }
         None => (None, wireguard.status.port.parse().ok()),
     };
+    let is_node_port = spec.is_some_and(|spec| spec.type_.as_deref() == Some("NodePort"));
+    let tunnel = service
+        .and_then(tunnel_port)
+        .and_then(|port| if is_node_port { port.node_port } else { Some(port.port) });
     Surroundings {
+        tunnel_port: tunnel.and_then(|port| port.try_into().ok()),
         endpoint_host: host,
         endpoint_port: Some(port.and_then(|port| port.try_into().ok()).unwrap_or(DEFAULT_PORT)),
         cluster_dns: dns,

@@ -15,6 +15,9 @@ use crate::cluster::report::{GatewayReport, ServedNetwork};
 /// A Lease seen for the first time is judged by its own time, with this much room for a wrong clock.
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
 
+/// How long a new network waits for less busy gateways to say whether they serve it.
+const PLACEMENT: Duration = Duration::from_secs(1);
+
 #[derive(Clone)]
 pub struct Gateway {
     pub node: String,
@@ -50,6 +53,8 @@ impl Gateway {
 pub struct Gateways {
     leases: Mirror<Gateway>,
     judged: Vec<(bool, bool)>,
+    /// Since when each network has waited for that.
+    placing: BTreeMap<ObjectId, Instant>,
 }
 
 impl Gateways {
@@ -92,9 +97,50 @@ impl Gateways {
         std::mem::replace(&mut self.judged, now) != self.judged
     }
 
+    pub fn being_placed(&mut self) -> Vec<ObjectId> {
+        self.placing.retain(|_, since| since.elapsed() < 10 * PLACEMENT);
+        self.placing.keys().cloned().collect()
+    }
+
+    /// Like [`Self::choose`], but the first gateway to report does not get every new network.
+    pub fn place(
+        &mut self,
+        id: &ObjectId,
+        current: &str,
+        load: &BTreeMap<&str, usize>,
+    ) -> Option<Gateway> {
+        let chosen = self.choose(id, current, load).cloned()?;
+        let may_be_better = |other: &Gateway| {
+            other.is_alive()
+                && other.network(id).is_none()
+                && load.get(other.node.as_str()) < load.get(chosen.node.as_str())
+        };
+        if current.is_empty()
+            && self.all().any(may_be_better)
+            && self.placing.entry(id.clone()).or_insert_with(Instant::now).elapsed() < PLACEMENT
+        {
+            return None;
+        }
+        self.placing.remove(id);
+        Some(chosen)
+    }
+
+    /// The gateways for the clients of an ActiveActive network. One that has fallen silent stays in
+    /// `current` until another is fit, as it does for [`Self::choose`].
+    pub fn choose_all(&self, id: &ObjectId, current: &[String]) -> Vec<Gateway> {
+        let serving = || self.all().filter(|gateway| gateway.serves(id));
+        let has_successor = serving().any(Gateway::can_take_over);
+        serving()
+            .filter(|gateway| {
+                gateway.is_alive() || !has_successor && current.contains(&gateway.node)
+            })
+            .cloned()
+            .collect()
+    }
+
     /// The gateway for the network's clients. `current` stays unless it has failed and another is
     /// fit, so there is no failing back. `load` counts each node's networks.
-    pub fn choose(
+    fn choose(
         &self,
         id: &ObjectId,
         current: &str,

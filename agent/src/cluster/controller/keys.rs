@@ -112,7 +112,7 @@ pub async fn rescue(world: &mut World, id: &ObjectId, heir: &OwnerReference) -> 
 }
 
 pub fn gateway_secret(world: &World, network: &ObjectId) -> ObjectId {
-    ObjectId::new(&world.namespace, names::gateway_secret(network))
+    ObjectId::new(&world.options.namespace, names::gateway_secret(network))
 }
 
 pub fn gateway_keys(stored: &Stored) -> Option<GatewayKeys> {

@@ -15,37 +15,53 @@ mod network_status;
 mod peer_status;
 mod peers;
 mod queue;
+mod routing;
 pub(super) mod secrets;
 pub(super) mod service;
 pub(super) mod slices;
+mod tunnel;
 mod world;
+
+use std::time::Instant;
 
 use anyhow::Result;
 use futures::StreamExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use wgnode_core::bounds::Bounds;
 
 use self::leader::Election;
 use self::queue::Queue;
 use self::world::World;
 use super::client::{self, Requests};
 use crate::signals::Stop;
+use crate::telemetry::{self, Pass};
 
 /// The most changes that wait for a pass to end. No more are taken in between two passes, so that a
 /// flood of them starves none.
 const BACKLOG: usize = 10_000;
 
-pub async fn run(namespace: String) -> Result<()> {
+#[derive(Clone)]
+pub struct Options {
+    /// The namespace that wgnode is installed in.
+    pub namespace: String,
+    /// wgnode's own image, for the relay beside wstunnel. Without it there are no tunnels.
+    pub image: Option<String>,
+    pub bounds: Bounds,
+}
+
+pub async fn run(options: Options) -> Result<()> {
     let mut stop = Stop::listen()?;
     let requests = Requests(client::connect().await?);
-    let mut election = Election::new(requests.clone(), &namespace)?;
+    let mut election = Election::new(requests.clone(), &options.namespace)?;
+    telemetry::set_ready();
     let campaign = async {
         loop {
             election.win().await;
             tracing::info!("leading");
             // The work is a task of its own, so that a long computation cannot delay the renewals.
             let mut work = JoinSet::new();
-            work.spawn(lead(requests.clone(), namespace.clone()));
+            work.spawn(lead(requests.clone(), options.clone()));
             tokio::select! {
                 () = election.hold() => tracing::warn!("no longer leading"),
                 ended = work.join_next() => return anyhow::anyhow!("the controller stopped: {ended:?}"),
@@ -60,17 +76,17 @@ pub async fn run(namespace: String) -> Result<()> {
     failure.map_or(Ok(()), Err)
 }
 
-async fn lead(requests: Requests, namespace: String) {
+async fn lead(requests: Requests, options: Options) {
     // A watch reads ahead only while it is polled. Without a task of its own, each pass would learn
     // of a change or two, and lose its writes to all the rest.
     let (sender, mut changes) = mpsc::channel(BACKLOG);
-    let (mut watches, mut reader) = (world::changes(&requests, &namespace), JoinSet::new());
+    let (mut watches, mut reader) = (world::changes(&requests, &options.namespace), JoinSet::new());
     reader.spawn(async move {
         while let Some(change) = watches.next().await
             && sender.send(change).await.is_ok()
         {}
     });
-    let mut world = World::new(requests, namespace);
+    let mut world = World::new(requests, options);
     let mut queue = Queue::default();
     let mut has_started = false;
     loop {
@@ -94,7 +110,13 @@ async fn lead(requests: Requests, namespace: String) {
             tracing::info!("ready: every resource is listed");
         }
         if let Some(id) = queue.take() {
+            let started = Instant::now();
             let result = network::reconcile(&mut world, &id).await;
+            telemetry::note_pass(
+                Pass::Network,
+                started,
+                result.as_ref().err().is_none_or(client::lost_race),
+            );
             queue.done(id, result);
         }
     }

@@ -1,6 +1,6 @@
 //! One pass over one network, from its Service to its peers' status.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use super::network_status::{Facts, left_alone};
 use super::peer_status::Served;
 use super::peers::{self, PEERS_IN_A_PASS};
 use super::world::{World, slim};
-use super::{configs, endpoint, service, slices};
+use super::{configs, endpoint, routing, service, slices, tunnel};
 use crate::cluster::client::{difference, status_code};
 use crate::cluster::names::{self, CUTTING_OVER, PREPARING, ROLLED_BACK};
 
@@ -41,10 +41,10 @@ pub async fn reconcile(world: &mut World, id: &ObjectId) -> Result<Option<Durati
         .wireguards
         .get(id)
         .filter(|found| found.metadata.deletion_timestamp.is_none())
-        .map(|found| placed(found, &world.namespace));
+        .map(|found| placed(found, &world.options.namespace));
     // Once the Service is ours, an old Deployment serves no one. It may be one whose deletion has
     // yet to reach us, or one that the old operator made again.
-    let has_old_pod = world.old_deployments.get(&names::old_deployment(id)).is_some()
+    let has_old_pod = world.deployments.get(&names::old_deployment(id)).is_some()
         && !world.services.get(&names::service(id)).is_some_and(service::is_taken);
     let result = match wireguard.as_ref().map(|wireguard| (wireguard, names::migration(wireguard)))
     {
@@ -97,6 +97,7 @@ async fn leave_alone(world: &mut World, wireguard: &Wireguard) -> Result<Option<
     let id = wireguard.id();
     world.waiting.remove(&id);
     slices::remove(world, &id).await?;
+    tunnel::remove(world, &id).await?;
     write_status(world, wireguard, left_alone(wireguard)).await?;
     keys::withdraw_from_gateways(world, &id).await.map(|()| None)
 }
@@ -112,7 +113,7 @@ async fn serve(
     let mut failure = None;
     let mut service = world.services.get(&names::service(&id)).cloned();
     if let (Ok(settings), None) = (NetworkSettings::parse(&wireguard.spec), &wireguard.fault) {
-        match service::ensure(world, wireguard, &settings.service, may_cut_over).await {
+        match service::ensure(world, wireguard, &settings, may_cut_over).await {
             Ok(ensured) => service = Some(ensured),
             Err(error) => failure = Some(refusal(error)?),
         }
@@ -149,14 +150,21 @@ async fn serve(
         }
     };
 
-    let mut load = BTreeMap::new();
-    world
-        .wireguards
-        .values()
-        .for_each(|other| *load.entry(other.status.gateway.as_str()).or_default() += 1);
-    let gateway = world.gateways.choose(&id, &wireguard.status.gateway, &load).cloned();
-    if let (Some(service), Some(record), true) = (&service, record, may_cut_over) {
-        slices::ensure(world, &id, service, gateway.as_ref(), record.listen_port).await?;
+    let gateway = routing::gateway(world, wireguard);
+    let mut lacks_tunnel = false;
+    if let Some(record) = record {
+        let gateways = routing::gateways(world, &id, record, gateway.as_ref());
+        let pods = match tunnel::ensure(world, wireguard, record, &gateways).await {
+            Ok(pods) => pods,
+            Err(error) => {
+                failure = Some(refusal(error)?);
+                Vec::new()
+            }
+        };
+        lacks_tunnel = record.tunnel_port.is_some() && pods.is_empty();
+        if let Some(service) = service.as_ref().filter(|_| may_cut_over) {
+            routing::lead(world, &id, service, record, &gateways, pods).await?;
+        }
     }
     let failure_text = failure.as_ref().map(|error| format!("{error:#}"));
     let (outcome, gateways) = (&resolution.network, &world.gateways);
@@ -166,6 +174,7 @@ async fn serve(
         failure: failure_text.as_deref(),
         gateways,
         gateway: gateway.as_ref(),
+        lacks_tunnel,
     };
     let keys_version = world.secrets.get(&copy).map(|stored| stored.version);
     let (status, confirmation) = (facts.status(), facts.confirmation().cloned());
@@ -278,6 +287,7 @@ fn surroundings(world: &World, wireguard: &Wireguard, service: Option<&Service>)
         .filter(|other| port(other) != port(wireguard) || age(other) < age(wireguard));
     Surroundings {
         ports_taken: others.filter_map(|other| port(other)?.try_into().ok()).collect(),
+        bounds: world.options.bounds.clone(),
         ..around
     }
 }

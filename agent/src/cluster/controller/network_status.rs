@@ -7,7 +7,7 @@ use super::conditions::{
     Conditions, DEGRADED, MANAGED, PROGRESSING, Phase, READY, STALLED, Standing,
 };
 use super::gateways::{Gateway, Gateways};
-use crate::cluster::names::GATEWAY_LABEL;
+use crate::cluster::names::{self, GATEWAY_LABEL};
 use crate::cluster::report::{ServedNetwork, marker};
 
 pub struct Facts<'a> {
@@ -18,6 +18,8 @@ pub struct Facts<'a> {
     pub gateways: &'a Gateways,
     /// The gateway that clients are sent to.
     pub gateway: Option<&'a Gateway>,
+    /// It has a tunnel, and no pod of that is ready.
+    pub lacks_tunnel: bool,
 }
 
 impl Facts<'_> {
@@ -32,6 +34,11 @@ impl Facts<'_> {
         let mut status = wireguard.status.clone();
         let mut standing = self.standing();
         outcome.warnings.iter().for_each(|warning| standing.message += &format!("; {warning}"));
+
+        let blocked = self.confirmation().zip(*gateway).and_then(|(served, gateway)| {
+            Some(format!("on {}, {}", gateway.node, served.warning.as_ref()?))
+        });
+        standing.message.extend(blocked.iter().flat_map(|blocked| ["; ", blocked]));
 
         let generation = wireguard.metadata.generation;
         let mut conditions = Conditions { list: &mut status.conditions, generation };
@@ -49,23 +56,31 @@ impl Facts<'_> {
             (None, Phase::Error) => {
                 conditions.set(DEGRADED, true, standing.reason, &standing.message)
             }
+            (None, _) if let Some(blocked) = &blocked => {
+                conditions.set(DEGRADED, true, "ForwardingBlocked", blocked)
+            }
             (None, _) => conditions.set(DEGRADED, false, "AsExpected", "nothing is wrong"),
         }
         conditions.flag(MANAGED, None);
 
         if let Some(record) = &outcome.record {
             status.address.clone_from(&record.endpoint_host);
-            status.port = record.endpoint_port.to_string();
+            status.port = record
+                .tunnel_port
+                .filter(|_| !record.dual_mode)
+                .unwrap_or(record.endpoint_port)
+                .to_string();
             status.dns.clone_from(&record.dns);
             status.unique_identifier.clone_from(&record.public_key);
         }
         let implementation =
             gateway.and_then(|gateway| gateway.network(&wireguard.id())?.implementation);
+        let has_tunnel = outcome.record.as_ref().is_some_and(|record| record.tunnel_port.is_some());
         WireguardStatus {
             status: standing.phase.name().to_owned(),
             message: outcome.degraded.as_ref().map_or(standing.message, ToString::to_string),
             observed_generation: generation,
-            tunnel: "disabled".to_owned(),
+            tunnel: if has_tunnel { "wstunnel" } else { "disabled" }.to_owned(),
             gateway: gateway.map(|gateway| gateway.node.clone()).unwrap_or_default(),
             implementation: implementation.map(|found| found.to_string()).unwrap_or_default(),
             accepted: outcome.record.clone(),
@@ -110,6 +125,10 @@ impl Facts<'_> {
                     "WaitingForAddress",
                     "the Service has no address yet; with no load balancer, set spec.address or use serviceType NodePort",
                 )
+            }
+            Some(_) if self.lacks_tunnel => {
+                let deployment = names::tunnel(&self.wireguard.id());
+                pending("WaitingForTunnel", &format!("no pod of Deployment {deployment} is ready"))
             }
             Some(_) => Standing::new(Phase::Ready, "Programmed", format!("served by {node}")),
         }

@@ -9,12 +9,12 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Service, ServicePort};
 use serde_json::{Value, json};
 use wgnode_api::Wireguard;
-use wgnode_core::settings::{DEFAULT_PORT, ServiceKind, ServiceSettings};
+use wgnode_core::settings::{DEFAULT_PORT, NetworkSettings, ServiceKind};
 
 use super::keys::owner;
 use super::world::World;
 use crate::cluster::client::{difference, refused};
-use crate::cluster::names::{self, PORT_NAME};
+use crate::cluster::names::{self, PORT_NAME, TUNNEL_PORT_NAME};
 
 /// On the Service: what the spec last asked of it.
 pub const APPLIED: &str = "vpn.wireguard-operator.io/applied";
@@ -23,7 +23,7 @@ pub const APPLIED: &str = "vpn.wireguard-operator.io/applied";
 pub async fn ensure(
     world: &mut World,
     wireguard: &Wireguard,
-    settings: &ServiceSettings,
+    settings: &NetworkSettings,
     may_cut_over: bool,
 ) -> Result<Service> {
     let id = names::service(&wireguard.id());
@@ -54,7 +54,7 @@ pub async fn ensure(
                 "spec": {
                     "type": asked["type"],
                     "loadBalancerIP": asked["loadBalancerIP"],
-                    "ports": [{"name": PORT_NAME, "protocol": "UDP", "port": DEFAULT_PORT, "nodePort": asked["nodePort"]}],
+                    "ports": ports(&Service::default(), &asked, &asked),
                 },
             });
             new["metadata"]["annotations"][APPLIED] = asked.to_string().into();
@@ -87,17 +87,50 @@ fn note(service: &Service) -> Option<&String> {
     service.metadata.annotations.as_ref()?.get(APPLIED)
 }
 
-fn asked(settings: &ServiceSettings) -> Value {
-    json!({
+fn asked(network: &NetworkSettings) -> Value {
+    let settings = &network.service;
+    let mut asked = json!({
         "type": settings.kind.name(),
         "annotations": settings.annotations,
         "loadBalancerIP": settings.load_balancer_ip.filter(|_| settings.kind == ServiceKind::LoadBalancer),
         "nodePort": settings.node_port.filter(|_| settings.kind != ServiceKind::ClusterIp),
-    })
+    });
+    if let Some(tunnel) = network.tunnel {
+        asked["tunnel"] = json!({"port": tunnel.port, "dualMode": tunnel.dual_mode});
+    }
+    asked
+}
+
+/// The Service's ports, with those of ours that are asked for. When the spec stops naming a node
+/// port, the Service keeps the one that clients know.
+fn ports(service: &Service, asked: &Value, changed: &Value) -> Vec<ServicePort> {
+    let number = |value: &Value| value.as_i64().and_then(|number| i32::try_from(number).ok());
+    let new = |name: &str, protocol: &str, port| ServicePort {
+        name: Some(name.to_owned()),
+        protocol: Some(protocol.to_owned()),
+        port,
+        node_port: number(&asked["nodePort"]).filter(|_| protocol == "UDP"),
+        ..ServicePort::default()
+    };
+    let (udp, tcp) = (udp_port(service), tunnel_port(service));
+    let others = service
+        .spec
+        .iter()
+        .flat_map(|spec| spec.ports.iter().flatten())
+        .filter(|port| ![udp, tcp].contains(&Some(port)));
+    let mut udp = udp.cloned().unwrap_or_else(|| new(PORT_NAME, "UDP", DEFAULT_PORT.into()));
+    udp.node_port = number(&changed["nodePort"]).or(udp.node_port);
+    let tcp = number(&asked["tunnel"]["port"]).map(|port| match tcp.cloned() {
+        Some(tcp) => {
+            ServicePort { port: number(&changed["tunnel"]["port"]).unwrap_or(tcp.port), ..tcp }
+        }
+        None => new(TUNNEL_PORT_NAME, "TCP", port),
+    });
+    let udp = Some(udp).filter(|_| asked["tunnel"]["dualMode"] != false);
+    udp.into_iter().chain(tcp).chain(others.cloned()).collect()
 }
 
 fn change(service: &Service, wireguard: &Wireguard, asked: &Value) -> Option<Value> {
-    let spec = service.spec.clone().unwrap_or_default();
     let last: Option<Value> = note(service).and_then(|text| serde_json::from_str(text).ok());
     let selects_old_pod = selects_old_pod(service, wireguard);
     let is_watched = service
@@ -120,14 +153,8 @@ fn change(service: &Service, wireguard: &Wireguard, asked: &Value) -> Option<Val
             change["spec"][field] = value.clone();
         }
     }
-    // When the spec stops naming a node port, the Service keeps the one that clients know.
-    if let (Some(node_port), Some(udp)) = (changed["nodePort"].as_i64(), udp_port(service)) {
-        let mut ports = spec.ports.unwrap_or_default();
-        ports
-            .iter_mut()
-            .filter(|port| *port == udp)
-            .for_each(|port| port.node_port = node_port.try_into().ok());
-        change["spec"]["ports"] = json!(ports);
+    if changed["nodePort"].is_number() || changed.get("tunnel").is_some() {
+        change["spec"]["ports"] = json!(ports(service, asked, &changed));
     }
     if selects_old_pod {
         change["spec"]["selector"] = Value::Null;
@@ -140,4 +167,14 @@ pub fn udp_port(service: &Service) -> Option<&ServicePort> {
     let ports = service.spec.as_ref()?.ports.as_ref()?;
     let udp = || ports.iter().filter(|port| port.protocol.as_deref() == Some("UDP"));
     udp().find(|port| port.name.as_deref() == Some(PORT_NAME)).or_else(|| udp().next())
+}
+
+pub fn tunnel_port(service: &Service) -> Option<&ServicePort> {
+    service
+        .spec
+        .as_ref()?
+        .ports
+        .as_ref()?
+        .iter()
+        .find(|port| port.name.as_deref() == Some(TUNNEL_PORT_NAME))
 }

@@ -15,7 +15,7 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{Config, Event};
 use wgnode_api::{Object, ObjectId, Spec, Wireguard, WireguardPeer};
 
-use super::endpoint::NodeAddresses;
+use super::Options;
 use super::events::Events;
 use super::gateways::Gateways;
 use super::queue::Queue;
@@ -23,6 +23,7 @@ use super::secrets::Secrets;
 use crate::cluster::client::{Kind, Requests};
 use crate::cluster::mirror::{Mirror, labelled, named, watch};
 use crate::cluster::names::{self, APP_SELECTOR, GATEWAY_ROLE, KEYS_ROLE, ROLE_LABEL};
+use crate::cluster::nodes::NodeAddresses;
 
 const TICK: Duration = Duration::from_millis(500);
 
@@ -32,7 +33,7 @@ pub enum Change {
     Secret(Box<Event<PartialObjectMeta<Secret>>>),
     Service(Box<Event<Service>>),
     Slice(Box<Event<EndpointSlice>>),
-    OldDeployment(Box<Event<PartialObjectMeta<Deployment>>>),
+    Deployment(Box<Event<PartialObjectMeta<Deployment>>>),
     Dns(Box<Event<Service>>),
     Node(Box<Event<Node>>),
     Lease(Box<Event<Lease>>),
@@ -55,7 +56,7 @@ pub fn changes(requests: &Requests, namespace: &str) -> BoxStream<'static, Chang
         all(requests, Config::default(), |event| Change::Secret(bare(event))),
         all(requests, labelled(APP_SELECTOR), Change::Service),
         all(requests, labelled(APP_SELECTOR), Change::Slice),
-        all(requests, labelled(APP_SELECTOR), Change::OldDeployment),
+        all(requests, labelled(APP_SELECTOR), Change::Deployment),
         all(requests, Config::default(), Change::Node),
         watch(requests.api("kube-system"), named("kube-dns"))
             .map(Box::new)
@@ -80,15 +81,15 @@ fn bare(mut event: Box<Event<PartialObjectMeta<Secret>>>) -> Box<Event<PartialOb
 
 pub struct World {
     pub requests: Requests,
-    /// The namespace that wgnode is installed in.
-    pub namespace: String,
+    pub options: Options,
     pub events: Events,
     pub wireguards: Mirror<Arc<Wireguard>>,
     pub peers: Mirror<Arc<WireguardPeer>>,
     pub secrets: Secrets,
     pub services: Mirror<Service>,
     pub slices: Mirror<EndpointSlice>,
-    pub old_deployments: Mirror<()>,
+    /// wireguard-operator's, and our tunnels with the note of what was last asked of them.
+    pub deployments: Mirror<Option<String>>,
     pub dns: Mirror<Option<IpAddr>>,
     pub nodes: Mirror<NodeAddresses>,
     pub gateways: Gateways,
@@ -97,17 +98,17 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(requests: Requests, namespace: String) -> Self {
+    pub fn new(requests: Requests, options: Options) -> Self {
         Self {
             events: Events::new(requests.0.clone()),
             secrets: Secrets::new(requests.clone()),
             requests,
-            namespace,
+            options,
             wireguards: Mirror::default(),
             peers: Mirror::default(),
             services: Mirror::default(),
             slices: Mirror::default(),
-            old_deployments: Mirror::default(),
+            deployments: Mirror::default(),
             dns: Mirror::default(),
             nodes: Mirror::default(),
             gateways: Gateways::default(),
@@ -123,7 +124,7 @@ impl World {
             self.secrets.is_whole(),
             self.services.is_whole(),
             self.slices.is_whole(),
-            self.old_deployments.is_whole(),
+            self.deployments.is_whole(),
             self.dns.is_whole(),
             self.nodes.is_whole(),
             self.gateways.is_whole(),
@@ -131,8 +132,12 @@ impl World {
     }
 
     pub fn apply(&mut self, change: Change, queue: &mut Queue) {
-        let without =
-            |suffix: &str, id: &ObjectId| id.name.strip_suffix(suffix).map(|name| id.sibling(name));
+        let without = |suffix: &str, id: &ObjectId| {
+            id.name
+                .strip_suffix(suffix)
+                .or(id.name.strip_suffix("-tunnel"))
+                .map(|name| id.sibling(name))
+        };
         let concerned: Vec<ObjectId> = match change {
             Change::Wireguard(event) => {
                 let changed = self.wireguards.apply(*event, slim).into_iter().map(|(id, _)| id);
@@ -157,8 +162,9 @@ impl World {
                 .flat_map(|(id, before)| before.into_iter().chain(self.slices.get(&id).cloned()))
                 .filter_map(|slice| without("-svc", &super::slices::service_of(&slice)?))
                 .collect(),
-            Change::OldDeployment(event) => {
-                let changed = self.old_deployments.apply(*event, drop);
+            Change::Deployment(event) => {
+                let changed =
+                    self.deployments.apply(*event, |found| super::tunnel::note(&found.metadata));
                 changed.iter().filter_map(|(id, _)| without("-dep", id)).collect()
             }
             Change::Dns(event) => {
@@ -181,6 +187,9 @@ impl World {
             Change::Tick => {
                 let changed = self.gateways.judge();
                 self.everything_if(changed)
+                    .into_iter()
+                    .chain(self.gateways.being_placed())
+                    .collect()
             }
         };
         concerned.into_iter().for_each(|network| queue.add(network));
@@ -194,7 +203,7 @@ impl World {
     fn gateway_secret_of(&self, event: &Event<PartialObjectMeta<Secret>>) -> Option<ObjectId> {
         let (Event::Apply(secret) | Event::InitApply(secret)) = event else { return None };
         let metadata = &secret.metadata;
-        let is_ours = metadata.namespace.as_ref() == Some(&self.namespace)
+        let is_ours = metadata.namespace.as_ref() == Some(&self.options.namespace)
             && metadata.labels.as_ref()?.get(ROLE_LABEL)? == KEYS_ROLE;
         let network =
             ObjectId::try_from(metadata.annotations.as_ref()?.get(super::keys::NETWORK)?.clone())

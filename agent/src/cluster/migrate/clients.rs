@@ -14,8 +14,9 @@ use wgnode_core::resolve::{
 use super::findings::{Findings, some_of};
 use super::subject::Subject;
 use crate::cluster::client::list;
-use crate::cluster::controller::endpoint::{self, NodeAddresses};
+use crate::cluster::controller::endpoint;
 use crate::cluster::names;
+use crate::cluster::nodes::NodeAddresses;
 
 /// The settings on which a client and its server must agree.
 const VITAL: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedKey"];
@@ -23,13 +24,6 @@ const VITAL: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedKey"];
 /// Returns the peers that a gateway must have before clients are sent to it.
 pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSet<String>> {
     let Subject { id, wireguard, .. } = subject;
-    if wireguard.spec.tunnel.enabled {
-        findings.refuse(
-            "spec.tunnel is enabled, and wgnode does not serve WireGuard over WebSocket: the \
-             clients that use it would be cut off",
-        );
-        return Ok(BTreeSet::new());
-    }
     let peers = subject.peers().await?;
     let configs = names::configs(&id.name, 1);
     let wanted = peers.iter().flat_map(secrets_of).chain([id.name.clone(), configs.clone()]);
@@ -122,7 +116,7 @@ fn peer_obstacle(
 
 /// The names of the settings that differ. Their values may be keys, and so may an unknown line.
 fn differing(old: &str, new: &str) -> Vec<&'static str> {
-    let others = ["DNS", "MTU", "AllowedIPs", "Endpoint", "PersistentKeepalive"];
+    let others = ["DNS", "MTU", "AllowedIPs", "Endpoint", "PreUp", "PersistentKeepalive"];
     let value = |text: &str, name: &str| {
         text.lines()
             .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(" = ")?.trim().to_owned()))

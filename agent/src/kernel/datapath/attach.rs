@@ -3,9 +3,10 @@
 //! The folder of links lists what is attached, as `<device index>-<program>`: a pinned link for tcx,
 //! an empty folder for a filter. A program that is there already is replaced in one step.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
@@ -14,9 +15,10 @@ use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, T
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
 use futures::TryStreamExt;
-use netlink_packet_route::tc::{self as netlink_tc, TcAttribute};
+use netlink_packet_route::tc::{self as netlink_tc, TcAttribute, TcFilterBpfOption, TcOption};
 use rtnetlink::Handle;
 
+use super::syscall::tcx_programs;
 use crate::kernel::topology::{Link, Topology};
 use crate::kernel::uplinks::Program;
 
@@ -26,22 +28,32 @@ const HANDLE: TcHandle = TcHandle::new(0x77, 0x676e);
 /// In place of a program's name: we added the device's clsact qdisc.
 const QDISC: &str = "clsact";
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HookState {
+    First,
+    /// Someone had removed it or put a program before it, and it was put back then.
+    Repaired(Instant),
+    /// Another filter runs before it, and may keep packets from it.
+    Behind,
+    Failed(String),
+}
+
+/// By device index.
+pub type Hooks = BTreeMap<(u32, Program), HookState>;
+
 pub struct Attacher {
     ebpf: Ebpf,
     folder: PathBuf,
     has_tcx: bool,
-    /// Hooks that have this process's programs.
-    current: BTreeSet<(u32, Program)>,
-    /// Uplinks that would not take a program, so that each is reported once.
-    failed: BTreeSet<(u32, Program)>,
+    /// The hooks that this process has dealt with.
+    hooks: Hooks,
 }
 
 impl Attacher {
     pub fn new(ebpf: Ebpf, folder: PathBuf) -> Result<Self> {
         let has_tcx =
             KernelVersion::current().is_ok_and(|found| found >= KernelVersion::new(6, 6, 0));
-        let mut attacher =
-            Self { ebpf, folder, has_tcx, current: BTreeSet::new(), failed: BTreeSet::new() };
+        let mut attacher = Self { ebpf, folder, has_tcx, hooks: Hooks::new() };
         // The pair for devices without a link header is loaded if the node has one.
         for program in
             [Program::FromPeer, Program::ToPeer, Program::FromEthernet, Program::ToEthernet]
@@ -58,36 +70,49 @@ impl Attacher {
         wanted: &BTreeSet<(u32, Program)>,
         read_back: bool,
     ) -> Result<()> {
-        if !read_back && self.current.union(&self.failed).eq(wanted) {
+        if !read_back && self.hooks.keys().eq(wanted) {
             return Ok(());
         }
         for hook @ (index, program) in wanted {
-            let is_known = self.current.contains(hook) || self.failed.contains(hook);
-            let Some(link) = topology.link(*index).filter(|_| read_back || !is_known) else {
+            let before = self.hooks.get(hook).cloned();
+            let Some(link) = topology.link(*index).filter(|_| read_back || before.is_none()) else {
                 continue;
             };
+            let is_current =
+                before.as_ref().is_some_and(|state| !matches!(state, HookState::Failed(_)));
             let attached = match self.has_tcx {
                 true => self.attach_link(link, *program),
-                false => self.attach_filter(handle, link, *program).await,
+                false => self.attach_filter(handle, link, *program, is_current).await,
             };
-            match attached.with_context(|| format!("attaching {} to {}", program.name(), link.name))
-            {
-                Ok(()) => _ = (self.current.insert(*hook), self.failed.remove(hook)),
-                Err(error) if link.is_ours() => return Err(error),
+            let what = format!("{} on {}", program.name(), link.name);
+            let state = match (attached.with_context(|| format!("attaching {what}")), before) {
+                (Ok(Found::Missing), _) if is_current => {
+                    tracing::warn!("{what} had been removed or displaced, and is back");
+                    HookState::Repaired(Instant::now())
+                }
+                (Ok(Found::Behind), _) => HookState::Behind,
+                (Ok(_), Some(repaired @ HookState::Repaired(_))) => repaired,
+                (Ok(_), _) => HookState::First,
+                (Err(error), _) if link.is_ours() => return Err(error),
                 // A pod's device may vanish at any moment, and must not stop the others.
-                Err(error) => {
-                    self.current.remove(hook);
-                    if self.failed.insert(*hook) && nix::net::if_::if_indextoname(*index).is_ok() {
+                (Err(error), before) => {
+                    let is_news = !matches!(before, Some(HookState::Failed(_)));
+                    if is_news && nix::net::if_::if_indextoname(*index).is_ok() {
                         tracing::error!(
                             "{error:#}; peers' packets are not translated on that device"
                         );
                     }
+                    HookState::Failed(format!("{error:#}"))
                 }
-            }
+            };
+            self.hooks.insert(*hook, state);
         }
-        self.current.retain(|hook| wanted.contains(hook));
-        self.failed.retain(|hook| wanted.contains(hook));
+        self.hooks.retain(|hook, _| wanted.contains(hook));
         detach_except(&self.folder, handle, topology, wanted).await
+    }
+
+    pub fn hooks(&self) -> Hooks {
+        self.hooks.clone()
     }
 
     fn loaded(&mut self, program: Program) -> Result<&mut SchedClassifier> {
@@ -99,29 +124,39 @@ impl Attacher {
         Ok(classifier)
     }
 
-    fn attach_link(&mut self, device: &Link, program: Program) -> Result<()> {
+    fn attach_link(&mut self, device: &Link, program: Program) -> Result<Found> {
         let path = entry(&self.folder, device.index, program.name());
         let classifier = self.loaded(program)?;
-        if let Ok(pinned) = PinnedLink::from_pin(&path) {
-            // This fails if the link has lost its device, and does nothing if it has our program.
-            if let Ok(id) = classifier.attach_to_link(FdLink::from(pinned).try_into()?) {
-                classifier.take_link(id)?;
-                return Ok(());
+        // This fails if the link has lost its device, and does nothing if it has our program.
+        if let Ok(pinned) = PinnedLink::from_pin(&path)
+            && let Ok(id) = classifier.attach_to_link(FdLink::from(pinned).try_into()?)
+        {
+            classifier.take_link(id)?;
+            if tcx_programs(device.index, program.is_ingress())?.first()
+                == Some(&classifier.info()?.id())
+            {
+                return Ok(Found::InPlace);
             }
-            fs::remove_file(&path)?;
+            // A hook takes a program only once, so a second copy goes in front before this one goes.
+            classifier.unload()?;
+            classifier.load()?;
         }
         let first = TcAttachOptions::TcxOrder(LinkOrder::first());
         let id = classifier.attach_with_options(&device.name, direction(program), first)?;
-        FdLink::try_from(classifier.take_link(id)?)?.pin(path)?;
-        Ok(())
+        let link = FdLink::try_from(classifier.take_link(id)?)?;
+        fs::remove_file(&path).ok();
+        link.pin(path)?;
+        Ok(Found::Missing)
     }
 
+    /// `is_current` says that a filter with our program's name has this process's program.
     async fn attach_filter(
         &mut self,
         handle: &Handle,
         device: &Link,
         program: Program,
-    ) -> Result<()> {
+        is_current: bool,
+    ) -> Result<Found> {
         match qdisc(handle, device.index).await?.as_deref() {
             None => {
                 fs::create_dir_all(entry(&self.folder, device.index, QDISC))?;
@@ -133,11 +168,14 @@ impl Attacher {
             }
             Some(_) => {}
         }
-        let is_ours =
-            |filter: &netlink_tc::TcMessage| u32::from(filter.header.handle) == u32::from(HANDLE);
-        let is_there = filters(handle, device.index, direction(program)).await?.iter().any(is_ours);
-        if is_there && self.current.contains(&(device.index, program)) {
-            return Ok(());
+        let mut all = filters(handle, device.index, direction(program)).await?;
+        // Each priority is listed too, with no handle.
+        all.retain(|filter| u32::from(filter.header.handle) != 0);
+        let place =
+            all.iter().position(|filter| u32::from(filter.header.handle) == u32::from(HANDLE));
+        let is_there = place.is_some();
+        if let Some(place) = place.filter(|place| is_current && runs(&all[*place], program)) {
+            return Ok(if place == 0 { Found::InPlace } else { Found::Behind });
         }
         fs::create_dir_all(entry(&self.folder, device.index, program.name()))?;
         let classifier = self.loaded(program)?;
@@ -160,8 +198,23 @@ impl Attacher {
         };
         // aya removes a filter when its link is dropped. The link holds no resources.
         std::mem::forget(classifier.take_link(id)?);
-        Ok(())
+        Ok(Found::Missing)
     }
+}
+
+/// How a hook was found. Afterwards it has our program.
+enum Found {
+    InPlace,
+    Behind,
+    Missing,
+}
+
+fn runs(filter: &netlink_tc::TcMessage, program: Program) -> bool {
+    let is_its_name = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(program.name()));
+    let mut attributes = filter.attributes.iter();
+    attributes.any(
+        |attribute| matches!(attribute, TcAttribute::Options(all) if all.iter().any(is_its_name)),
+    )
 }
 
 pub async fn detach_all(folder: &Path, handle: &Handle, topology: &Topology) -> Result<()> {

@@ -1,18 +1,18 @@
-//! Asks netfilter's connection tracker about a flow, over netlink.
+//! Asks netfilter's connection tracker about flows.
 
 use std::io;
+use std::net::IpAddr;
 
-use netlink_packet_core::{NLM_F_ACK, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP,
     ProtoTuple, Status, TCPFlags, Tuple as TuplePart,
 };
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use wgnode_abi::flow::{TCP_ESTABLISHED_SECONDS, Tuple};
 use wgnode_abi::{Address, protocol};
+
+use crate::kernel::nfnetlink::Netfilter;
 
 // From linux/netfilter/nf_conntrack_tcp.h.
 const ESTABLISHED: u8 = 3;
@@ -20,53 +20,62 @@ const BE_LIBERAL: u8 = 0x08;
 const DATA_UNACKNOWLEDGED: u8 = 0x10;
 const MAXACK_SET: u8 = 0x20;
 
-pub struct Conntrack {
-    socket: Option<Socket>,
-    buffer: Vec<u8>,
-}
+#[derive(Default)]
+pub struct Conntrack(Netfilter);
 
 impl Conntrack {
-    pub fn new() -> Self {
-        Self { socket: None, buffer: Vec::with_capacity(8192) }
-    }
-
-    /// Whether the flow's packets may bypass conntrack. For TCP this readies the entry for that.
-    pub fn releases<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<bool> {
-        let entry = match self.ask::<A>(ConntrackMessage::Get(vec![original(flow)]), 0) {
-            Ok(entry) => entry,
-            // With nothing to keep in step, the reply that our NAT has seen is enough.
-            Err(_) if is_idle() => return Ok(true),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+    /// If the flow's packets may bypass conntrack, its replies as they reach netfilter: the flow
+    /// reversed, unless the entry has a NAT of its own.
+    pub fn replies_to<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<Option<Tuple<A>>> {
+        let mut entry = Vec::new();
+        let request = ConntrackMessage::Get(vec![original(flow)]);
+        match self.0.ask(family(flow.source.ip()), request, 0, |message| entry = decode(message)) {
+            Ok(()) => {}
+            // With nothing to keep in step, what the kernel's path did with one packet holds for all.
+            Err(_) if is_idle() => return Ok(Some(flow.reversed())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             Err(error) => return Err(error),
-        };
-        // A helper reads the payload, and an entry's own NAT happens on the kernel's path only.
-        let hindrances = Status::NatMask | Status::SeqAdjust | Status::Helper | Status::Dying;
+        }
+        // A helper reads the payload, and may change its length.
+        let hindrances = Status::SeqAdjust | Status::Helper | Status::Dying;
         let is_plain = entry.iter().any(|attribute| {
             matches!(attribute, Attribute::CtaStatus(status)
                 if status.contains(Status::SeenReply) && !status.intersects(hindrances))
         });
-        if !is_plain || !flow.is(protocol::TCP) {
-            return Ok(is_plain);
-        }
         let is_established = entry.iter().any(|attribute| {
             matches!(attribute, Attribute::CtaProtoInfo(infos) if infos.iter().any(|info| {
                 matches!(info, ProtoInfo::TCP(tcp) if tcp.contains(&ProtoInfoTCP::State(ESTABLISHED)))
             }))
         });
-        if !is_established {
-            return Ok(false);
+        // For a connection that was opened to the peer, `flow` is the entry's second tuple.
+        let other = tuples(&entry)
+            .filter_map(|parts| tuple(parts, flow.protocol))
+            .find(|tuple| tuple != flow);
+        Ok(other.filter(|_| is_plain && (is_established || !flow.is(protocol::TCP))))
+    }
+
+    /// Removes every entry in which such an address sends.
+    pub fn forget(&mut self, has_left: impl Fn(IpAddr) -> bool) -> io::Result<()> {
+        let mut doomed = Vec::new();
+        let all = ConntrackMessage::Get(Vec::new());
+        let listed = self.0.ask(NetfilterProtoFamily::Unspec, all, NLM_F_DUMP, |message| {
+            let entry = decode(message);
+            let sender = |parts: &Vec<TuplePart>| Some((addresses(parts)?.0, parts.clone()));
+            doomed.extend(tuples(&entry).filter_map(sender).find(|(source, _)| has_left(*source)));
+        });
+        for (source, parts) in doomed {
+            let request = ConntrackMessage::Delete(vec![Attribute::CtaTupleOrig(parts)]);
+            // It may have expired meanwhile.
+            self.0.ask(family(source), request, NLM_F_ACK, |_| ()).ok();
         }
-        match self.loosen(flow) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            result => result.map(|()| true),
-        }
+        if is_idle() { Ok(()) } else { listed }
     }
 
     /// Conntrack will miss most of the connection. So it must not judge sequence numbers, or the
     /// next packet that it sees is INVALID. It must not take the last data that it saw for
     /// unacknowledged, or it forgets the connection after five idle minutes. And it must not hold a
     /// reset against the last acknowledgement that it saw, or the entry outlives the connection.
-    fn loosen<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<()> {
+    pub fn loosen<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<()> {
         let flags = TCPFlags::parse(&[BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET])
             .map_err(io::Error::other)?;
         let tcp = vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
@@ -75,44 +84,59 @@ impl Conntrack {
             Attribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]),
             Attribute::CtaTimeout(TCP_ESTABLISHED_SECONDS),
         ];
-        self.ask::<A>(ConntrackMessage::New(change), NLM_F_ACK).map(drop)
+        self.0.ask(family(flow.source.ip()), ConntrackMessage::New(change), NLM_F_ACK, |_| ())
     }
+}
 
-    /// Each request here has exactly one answer: the entry, an acknowledgement or an error.
-    fn ask<A: Address>(
-        &mut self,
-        request: ConntrackMessage,
-        flags: u16,
-    ) -> io::Result<Vec<Attribute>> {
-        let family =
-            if A::VERSION == 4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-        let mut message = NetlinkMessage::from(NetfilterMessage::new(
-            NetfilterHeader::new(family, 0, 0),
-            request,
-        ));
-        message.header.flags = NLM_F_REQUEST | flags;
-        message.finalize();
-        self.buffer.clear();
-        self.buffer.resize(message.buffer_len(), 0);
-        message.serialize(&mut self.buffer);
+fn family(address: IpAddr) -> NetfilterProtoFamily {
+    if address.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 }
+}
 
-        // After a failure the socket is dropped, so that no late answer is taken for the next one's.
-        let socket = self.socket.take().map_or_else(|| Socket::new(NETLINK_NETFILTER), Ok)?;
-        socket.send_to(&self.buffer, &SocketAddr::new(0, 0), 0)?;
-        self.buffer.clear();
-        socket.recv(&mut self.buffer, 0)?;
-        self.socket = Some(socket);
-        let answer = NetlinkMessage::<NetfilterMessage>::deserialize(&self.buffer)
-            .map_err(io::Error::other)?;
-        match answer.payload {
-            NetlinkPayload::Error(error) if error.code.is_some() => Err(error.into()),
-            NetlinkPayload::InnerMessage(message) => match message.inner {
-                NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) => Ok(entry),
-                _ => Ok(Vec::new()),
-            },
-            _ => Ok(Vec::new()),
-        }
+fn decode(message: &[u8]) -> Vec<Attribute> {
+    match NetlinkMessage::<NetfilterMessage>::deserialize(message).map(|message| message.payload) {
+        Ok(NetlinkPayload::InnerMessage(message)) => match message.inner {
+            NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) => entry,
+            _ => Vec::new(),
+        },
+        _ => Vec::new(),
     }
+}
+
+fn tuples(entry: &[Attribute]) -> impl Iterator<Item = &Vec<TuplePart>> {
+    entry.iter().filter_map(|attribute| match attribute {
+        Attribute::CtaTupleOrig(parts) | Attribute::CtaTupleReply(parts) => Some(parts),
+        _ => None,
+    })
+}
+
+fn addresses(parts: &[TuplePart]) -> Option<(IpAddr, IpAddr)> {
+    parts.iter().find_map(|part| match part {
+        TuplePart::Ip(both) => match both[..] {
+            [IPTuple::SourceAddress(source), IPTuple::DestinationAddress(destination)] => {
+                Some((source, destination))
+            }
+            _ => None,
+        },
+        _ => None,
+    })
+}
+
+fn tuple<A: Address>(parts: &[TuplePart], protocol: u32) -> Option<Tuple<A>> {
+    let (source, destination) = addresses(parts)?;
+    let (source, destination) = (A::from_ip(source)?, A::from_ip(destination)?);
+    parts.iter().find_map(|part| match part {
+        TuplePart::Proto(all) => match all[..] {
+            [_, ProtoTuple::SourcePort(from), ProtoTuple::DestinationPort(to)] => Some(Tuple {
+                source,
+                destination,
+                source_port: from.to_be(),
+                destination_port: to.to_be(),
+                protocol,
+            }),
+            _ => None,
+        },
+        _ => None,
+    })
 }
 
 /// Whether conntrack is not loaded, or tracks nothing in this network namespace.

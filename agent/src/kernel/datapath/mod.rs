@@ -1,32 +1,42 @@
 //! Loads the eBPF programs, attaches them, and keeps their maps true.
 
-mod aliases;
 mod attach;
 mod conntrack;
+mod departures;
 mod leases;
-mod peers;
+mod maps;
+mod node;
 mod pins;
 mod policies;
+mod roster;
+mod slots;
 mod sweep;
+mod syscall;
 mod table;
+mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
+use ipnetwork::IpNetwork;
 use rtnetlink::Handle;
 use wgnode_abi::{V4, V6};
-use wgnode_core::alias::Alias;
+use wgnode_core::desired::Member;
 
-use self::aliases::Aliases;
 use self::attach::Attacher;
-use self::peers::FamilyTables;
+pub use self::attach::{HookState, Hooks};
+use self::departures::Departures;
+pub use self::maps::{HasMaps, Maps};
+use self::node::NodeTables;
 pub use self::pins::{Pins, mount_bpffs};
-use self::policies::Policies;
-use super::admission::Admitted;
+use self::roster::Roster;
+use self::upgrade::Upgrade;
 use super::topology::Topology;
 use super::uplinks::{self, Program};
+use super::{Options, Placement};
 
 /// Built by `cargo xtask build-ebpf` and committed, so that installing needs no BPF toolchain.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/wgnode.bpf.o");
@@ -36,20 +46,24 @@ pub type Closed = BTreeMap<u32, BTreeMap<String, String>>;
 
 pub struct Datapath {
     pins: Pins,
+    tables: Tables,
+}
+
+struct Tables {
     attacher: Attacher,
-    policies: Policies,
-    aliases: Aliases,
-    v4: FamilyTables<V4>,
-    v6: FamilyTables<V6>,
+    node: NodeTables,
+    roster: Roster,
+    maps: Arc<Maps>,
+    departures: Departures,
+    /// Until this process's programs have replaced the last one's.
+    upgrade: Option<Upgrade>,
 }
 
 impl Datapath {
-    pub fn open(dir: &Path) -> Result<Self> {
+    pub fn open(dir: &Path, options: &Options) -> Result<Self> {
         let pins = Pins::create(dir)?;
-        match load(&pins) {
-            Ok((attacher, policies, v4, v6)) => {
-                Ok(Self { aliases: Aliases::open(&pins)?, pins, attacher, policies, v4, v6 })
-            }
+        match Tables::load(&pins, options) {
+            Ok(tables) => Ok(Self { pins, tables }),
             Err(error) => {
                 if pins.is_new() {
                     pins.remove().ok();
@@ -62,44 +76,25 @@ impl Datapath {
         }
     }
 
-    /// Makes the maps and the hooks serve these networks, each with its device's index. The entries
-    /// of our other devices stay. `read_back` also checks hooks that are believed to be in place.
+    /// Makes the maps and the hooks serve these networks. The entries of our other devices stay.
+    /// `read_back` also checks hooks that are believed to be in place.
     pub async fn apply(
         &mut self,
         handle: &Handle,
         topology: &Topology,
-        served: &[(u32, &Admitted)],
+        placements: &[&Placement],
+        closed_ranges: &[IpNetwork],
         read_back: bool,
     ) -> Result<Closed> {
+        let Tables { attacher, node, roster, upgrade, .. } = &mut self.tables;
         let ours: BTreeSet<u32> =
             topology.links.iter().filter(|link| link.is_ours()).map(|link| link.index).collect();
-        let is_served = |device: &u32| served.iter().any(|(index, _)| index == device);
+        let is_placed =
+            |device: &u32| placements.iter().any(|placement| placement.device == *device);
         let untouched: BTreeSet<u32> =
-            ours.iter().copied().filter(|device| !is_served(device)).collect();
-
-        let mut closed = Closed::new();
-        let mut close = |device: u32, peer: &str, cause: String| {
-            closed.entry(device).or_default().insert(peer.to_owned(), cause);
-        };
-        let mut open = Vec::new();
-        for (device, Admitted { network, alias, .. }) in served {
-            for peer in &network.peers {
-                match self.policies.install(network.rules_for(&peer.member)) {
-                    Ok(policy) => open.push(peers::Entry {
-                        device: *device,
-                        network,
-                        alias: *alias,
-                        member: &peer.member,
-                        policy,
-                    }),
-                    Err(cause) => close(*device, &peer.member.name, cause),
-                }
-            }
-        }
-        self.aliases.apply(served, &untouched)?;
-        self.v4.apply(topology, &open, &untouched, &mut close)?;
-        self.v6.apply(topology, &open, &untouched, &mut close)?;
-        self.policies.prune(self.v4.policies().chain(self.v6.policies()).collect())?;
+            ours.iter().copied().filter(|device| !is_placed(device)).collect();
+        node.apply(topology, placements, closed_ranges, &untouched)?;
+        let closed = roster.apply(placements, &untouched)?;
 
         // A node that serves nothing pays nothing for each packet.
         let mut hooks = if ours.is_empty() { BTreeSet::new() } else { uplinks::hooks(topology) };
@@ -107,18 +102,77 @@ impl Datapath {
             ours.iter()
                 .flat_map(|device| [(*device, Program::FromPeer), (*device, Program::ToPeer)]),
         );
-        self.attacher.apply(handle, topology, &hooks, read_back).await?;
+        upgrade.iter().try_for_each(|upgrade| upgrade.copy_flows(&self.pins))?;
+        attacher.apply(handle, topology, &hooks, read_back).await?;
+        upgrade.take().map(|upgrade| upgrade.finish(&self.pins)).transpose()?;
         Ok(closed)
     }
 
-    /// The alias that the network on `device` was last given, also by an earlier process.
-    pub fn alias_on(&self, device: u32) -> Option<Alias> {
-        self.aliases.on(device)
+    /// Replaces some peers of a network. `None` if that takes a whole [`Self::apply`].
+    pub fn change(
+        &mut self,
+        placement: &Placement,
+        old: &[Arc<Member>],
+        new: &[Arc<Member>],
+    ) -> Option<()> {
+        self.tables.roster.change(placement, old, new)
+    }
+
+    pub fn maps(&self) -> &Arc<Maps> {
+        &self.tables.maps
+    }
+
+    pub fn hooks(&self) -> Hooks {
+        self.tables.attacher.hooks()
+    }
+
+    /// Does what was put off, since the next process would not know of it.
+    pub fn finish(&self) {
+        self.tables.departures.settle();
     }
 
     pub async fn remove(self, handle: &Handle) -> Result<()> {
         remove(self.pins, handle).await
     }
+}
+
+impl Tables {
+    fn load(pins: &Pins, options: &Options) -> Result<Self> {
+        let mut upgrade = Upgrade::begin(pins, options.max_flows)?;
+        let mut ebpf = load_maps(&pins.maps(), options.max_flows)?;
+        upgrade.note_maps_of(&ebpf);
+        let maps = Arc::new(Maps::open(&ebpf, pins)?);
+        let departures = Departures::default();
+        let roster = Roster::open(pins, options, departures.clone())?;
+        let approver = leases::Approver::open(&mut ebpf, &maps)?;
+        let sweeper = sweep::Sweeper::open(pins, Arc::clone(&maps), departures.clone())?;
+        let attacher = Attacher::new(ebpf, pins.links())?;
+        let thread = |name: &str| std::thread::Builder::new().name(name.to_owned());
+        thread("leases").spawn(move || approver.run()).context("starting a thread")?;
+        thread("sweep").spawn(move || sweeper.run()).context("starting a thread")?;
+        Ok(Self {
+            attacher,
+            node: NodeTables::open(pins)?,
+            roster,
+            maps,
+            departures,
+            upgrade: Some(upgrade),
+        })
+    }
+}
+
+fn load_maps(folder: &Path, max_flows: u32) -> Result<Ebpf> {
+    let sized = [pins::flow_maps::<V4>(), pins::flow_maps::<V6>()].concat();
+    let mut loader = EbpfLoader::new();
+    // The programs read no kernel structures, so the kernel's BTF is not needed.
+    loader.btf(None).default_map_pin_directory(folder);
+    sized.iter().for_each(|name| _ = loader.map_max_entries(name, max_flows));
+    Ok(loader.load(OBJECT)?)
+}
+
+/// Whether this kernel takes a program of the kind that wgnode has. Nothing stays.
+pub fn probe() -> Result<()> {
+    Ok(syscall::load_trivial_classifier()?)
 }
 
 /// Detaches every program and frees the maps.
@@ -127,23 +181,8 @@ pub async fn remove(pins: Pins, handle: &Handle) -> Result<()> {
     pins.remove()
 }
 
-fn load(pins: &Pins) -> Result<(Attacher, Policies, FamilyTables<V4>, FamilyTables<V6>)> {
-    // The programs read no kernel structures, so the kernel's BTF is not needed.
-    let mut ebpf: Ebpf =
-        EbpfLoader::new().btf(None).default_map_pin_directory(pins.maps()).load(OBJECT)?;
-    let (policies, v4, v6) =
-        (Policies::open(&mut ebpf)?, FamilyTables::open(pins)?, FamilyTables::open(pins)?);
-    let (approver, sweeper) =
-        (leases::Approver::open(&mut ebpf, pins)?, sweep::Sweeper::open(pins)?);
-    let attacher = Attacher::new(ebpf, pins.links())?;
-    let thread = |name: &str| std::thread::Builder::new().name(name.to_owned());
-    thread("leases").spawn(move || approver.run()).context("starting a thread")?;
-    thread("sweep").spawn(move || sweeper.run()).context("starting a thread")?;
-    Ok((attacher, policies, v4, v6))
-}
-
 /// The clock of the programs, in nanoseconds.
-fn now() -> u64 {
+pub fn now() -> u64 {
     let time = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC_COARSE);
     time.map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }

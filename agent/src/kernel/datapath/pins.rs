@@ -4,11 +4,13 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use aya::maps::{HashMap, LpmTrie, Map, MapData};
+use aya::maps::{Map, MapData, MapError};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
-use wgnode_abi::{Address, Peer};
+use wgnode_abi::Address;
 
+/// Ends the name of every pinned map.
+const LAYOUT: u32 = 1;
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
 /// The source of a mount that is ours to remove.
 const OUR_MOUNT: &str = "wgnode";
@@ -60,21 +62,15 @@ impl Pins {
         self.dir.join("links")
     }
 
-    /// Opens the family's hash map `name`, in the first version of its layout.
-    pub fn hash_map<A: Address, K: aya::Pod, V: aya::Pod>(
-        &self,
-        name: &str,
-    ) -> Result<HashMap<MapData, K, V>> {
-        Ok(Map::HashMap(self.map::<A>(name)?).try_into()?)
+    /// Opens the map `name`, in the layout of this release.
+    pub fn map<M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
+        let path = self.maps().join(format!("{name}_{LAYOUT}"));
+        let open = || M::try_from(Map::from_map_data(MapData::from_pin(&path)?)?);
+        open().with_context(|| format!("opening the map {}", path.display()))
     }
 
-    pub fn sites<A: Address + aya::Pod>(&self) -> Result<LpmTrie<MapData, A, Peer<A>>> {
-        Ok(Map::LpmTrie(self.map::<A>("sites")?).try_into()?)
-    }
-
-    fn map<A: Address>(&self, name: &str) -> Result<MapData> {
-        let path = self.maps().join(format!("{name}{}_1", A::VERSION));
-        MapData::from_pin(&path).with_context(|| format!("opening the map {}", path.display()))
+    pub fn map_of<A: Address, M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
+        self.map(&format!("{name}{}", A::VERSION))
     }
 
     pub fn remove(self) -> Result<()> {
@@ -92,6 +88,11 @@ impl Pins {
         fs::remove_dir(&self.dir).ok();
         Ok(())
     }
+}
+
+/// The two maps whose size is a setting.
+pub fn flow_maps<A: Address>() -> [String; 2] {
+    ["flows", "ports"].map(|name| format!("{name}{}_{LAYOUT}", A::VERSION))
 }
 
 fn is_bpffs(path: &Path) -> bool {

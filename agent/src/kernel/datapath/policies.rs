@@ -3,11 +3,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use aya::Ebpf;
-use aya::maps::LpmTrie;
 use wgnode_abi::policy::{PolicyKey, UNRESTRICTED};
 use wgnode_core::policy::{Rule, compile};
 
+use super::pins::Pins;
 use super::table::{PrefixTable, Table};
 
 pub struct Policies {
@@ -18,9 +17,12 @@ pub struct Policies {
 }
 
 impl Policies {
-    pub fn open(ebpf: &mut Ebpf) -> Result<Self> {
-        let map = LpmTrie::try_from(ebpf.take_map("policy_1").context("no policy map")?)?;
-        Ok(Self { map: Table::adopt(map)?, installed: HashMap::new(), in_use: BTreeSet::new() })
+    pub fn open(pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            map: Table::adopt(pins.map("policy")?)?,
+            installed: HashMap::new(),
+            in_use: BTreeSet::new(),
+        })
     }
 
     /// Returns the policy's first table, or why the peer must get no traffic.

@@ -84,18 +84,31 @@ impl<M: Store> Table<M> {
         Ok(())
     }
 
+    pub fn remove(&mut self, key: &M::Key) -> Result<()> {
+        match self.map.erase(*key) {
+            Err(MapError::SyscallError(error))
+                if error.io_error.raw_os_error() == Some(libc::ENOENT) => {}
+            result => result?,
+        }
+        self.entries.remove(key);
+        Ok(())
+    }
+
+    /// Makes it hold `wanted`, and of the rest only what `keep` says. New entries come first.
+    pub fn replace(
+        &mut self,
+        wanted: HashMap<M::Key, M::Value>,
+        keep: impl Fn(&M::Key) -> bool,
+    ) -> Result<()> {
+        wanted.iter().try_for_each(|(key, value)| self.set(*key, *value))?;
+        self.retain(|key, _| wanted.contains_key(key) || keep(key)).map(drop)
+    }
+
     /// Returns how many entries it removed.
     pub fn retain(&mut self, keep: impl Fn(&M::Key, &M::Value) -> bool) -> Result<usize> {
         let unwanted: Vec<M::Key> =
             self.iter().filter(|(key, value)| !keep(key, value)).map(|(key, _)| *key).collect();
-        for key in &unwanted {
-            match self.map.erase(*key) {
-                Err(MapError::SyscallError(error))
-                    if error.io_error.raw_os_error() == Some(libc::ENOENT) => {}
-                result => result?,
-            }
-            self.entries.remove(key);
-        }
+        unwanted.iter().try_for_each(|key| self.remove(key))?;
         Ok(unwanted.len())
     }
 }

@@ -5,19 +5,21 @@ mod userspace;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use netlink_packet_route::link::InfoKind;
 use rtnetlink::Handle;
 use serde::{Deserialize, Serialize};
-use wgnode_core::desired::{Network, device_name};
+use wgnode_core::desired::{Member, Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::{PublicKey, fingerprint};
 
 use self::netlink::KernelDevice;
-use self::userspace::UserspaceDevice;
 pub use self::userspace::remove_dead_sockets;
+use self::userspace::{UserspaceDevice, UserspaceReader};
 use super::links;
 use super::topology::Link;
 
@@ -39,6 +41,35 @@ impl fmt::Display for Implementation {
 
 /// When each peer that ever did last completed a handshake.
 type Handshakes = HashMap<PublicKey, SystemTime>;
+
+/// What a device has learned of a peer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Session {
+    pub endpoint: Option<SocketAddr>,
+    pub handshake: Option<SystemTime>,
+    pub received: u64,
+    pub sent: u64,
+}
+
+/// Only the peers that the device has heard from.
+pub type Sessions = HashMap<PublicKey, Session>;
+
+/// Reads a device while another task goes on writing it.
+#[derive(Clone)]
+pub enum Reader {
+    Kernel(KernelDevice),
+    Userspace(UserspaceReader),
+}
+
+impl Reader {
+    /// Blocks its thread.
+    pub async fn read(&self) -> Result<(DeviceState, Sessions)> {
+        match self {
+            Self::Kernel(device) => device.read(),
+            Self::Userspace(device) => device.read().await,
+        }
+    }
+}
 
 enum Backend {
     Kernel(KernelDevice),
@@ -69,7 +100,7 @@ impl Device {
                 bail!("the device {name} exists, and is not the kernel's WireGuard: remove it")
             }
             Some(_) if !forced => true,
-            _ if network.private_key.is_none() => bail!("the server key has not reached this node"),
+            _ if network.keys.is_none() => bail!("the server key has not reached this node"),
             Some(link) => links::delete(handle, link.index).await.map(|()| false)?,
             None => !forced && links::create_wireguard(handle, &name).await?,
         };
@@ -103,7 +134,7 @@ impl Device {
     /// Whether this is still the device for `network`, whose link is now `link`.
     pub fn suits(&self, network: &Network, link: Option<&Link>) -> bool {
         link.is_some_and(|link| link.index == self.index && link.is_ours())
-            && (self.forced == network.settings.userspace || network.private_key.is_none())
+            && (self.forced == network.settings.userspace || network.keys.is_none())
     }
 
     /// Ends a userspace device. The kernel's stays.
@@ -123,18 +154,60 @@ impl Device {
             Some(state) => state,
             None => self.read().await?,
         };
-        let desired = observed.serving(network);
+        let desired = observed.serving(network, network.members());
         let diff = DeviceDiff::between(&observed, &desired);
         Ok((desired, diff))
     }
 
-    async fn read(&mut self) -> Result<DeviceState> {
-        let (state, handshakes) = match &self.backend {
-            Backend::Kernel(device) => device.read()?,
-            Backend::Userspace(device) => device.read().await,
+    /// The same for some peers only, at a cost that does not grow with the others. `None` if the
+    /// device must be read first, or another peer has one of the new keys.
+    pub fn plan_change(
+        &mut self,
+        network: &Network,
+        old: &[Arc<Member>],
+        new: &[Arc<Member>],
+    ) -> Option<(DeviceState, DeviceDiff)> {
+        let mut state = self.state.take()?;
+        let before = DeviceState {
+            private_key: state.private_key.clone(),
+            listen_port: state.listen_port,
+            peers: old
+                .iter()
+                .filter_map(|member| state.peers.remove_entry(&member.public_key))
+                .collect(),
         };
-        self.handshakes = handshakes;
+        let after = before.serving(network, new.iter());
+        let diff = DeviceDiff::between(&before, &after);
+        let is_unique =
+            after.peers.into_iter().all(|(key, peer)| state.peers.insert(key, peer).is_none());
+        (is_unique && diff.private_key.is_none() && diff.listen_port.is_none())
+            .then_some((state, diff))
+    }
+
+    pub fn reader(&self) -> Reader {
+        match &self.backend {
+            Backend::Kernel(device) => Reader::Kernel(device.clone()),
+            Backend::Userspace(device) => Reader::Userspace(device.reader()),
+        }
+    }
+
+    async fn read(&mut self) -> Result<DeviceState> {
+        let (state, sessions) = self.reader().read().await?;
+        self.handshakes = sessions
+            .into_iter()
+            .filter_map(|(key, session)| Some((key, session.handshake?)))
+            .collect();
+        self.rekeyed.retain(|peer, _| state.peers.contains_key(peer));
         Ok(state)
+    }
+
+    /// Removes the peers that have connected, and with them their sessions and endpoints. The next
+    /// plan adds them again.
+    pub async fn end_sessions(&mut self) -> Result<()> {
+        self.state = None;
+        self.read().await?;
+        let removed = std::mem::take(&mut self.handshakes).into_keys().collect();
+        self.revoke(&DeviceDiff { removed, ..DeviceDiff::default() }).await
     }
 
     pub fn keys_in_use(&self, peer: PublicKey) -> Option<String> {
@@ -170,7 +243,6 @@ impl Device {
             self.rekeyed.insert(change.public_key, now);
             self.handshakes.remove(&change.public_key);
         }
-        self.rekeyed.retain(|peer, _| state.peers.contains_key(peer));
         if diff.private_key.is_some() {
             (self.keyed_at, self.rekeyed) = (now, Handshakes::new());
             self.handshakes.clear();

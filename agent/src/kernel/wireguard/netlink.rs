@@ -1,20 +1,24 @@
 //! The kernel's WireGuard, over generic netlink.
 
 use std::io;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, anyhow, bail};
 use ipnetwork::IpNetwork;
 use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
-use wireguard_control::{Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder};
+use wireguard_control::{
+    Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo,
+};
 
-use super::Handshakes;
+use super::{Session, Sessions};
 use crate::entropy;
 use crate::kernel::links::port_in_use;
 
 /// wireguard-control cannot split one peer over messages, and its error would print the peer's keys.
 const PREFIXES_AT_ONCE: usize = 64;
 
+#[derive(Clone)]
 pub struct KernelDevice(InterfaceName);
 
 impl KernelDevice {
@@ -24,7 +28,7 @@ impl KernelDevice {
 
     /// A dump that someone else's write interrupts may miss peers. They are then written again,
     /// which changes nothing, and the next read is whole.
-    pub fn read(&self) -> Result<(DeviceState, Handshakes)> {
+    pub fn read(&self) -> Result<(DeviceState, Sessions)> {
         let device = Device::get(&self.0, Backend::Kernel).map_err(without_payload);
         let device = device.context("reading the WireGuard device")?;
         let secret = |key: Option<Key>| {
@@ -35,9 +39,15 @@ impl KernelDevice {
             listen_port: device.listen_port.unwrap_or(0),
             ..DeviceState::default()
         };
-        let handshakes = (device.peers.iter())
-            .filter_map(|peer| {
-                Some((PublicKey(peer.config.public_key.0), peer.stats.last_handshake_time?))
+        let sessions = (device.peers.iter().filter(|peer| peer.config.endpoint.is_some()))
+            .map(|PeerInfo { config, stats }| {
+                let session = Session {
+                    endpoint: config.endpoint,
+                    handshake: stats.last_handshake_time.filter(|time| *time != UNIX_EPOCH),
+                    received: stats.rx_bytes,
+                    sent: stats.tx_bytes,
+                };
+                (PublicKey(config.public_key.0), session)
             })
             .collect();
         // A peer that straddles two messages comes twice, the second time with its prefixes only.
@@ -50,7 +60,7 @@ impl KernelDevice {
             peer.allowed_ips.sort();
             peer.allowed_ips.dedup();
         }
-        Ok((state, handshakes))
+        Ok((state, sessions))
     }
 
     pub fn revoke(&self, diff: &DeviceDiff) -> Result<()> {

@@ -4,17 +4,18 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use gotatun::device::configure::PeerMut;
+use gotatun::device::configure::{PeerMut, PeerStats};
 use gotatun::device::uapi::UapiServer;
 use gotatun::device::{DefaultDeviceTransports, Device, DeviceBuilder, Peer};
 use gotatun::x25519::StaticSecret;
 use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
-use super::Handshakes;
+use super::{Session, Sessions};
 use crate::kernel::links::port_in_use;
 
 /// Where `wg` looks for userspace devices.
@@ -40,10 +41,51 @@ pub fn remove_dead_sockets() {
 
 /// Peers are written one at a time: a batch holds the device's lock, and stalls all traffic.
 pub struct UserspaceDevice {
-    device: Device<DefaultDeviceTransports>,
+    device: Arc<Device<DefaultDeviceTransports>>,
     socket: PathBuf,
     /// If not, it reads as having no port, and so gets one with the next diff.
     is_listening: bool,
+}
+
+#[derive(Clone)]
+pub struct UserspaceReader {
+    device: Weak<Device<DefaultDeviceTransports>>,
+    is_listening: bool,
+}
+
+impl UserspaceReader {
+    pub async fn read(&self) -> Result<(DeviceState, Sessions)> {
+        let (private_key, listen_port, peers) = (self
+            .device
+            .upgrade()
+            .context("the device has ended")?)
+        .read(async |device| {
+            let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
+            (key, if self.is_listening { device.listen_port() } else { 0 }, device.peers().await)
+        })
+        .await;
+        let now = SystemTime::now();
+        let sessions = (peers.iter().filter(|entry| entry.peer.endpoint != Some(NOWHERE)))
+            .map(|PeerStats { peer, stats, .. }| {
+                // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
+                let ago = stats.last_handshake.filter(|_| stats.rx_bytes > 0);
+                let session = Session {
+                    endpoint: peer.endpoint,
+                    handshake: ago.and_then(|ago| now.checked_sub(ago)),
+                    received: stats.rx_bytes as u64,
+                    sent: stats.tx_bytes as u64,
+                };
+                (PublicKey(peer.public_key.to_bytes()), session)
+            })
+            .collect();
+        let peers = peers.into_iter().map(|entry| {
+            let Peer { public_key, preshared_key, mut allowed_ips, .. } = entry.peer;
+            allowed_ips.sort();
+            let preshared_key = preshared_key.map(SecretKey::from_bytes);
+            (PublicKey(public_key.to_bytes()), DevicePeer { preshared_key, allowed_ips })
+        });
+        Ok((DeviceState { private_key, listen_port, peers: peers.collect() }, sessions))
+    }
 }
 
 impl UserspaceDevice {
@@ -61,43 +103,28 @@ impl UserspaceDevice {
         }
         let device = builder.build().await.context("starting the userspace WireGuard device")?;
         Ok(Self {
-            device,
+            device: Arc::new(device),
             is_listening: false,
             socket: Path::new(SOCKETS).join(format!("{name}.sock")),
         })
     }
 
     pub async fn stop(self) {
-        self.device.stop().await;
+        let mut shared = self.device;
+        let device = loop {
+            match Arc::try_unwrap(shared) {
+                Ok(device) => break device,
+                // A reader has it for a moment.
+                Err(device) => shared = device,
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        };
+        device.stop().await;
         std::fs::remove_file(self.socket).ok();
     }
 
-    pub async fn read(&self) -> (DeviceState, Handshakes) {
-        let (private_key, listen_port, peers) = (self.device)
-            .read(async |device| {
-                let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
-                (
-                    key,
-                    if self.is_listening { device.listen_port() } else { 0 },
-                    device.peers().await,
-                )
-            })
-            .await;
-        // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
-        let now = SystemTime::now();
-        let handshakes = (peers.iter().filter(|entry| entry.stats.rx_bytes > 0))
-            .filter_map(|entry| {
-                let time = now.checked_sub(entry.stats.last_handshake?)?;
-                Some((PublicKey(entry.peer.public_key.to_bytes()), time))
-            })
-            .collect();
-        let peers = peers.into_iter().map(|entry| {
-            let Peer { public_key, preshared_key, mut allowed_ips, .. } = entry.peer;
-            allowed_ips.sort();
-            let preshared_key = preshared_key.map(SecretKey::from_bytes);
-            (PublicKey(public_key.to_bytes()), DevicePeer { preshared_key, allowed_ips })
-        });
-        (DeviceState { private_key, listen_port, peers: peers.collect() }, handshakes)
+    pub fn reader(&self) -> UserspaceReader {
+        UserspaceReader { device: Arc::downgrade(&self.device), is_listening: self.is_listening }
     }
 
     pub async fn revoke(&mut self, diff: &DeviceDiff) -> Result<()> {
@@ -111,7 +138,7 @@ impl UserspaceDevice {
                 peer.clear_allowed_ips();
                 peer.add_allowed_ips(kept.copied());
             };
-            self.device.modify_peer(&change.public_key.0.into(), revoke).await?;
+            self.modify(change.public_key, revoke).await?;
         }
         Ok(())
     }
@@ -142,10 +169,17 @@ impl UserspaceDevice {
                 // Unlike `update_peer`, this keeps the endpoint that the device has learned.
                 let grant =
                     |peer: &mut PeerMut| peer.add_allowed_ips(change.gained.iter().copied());
-                self.device.modify_peer(&key, grant).await?;
+                self.modify(change.public_key, grant).await?;
             }
         }
         taken.map_or(Ok(()), |port| Err(anyhow!(port_in_use(port))))
+    }
+
+    async fn modify(&self, peer: PublicKey, change: impl FnOnce(&mut PeerMut)) -> Result<bool> {
+        Ok(self
+            .device
+            .write(async |device| device.modify_peer(&peer.0.into(), change).await)
+            .await?)
     }
 
     /// A new key makes gotatun bind its port anew, while its tasks may still hold the old socket for

@@ -25,6 +25,14 @@ pub fn run_with_input(command: &mut Command, input: &str) -> Result<String> {
     capture(command.stdin(file))
 }
 
+/// Runs a command that prints JSON, whatever its exit code.
+pub fn json(command: &mut Command) -> Result<serde_json::Value> {
+    let line = describe(command);
+    let output = tether::to_this_thread(command.stdin(Stdio::null())).output()?;
+    serde_json::from_slice(&output.stdout)
+        .with_context(|| format!("`{line}`: {}", String::from_utf8_lossy(&output.stderr)))
+}
+
 /// Runs a command whose output the user should see as it comes.
 pub fn run_visibly(command: &mut Command) -> Result<()> {
     let line = describe(command);

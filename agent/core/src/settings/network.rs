@@ -1,23 +1,22 @@
-//! The two specs, validated.
+//! A `Wireguard`'s spec, validated.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use jiff::Timestamp;
-use wgnode_api::{NetworkRecord, PeerSpec, PolicyRule, Problem, WireguardSpec};
+use wgnode_api::{Masquerade, NetworkRecord, PolicyRule, Problem, Tunnel, WireguardSpec};
 
-pub use crate::fields::List;
-use crate::fields::{self, Host, bounded, is_not, optional};
+use super::keepalive;
+use crate::fields::{self, Host, List, bounded, is_not, optional};
 use crate::keys::PublicKey;
-use crate::policy::{self, Rule};
-use crate::pool::{Family, Pool, covers, is_unicast};
+use crate::policy::{self, WrittenRule};
+use crate::pool::{Family, Pool};
 
 /// The port of the Service, and the first port that gateways listen on.
 pub const DEFAULT_PORT: u16 = 51820;
-/// The most prefixes of one family behind a peer.
-pub const MAX_ROUTES: usize = 2000;
-const DEFAULT_POOL: &str = "10.8.0.0/24";
+const DEFAULT_TUNNEL_PORT: u16 = 443;
+pub const DEFAULT_POOL: &str = "10.8.0.0/24";
+const MAX_EXCLUDED: usize = 256;
 
 /// A network's settings. Those that the spec leaves open are filled in when it is resolved.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,12 +32,26 @@ pub struct NetworkSettings {
     pub keepalive: Option<u16>,
     pub allowed_ips: Option<List<IpNetwork>>,
     /// For peers with no rules of their own, as parsed and as written.
-    pub rules: Option<Vec<Rule>>,
+    pub rules: Option<Vec<WrittenRule>>,
     written_rules: Vec<PolicyRule>,
     pub node_selector: BTreeMap<String, String>,
     pub userspace: bool,
     pub direct_path: bool,
+    pub peer_isolation: bool,
+    /// Whether packets get the gateway's address, and the destinations for which they do not.
+    pub masquerade: bool,
+    pub excluded: Vec<IpNetwork>,
+    pub active_active: bool,
+    pub tunnel: Option<TunnelSettings>,
     pub service: ServiceSettings,
+}
+
+/// WireGuard over WebSocket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TunnelSettings {
+    /// As the spec has it, the port that wstunnel listens on. Once resolved, the one that clients reach.
+    pub port: u16,
+    pub dual_mode: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,10 +88,13 @@ impl ServiceKind {
 
 impl NetworkSettings {
     pub fn parse(spec: &WireguardSpec) -> Result<Self, Problem> {
-        if spec.tunnel.enabled && !spec.tunnel.dual_mode {
-            let cause = "WireGuard over WebSocket is not supported, and this would leave no UDP";
-            return Err(Problem::new("spec.tunnel.enabled", cause));
-        }
+        let tunnel = spec.tunnel.enabled.then(|| {
+            let port = fields::port("spec.tunnel.port", spec.tunnel.port)?;
+            Ok(TunnelSettings {
+                port: port.unwrap_or(DEFAULT_TUNNEL_PORT),
+                dual_mode: spec.tunnel.dual_mode,
+            })
+        });
         let pools = pools(spec)?;
         let least_mtu =
             if pools.iter().any(|pool| pool.family() == Family::V6) { 1280 } else { 576 };
@@ -105,6 +121,11 @@ impl NetworkSettings {
             node_selector: spec.node_selector.clone(),
             userspace: spec.use_wg_userspace_implementation,
             direct_path: spec.direct_path.unwrap_or(true),
+            peer_isolation: spec.peer_isolation,
+            masquerade: spec.masquerade.enabled.unwrap_or(true),
+            excluded: excluded(&spec.masquerade.exclude)?,
+            active_active: is_active_active(spec)?,
+            tunnel: tunnel.transpose()?,
             service: ServiceSettings {
                 kind: optional("spec.serviceType", &spec.service_type, ServiceKind::parse)?
                     .unwrap_or(ServiceKind::LoadBalancer),
@@ -135,11 +156,20 @@ impl NetworkSettings {
             node_selector: record.node_selector.clone(),
             use_wg_userspace_implementation: record.userspace,
             direct_path: Some(record.direct_path),
+            peer_isolation: record.peer_isolation,
+            masquerade: record.masquerade.clone(),
+            gateway_mode: if record.active_active { "ActiveActive" } else { "" }.to_owned(),
+            tunnel: Tunnel {
+                enabled: record.tunnel_port.is_some(),
+                port: record.tunnel_port,
+                dual_mode: record.dual_mode,
+                ..Tunnel::default()
+            },
             ..WireguardSpec::default()
         })
     }
 
-    pub(crate) fn record(&self, public_key: PublicKey) -> NetworkRecord {
+    pub fn record(&self, public_key: PublicKey) -> NetworkRecord {
         let text = |list: &Option<List<Host>>| list.as_ref().map(|list| list.text.clone());
         NetworkRecord {
             public_key: public_key.to_string(),
@@ -160,11 +190,29 @@ impl NetworkSettings {
             node_selector: self.node_selector.clone(),
             userspace: self.userspace,
             direct_path: self.direct_path,
+            peer_isolation: self.peer_isolation,
+            masquerade: Masquerade {
+                enabled: (!self.masquerade).then_some(false),
+                exclude: self.excluded.iter().map(IpNetwork::to_string).collect(),
+            },
+            active_active: self.active_active,
+            tunnel_port: self.tunnel.map(|tunnel| tunnel.port.into()),
+            dual_mode: self.tunnel.is_some_and(|tunnel| tunnel.dual_mode),
         }
     }
 
     pub fn pool(&self, family: Family) -> Option<Pool> {
         self.pools.iter().copied().find(|pool| pool.family() == family)
+    }
+
+    /// Whether clients can reach the network by plain UDP.
+    pub fn serves_udp(&self) -> bool {
+        self.tunnel.is_none_or(|tunnel| tunnel.dual_mode)
+    }
+
+    /// Whether peers' addresses are seen beyond the node.
+    pub fn shows_addresses(&self) -> bool {
+        !self.masquerade || self.excluded.iter().any(IpNetwork::is_ipv4)
     }
 
     /// Whether a gateway with these labels serves the network.
@@ -192,117 +240,27 @@ fn pools(spec: &WireguardSpec) -> Result<Vec<Pool>, Problem> {
     Ok(v4.into_iter().chain(v6).collect())
 }
 
-fn routes(family: Family, written: &[String]) -> Result<Vec<IpNetwork>, Problem> {
-    let field = family.routes_field();
-    if written.len() > MAX_ROUTES {
-        return Err(Problem::new(
-            field,
-            format!("{} routes are more than the limit of {MAX_ROUTES}", written.len()),
-        ));
+fn excluded(written: &[String]) -> Result<Vec<IpNetwork>, Problem> {
+    const FIELD: &str = "spec.masquerade.exclude";
+    if written.len() > MAX_EXCLUDED {
+        let cause = format!("{} prefixes are more than the limit of {MAX_EXCLUDED}", written.len());
+        return Err(Problem::new(FIELD, cause));
     }
-    let parse = |text: &String| match fields::prefix(text.trim()) {
-        Ok(route)
-            if Family::of(route.ip()) == family
-                && route.prefix() >= 8
-                && is_unicast(route.ip()) =>
-        {
-            Ok(route)
+    written
+        .iter()
+        .map(|text| fields::prefix(text.trim()).map_err(|cause| Problem::new(FIELD, cause)))
+        .collect()
+}
+
+fn is_active_active(spec: &WireguardSpec) -> Result<bool, Problem> {
+    let mode = optional("spec.gatewayMode", &spec.gateway_mode, |text| match text {
+        "ActiveStandby" => Ok(false),
+        "ActiveActive" if spec.peer_isolation => Ok(true),
+        "ActiveActive" => {
+            Err("ActiveActive needs peerIsolation, since peers on two gateways cannot meet"
+                .to_owned())
         }
-        _ => Err(Problem::new(
-            field,
-            is_not(text, format_args!("a unicast {family} prefix of /8 or longer")),
-        )),
-    };
-    let mut routes = written.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
-    routes.sort();
-    routes.dedup_by(|later, earlier| covers(*earlier, *later));
-    Ok(routes)
-}
-
-fn keepalive(seconds: Option<i32>) -> Result<Option<u16>, Problem> {
-    bounded("spec.persistentKeepalive", seconds, 0..=u16::MAX)
-}
-
-/// A peer's spec, but for its private key and its network.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PeerSettings {
-    pub public_key: Option<PublicKey>,
-    /// The addresses that the spec asks for.
-    pub addresses: Vec<IpAddr>,
-    /// The prefixes behind it, sorted, none inside another.
-    pub routes: Vec<IpNetwork>,
-    pub allowed_ips: Option<List<IpNetwork>>,
-    pub dns: Option<List<Host>>,
-    pub search_domains: Option<List<Host>>,
-    pub keepalive: Option<u16>,
-    pub disabled: bool,
-    pub expires_at: Option<Timestamp>,
-    /// `None` leaves it to the network. An empty list allows nothing.
-    pub rules: Option<Vec<Rule>>,
-}
-
-impl PeerSettings {
-    pub fn parse(spec: &PeerSpec) -> Result<Self, Problem> {
-        if spec.wireguard_ref.is_empty() {
-            return Err(Problem::new("spec.wireguardRef", "missing: name the Wireguard to join"));
-        }
-        // Not quoted, since a key is sometimes pasted where its Secret's name belongs.
-        let secret = &spec.private_key_ref.secret_key_ref.name;
-        if !secret.is_empty() && Problem::unless_name("", secret).is_err() {
-            return Err(Problem::new(
-                "spec.privateKeyRef.secretKeyRef.name",
-                "not the name of a Secret",
-            ));
-        }
-        let address = |family: Family, text: &str| {
-            optional(family.address_field(), text, |text| fields::address(text, family))
-        };
-        let (v4, v6) =
-            (address(Family::V4, &spec.address)?, address(Family::V6, &spec.address_v6)?);
-        Ok(Self {
-            public_key: optional("spec.publicKey", &spec.public_key, |text| {
-                text.parse().map_err(|error| format!("{error}"))
-            })?,
-            addresses: v4.into_iter().chain(v6).collect(),
-            routes: [routes(Family::V4, &spec.routes)?, routes(Family::V6, &spec.routes_v6)?]
-                .concat(),
-            allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
-            dns: optional("spec.dns", &spec.dns, fields::hosts)?,
-            search_domains: optional(
-                "spec.dnsSearchDomain",
-                &spec.dns_search_domain,
-                fields::hosts,
-            )?,
-            keepalive: keepalive(spec.persistent_keepalive)?,
-            disabled: spec.disabled,
-            expires_at: optional("spec.expiresAt", &spec.expires_at, |text| {
-                text.parse()
-                    .map_err(|_| is_not(text, "an RFC 3339 time, such as 2030-01-31T17:00:00Z"))
-            })?,
-            rules: policy::parse(&spec.egress_network_policies)?,
-        })
-    }
-}
-
-/// What is valid in a network's spec but will not do what its author expects.
-pub fn network_warnings(spec: &WireguardSpec) -> Vec<Problem> {
-    let tunnel = "WireGuard over WebSocket is not supported: only UDP is served";
-    spec.tunnel.enabled.then(|| Problem::new("spec.tunnel", tunnel)).into_iter().collect()
-}
-
-/// What is valid in a peer's spec but will not do what its author expects.
-pub fn peer_warnings(spec: &PeerSpec) -> Vec<Problem> {
-    let mut warnings = Vec::new();
-    if spec.egress_network_policies.iter().any(policy::is_empty) {
-        let cause = "an empty rule matches nothing, and all that no rule accepts is rejected";
-        warnings.push(Problem::new("spec.egressNetworkPolicies", cause));
-    }
-    for (field, speed) in
-        [("spec.downloadSpeed", &spec.download_speed), ("spec.uploadSpeed", &spec.upload_speed)]
-    {
-        if speed.config != 0 {
-            warnings.push(Problem::new(field, "speed limits are not enforced"));
-        }
-    }
-    warnings
+        _ => Err(is_not(text, "ActiveStandby or ActiveActive")),
+    })?;
+    Ok(mode.unwrap_or(false))
 }

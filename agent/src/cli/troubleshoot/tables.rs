@@ -1,0 +1,257 @@
+//! The answers, laid out for people.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::net::SocketAddr;
+
+use comfy_table::Table;
+use comfy_table::presets::NOTHING;
+use ipnetwork::IpNetwork;
+use jiff::Timestamp;
+
+use crate::cli::count;
+use crate::inspect::model::*;
+
+/// The most devices or routes that a line names.
+const NAMED: usize = 6;
+
+fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+    indent: &str,
+) -> String {
+    let mut table = Table::new();
+    table.load_preset(NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    let lines = table.lines().filter(|line| !line.trim().is_empty());
+    lines.map(|line| format!("{indent}{}\n", line.trim_end())).collect()
+}
+
+fn word(variant: impl Debug) -> String {
+    format!("{variant:?}").to_lowercase()
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}
+
+fn some_of(mut items: Vec<String>) -> String {
+    let more = items.len().saturating_sub(NAMED);
+    items.truncate(NAMED);
+    items.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
+}
+
+fn scaled(number: u64, step: f64, units: [&str; 5]) -> String {
+    let power = ((number.max(1) as f64).log(step) as usize).min(units.len() - 1);
+    format!(
+        "{:.*} {}",
+        usize::from(power > 0),
+        number as f64 / step.powi(power as i32),
+        units[power]
+    )
+}
+
+fn ago(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds} s ago"),
+        120..7200 => format!("{} min ago", seconds / 60),
+        _ => format!("{} h ago", seconds / 3600),
+    }
+}
+
+/// A ping has no port.
+fn end(address: SocketAddr, protocol: &str) -> String {
+    if ["tcp", "udp"].contains(&protocol) { address.to_string() } else { address.ip().to_string() }
+}
+
+fn counts(by_reason: &BTreeMap<String, u64>) -> Option<String> {
+    let some: Vec<String> = by_reason
+        .iter()
+        .filter(|(_, count)| **count > 0)
+        .map(|(reason, count)| format!("{count} {reason}"))
+        .collect();
+    (!some.is_empty()).then(|| some.join(", "))
+}
+
+pub fn status(gateways: &[GatewayStatus]) -> String {
+    gateways.iter().map(gateway).collect::<Vec<_>>().join("\n")
+}
+
+fn gateway(status: &GatewayStatus) -> String {
+    let GatewayStatus { node, version, kernel, packets, .. } = status;
+    let mut text = format!("Gateway {node}: wgnode {version}, Linux {kernel}\n");
+    if !status.listed {
+        text += "  The resources have not been listed yet, and the kernel serves what it had.\n";
+    }
+    let mut devices: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    status.programs.iter().for_each(|program| {
+        devices.entry(&program.state).or_default().push(program.device.clone())
+    });
+    for (state, mut names) in devices {
+        names.dedup();
+        text += &format!("  Programs  {state}: {}\n", some_of(names));
+    }
+    let tables: Vec<String> = status
+        .nat
+        .iter()
+        .map(|table| {
+            format!(
+                "{} of {} {} flows",
+                table.flows,
+                table.capacity,
+                table.family.replace("ip", "IP")
+            )
+        })
+        .collect();
+    let all = packets.direct + packets.kernel;
+    text += &format!(
+        "  NAT       {}\n  Packets   {all}, {}% direct\n",
+        tables.join(", "),
+        100 * packets.direct / all.max(1)
+    );
+    text += &format!("  Drops     {}\n", counts(&status.drops).as_deref().unwrap_or("none"));
+    text + &status.networks.iter().map(network).collect::<String>()
+}
+
+fn network(status: &NetworkStatus) -> String {
+    let NetworkStatus { name, role, device, listen_port, .. } = status;
+    let pools = some_of(status.pools.iter().map(ToString::to_string).collect());
+    let mut text = match status.implementation {
+        Some(kind) => format!(
+            "\nWireguard {name}: {}, {kind} WireGuard on {device}, UDP {listen_port}, {pools}\n",
+            word(role)
+        ),
+        None => format!("\nWireguard {name}: not served\n"),
+    };
+    let notes = [
+        ("Alias", status.alias.map(|alias| alias.to_string())),
+        ("Error", status.error.clone()),
+        ("Warning", status.warning.clone()),
+    ];
+    let notes =
+        notes.into_iter().chain(status.drift.iter().map(|drift| ("Differs", Some(drift.clone()))));
+    text.extend(notes.filter_map(|(label, note)| Some(format!("  {label:9} {}\n", note?))));
+
+    let traffic = |bytes, rate: Option<u64>| match rate {
+        Some(rate) => scaled(rate, 1000.0, ["b/s", "kb/s", "Mb/s", "Gb/s", "Tb/s"]),
+        None => scaled(bytes, 1024.0, ["B", "KiB", "MiB", "GiB", "TiB"]),
+    };
+    let prefix = |prefix: &IpNetwork| {
+        if *prefix == prefix.ip().into() { prefix.ip().to_string() } else { prefix.to_string() }
+    };
+    let rows = status.peers.iter().map(|peer| {
+        [
+            peer.name.clone(),
+            word(peer.state),
+            or_dash(
+                Some(some_of(peer.allowed_ips.iter().map(prefix).collect()))
+                    .filter(|text| !text.is_empty()),
+            ),
+            or_dash(peer.endpoint),
+            peer.last_handshake.map_or("never".to_owned(), |time| {
+                ago(Timestamp::now().duration_since(time).as_secs().max(0).unsigned_abs())
+            }),
+            traffic(peer.received_bytes, peer.received_bits_per_second),
+            traffic(peer.sent_bytes, peer.sent_bits_per_second),
+            or_dash(counts(&peer.drops)),
+        ]
+    });
+    text += &table(
+        ["PEER", "STATE", "ADDRESSES", "ENDPOINT", "HANDSHAKE", "RECEIVED", "SENT", "DROPS"],
+        rows,
+        "  ",
+    );
+    text + &status
+        .peers
+        .iter()
+        .filter_map(|peer| Some(format!("  {}: {}\n", peer.name, peer.message.as_ref()?)))
+        .collect::<String>()
+}
+
+pub fn flows(flows: &[Flow]) -> String {
+    let rows = flows.iter().map(
+        |Flow { peer, protocol, source, destination, translated, state, idle_seconds, direct }| {
+            let [source, destination, translated] =
+                [source, destination, translated].map(|address| end(*address, protocol));
+            let path = if *direct { "direct" } else { "kernel" }.to_owned();
+            [
+                peer.to_string(),
+                protocol.clone(),
+                source,
+                destination,
+                translated,
+                word(state),
+                format!("{idle_seconds} s"),
+                path,
+            ]
+        },
+    );
+    match flows {
+        [] => "no flows\n".to_owned(),
+        _ => table(
+            ["PEER", "PROTOCOL", "SOURCE", "DESTINATION", "TRANSLATED", "STATE", "IDLE", "PATH"],
+            rows,
+            "",
+        ),
+    }
+}
+
+fn packet(Drops { protocol, source, destination, .. }: &Drops) -> String {
+    format!("{protocol} {} > {}", end(*source, protocol), end(*destination, protocol))
+}
+
+pub fn drops(all: &[Drops]) -> String {
+    let rows = all.iter().map(|drops| {
+        [
+            drops.node.clone(),
+            or_dash(drops.peer.as_ref()),
+            drops.reason.clone(),
+            drops.count.to_string(),
+            ago(drops.seconds_ago),
+            packet(drops),
+        ]
+    });
+    match all {
+        [] => "no drops\n".to_owned(),
+        _ => table(["NODE", "PEER", "REASON", "COUNT", "LAST", "LAST PACKET"], rows, ""),
+    }
+}
+
+pub fn drop_line(drops: &Drops) -> String {
+    let (time, peer) = (Timestamp::now().strftime("%H:%M:%S"), or_dash(drops.peer.as_ref()));
+    format!(
+        "{time}  {peer}  {} x{}  {}: {}",
+        drops.reason,
+        drops.count,
+        packet(drops),
+        drops.meaning
+    )
+}
+
+pub fn trace(trace: &Trace) -> String {
+    let Trace { peer, protocol, destination, node, verdict, .. } = trace;
+    let steps = trace.steps.iter().map(|step| [step.stage.clone(), step.detail.clone()]);
+    format!(
+        "{protocol} from {peer} to {}, on {node}: {}\n{}",
+        end(*destination, protocol),
+        word(verdict),
+        table(["", ""], steps, "  ")
+    )
+}
+
+pub fn findings(all: &[Finding]) -> String {
+    let mut text = String::new();
+    for group in all.chunk_by(|a, b| a.subject == b.subject) {
+        let rows = group.iter().map(|Finding { level, check, cause, fix, .. }| {
+            let level = if *level == Level::Ok { word(level) } else { word(level).to_uppercase() };
+            [
+                level,
+                check.clone(),
+                fix.as_ref().map_or(cause.clone(), |fix| format!("{cause}\nfix: {fix}")),
+            ]
+        });
+        text += &format!("{}\n{}\n", group[0].subject, table(["", "", ""], rows, "  "));
+    }
+    let of = |level| all.iter().filter(|finding| finding.level == level).count();
+    text + &format!("{} broken, {}\n", of(Level::Broken), count(of(Level::Warning), "warning"))
+}

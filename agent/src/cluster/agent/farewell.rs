@@ -1,0 +1,62 @@
+//! What the end of this process means for the node.
+
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use wgnode_api::ObjectId;
+
+use super::Options;
+use super::view::{View, is_labelled};
+use crate::cluster::client::{Requests, status_code};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Farewell {
+    /// Another agent will follow, and the kernel serves the tunnels meanwhile.
+    Restart,
+    /// The node is about to stop, and its clients must be sent elsewhere now.
+    Shutdown,
+    Unlabelled,
+    Uninstalled,
+}
+
+impl Farewell {
+    /// From what the watches last showed. When in doubt, another agent will follow.
+    pub fn as_last_seen(view: &View) -> Self {
+        match view.has_lost_label() {
+            true => Self::Unlabelled,
+            false if view.has_lost_daemon_set() => Self::Uninstalled,
+            false => Self::Restart,
+        }
+    }
+
+    /// The signal may have outrun the watches.
+    pub async fn ask(requests: &Requests, options: &Options, view: &View) -> Self {
+        if let Some(name) = &options.daemon_set {
+            let is_gone = match requests
+                .get::<DaemonSet>(&ObjectId::new(&options.namespace, name))
+                .await
+            {
+                Ok(found) => found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()),
+                // Our role or our account has gone before us.
+                Err(error) => status_code(&error) == Some(403) || view.has_lost_daemon_set(),
+            };
+            if is_gone {
+                return Self::Uninstalled;
+            }
+        }
+        let Ok(node) = Api::<Node>::all(requests.0.clone()).get_opt(&options.node).await else {
+            return if view.has_lost_label() { Self::Unlabelled } else { Self::Restart };
+        };
+        let Node { metadata, status, .. } = node.unwrap_or_default();
+        let conditions = status.and_then(|status| status.conditions).unwrap_or_default();
+        // The kubelet says so before it stops pods for a graceful shutdown.
+        let mut messages = conditions.into_iter().filter_map(|condition| condition.message);
+        if view.needs_label() && !is_labelled(&metadata.labels.unwrap_or_default()) {
+            Self::Unlabelled
+        } else if messages.any(|message| message.contains("node is shutting down")) {
+            Self::Shutdown
+        } else {
+            Self::Restart
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! What gateways should have, in a form that can be compared and shown: the matter of `plan`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use wgnode_core::desired::{Entry, Network};
+use wgnode_core::keys::{PublicKey, fingerprint};
+
+use crate::kernel::Desired;
+
+type Fields = BTreeMap<String, String>;
+
+/// By kind and name.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Outline(BTreeMap<String, Fields>);
+
+#[derive(Serialize)]
+pub struct Change {
+    pub action: &'static str,
+    pub object: String,
+    pub fields: BTreeMap<String, FieldChange>,
+}
+
+#[derive(Serialize)]
+pub struct FieldChange {
+    pub from: Option<String>,
+    pub to: Option<String>,
+}
+
+impl Outline {
+    pub fn of(desired: &Desired) -> Self {
+        let mut objects = BTreeMap::new();
+        for network in &desired.networks {
+            objects.insert(format!("Wireguard {}", network.id), network_fields(network));
+            for (name, entry) in &network.peers {
+                objects.insert(
+                    format!("WireguardPeer {}", network.id.sibling(name)),
+                    peer_fields(network, entry),
+                );
+            }
+        }
+        Self(objects)
+    }
+
+    pub fn changes_to(&self, new: &Self) -> Vec<Change> {
+        let objects: BTreeSet<&String> = self.0.keys().chain(new.0.keys()).collect();
+        let change = |object: &String| {
+            let (before, after) = (self.0.get(object), new.0.get(object));
+            let names: BTreeSet<&String> =
+                before.into_iter().chain(after).flat_map(Fields::keys).collect();
+            let field = |name: &String| {
+                let [from, to] = [before, after].map(|fields| fields?.get(name).cloned());
+                // The key of a new object may not have been made yet.
+                let is_shown = after.is_some()
+                    && (before.is_some()
+                        || !["publicKey", "presharedKey"].contains(&name.as_str()));
+                (from != to && is_shown).then(|| (name.clone(), FieldChange { from, to }))
+            };
+            let action = match (before, after) {
+                (None, _) => "add",
+                (_, None) => "remove",
+                _ => "change",
+            };
+            (before != after).then(|| Change {
+                action,
+                object: object.clone(),
+                fields: names.into_iter().filter_map(field).collect(),
+            })
+        };
+        objects.into_iter().filter_map(change).collect()
+    }
+}
+
+fn network_fields(network: &Network) -> Fields {
+    let key = network.keys.as_ref().map(|keys| keys.private_key.public_key());
+    let record = serde_json::json!(network.settings.record(key.unwrap_or(PublicKey([0; 32]))));
+    let fields = record
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| key.is_some() || *name != "publicKey");
+    let texts = fields.map(|(name, value)| {
+        (name.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    });
+    texts.filter(|(_, text)| !["", "null", "[]", "{}", "false"].contains(&text.as_str())).collect()
+}
+
+fn peer_fields(network: &Network, entry: &Entry) -> Fields {
+    fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+        items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    }
+    let fields = match entry {
+        Err(absence) => vec![("served", format!("no: {absence}"))],
+        Ok(member) => {
+            let preshared =
+                network.keys.as_ref().and_then(|keys| keys.preshared_keys.get(&member.name));
+            let digest = preshared.map(|key| {
+                format!("digest {}", fingerprint(member.public_key, member.public_key, Some(key)))
+            });
+            let rules = member.rules.as_ref().map(|rules| format!("[{}]", list(rules)));
+            let [upload, download] = [member.upload, member.download]
+                .map(|speed| list(speed.map(|bits| format!("{} kb/s", bits.get() / 1000))));
+            vec![
+                ("publicKey", member.public_key.to_string()),
+                ("presharedKey", list(digest)),
+                ("addresses", list(&member.addresses)),
+                ("routes", list(&member.routes)),
+                ("allowedIPs", list(member.allowed_ips.iter().flatten())),
+                ("dns", list(member.dns.iter().flatten())),
+                ("expiresAt", list(member.expires_at)),
+                ("rules", list(rules)),
+                ("uploadSpeed", upload),
+                ("downloadSpeed", download),
+            ]
+        }
+    };
+    let all = fields.into_iter().chain([("network", network.id.name.clone())]);
+    all.filter(|(_, text)| !text.is_empty()).map(|(name, text)| (name.to_owned(), text)).collect()
+}

@@ -1,0 +1,116 @@
+//! The maps that describe the node and its networks: uplinks, tunnels, aliases and ranges.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result};
+use aya::Pod;
+use ipnetwork::IpNetwork;
+use wgnode_abi::peer::RangeKey;
+use wgnode_abi::{self as abi, Address, Uplink, V4, V6};
+use wgnode_core::alias::Alias;
+use wgnode_core::pool::Family;
+
+use super::pins::Pins;
+use super::table::{HashTable, PrefixTable, Table};
+use crate::kernel::Placement;
+use crate::kernel::topology::Topology;
+use crate::kernel::uplinks::{takes_redirects, uplinks};
+
+pub struct NodeTables {
+    tunnels: HashTable<u32, u32>,
+    aliases: HashTable<u32, abi::Alias<V4>>,
+    v4: FamilyTables<V4>,
+    v6: FamilyTables<V6>,
+}
+
+struct FamilyTables<A: Address + Pod> {
+    uplinks: HashTable<u32, Uplink<A>>,
+    ranges: PrefixTable<RangeKey<A>, u32>,
+}
+
+impl NodeTables {
+    pub fn open(pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            tunnels: Table::adopt(pins.map("tunnels")?)?,
+            aliases: Table::adopt(pins.map_of::<V4, _>("aliases")?)?,
+            v4: FamilyTables::open(pins)?,
+            v6: FamilyTables::open(pins)?,
+        })
+    }
+
+    pub fn apply(
+        &mut self,
+        topology: &Topology,
+        placements: &[&Placement],
+        closed: &[IpNetwork],
+        untouched: &BTreeSet<u32>,
+    ) -> Result<()> {
+        let devices =
+            placements.iter().map(|placement| placement.device).chain(untouched.iter().copied());
+        self.tunnels
+            .replace(devices.map(|device| (device, 1)).collect(), |_| false)
+            .context("entering a device")?;
+
+        let entry = |Alias { pool, range }: Alias| {
+            let [from, to, mask] =
+                [pool.prefix().ip(), range.prefix().ip(), pool.prefix().mask()].map(V4::from_ip);
+            Some(abi::Alias { from: from?, to: to?, mask: mask? })
+        };
+        let aliases = placements
+            .iter()
+            .filter_map(|placement| Some((placement.device, entry(placement.admitted.alias?)?)));
+        self.aliases
+            .replace(aliases.collect(), |device| untouched.contains(device))
+            .context("entering an alias")?;
+
+        let excluded = placements.iter().flat_map(|placement| {
+            placement
+                .admitted
+                .network
+                .settings
+                .excluded
+                .iter()
+                .map(|prefix| (placement.device, *prefix))
+        });
+        let ranges: Vec<_> = closed.iter().map(|prefix| (0, *prefix)).chain(excluded).collect();
+        self.v4.apply(topology, &ranges, untouched)?;
+        self.v6.apply(topology, &ranges, untouched)
+    }
+}
+
+impl<A: Address + Pod> FamilyTables<A> {
+    fn open(pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            uplinks: Table::adopt(pins.map_of::<A, _>("uplinks")?)?,
+            ranges: Table::adopt(pins.map_of::<A, _>("ranges")?)?,
+        })
+    }
+
+    fn apply(
+        &mut self,
+        topology: &Topology,
+        ranges: &[(u32, IpNetwork)],
+        untouched: &BTreeSet<u32>,
+    ) -> Result<()> {
+        let family = Family::of(A::default().ip());
+        let fallback = topology.main_address(family);
+        let wanted = uplinks(topology).filter_map(|link| {
+            let address = A::from_ip(topology.source_on(link.index, family).or(fallback)?)?;
+            Some((
+                link.index,
+                Uplink { address, takes_redirects: takes_redirects(link).into(), mtu: link.mtu },
+            ))
+        });
+        self.uplinks.replace(wanted.collect(), |_| false).context("entering an uplink")?;
+
+        let wanted: HashMap<_, _> = (ranges.iter())
+            .filter_map(|(device, prefix)| {
+                let key = RangeKey { device: *device, address: A::from_ip(prefix.ip())? };
+                Some(((RangeKey::<A>::DEVICE_BITS + u32::from(prefix.prefix()), key), 1))
+            })
+            .collect();
+        self.ranges
+            .replace(wanted, |(_, key)| untouched.contains(&key.device))
+            .context("entering a range")
+    }
+}

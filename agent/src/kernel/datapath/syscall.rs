@@ -1,0 +1,126 @@
+//! Commands of `bpf(2)` that aya lacks, or offers only to `CAP_SYS_ADMIN`.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use aya::Pod;
+use aya::maps::IterableMap;
+
+// From linux/bpf.h.
+const PROG_LOAD: i32 = 5;
+const PROG_QUERY: i32 = 16;
+const MAP_LOOKUP_BATCH: i32 = 24;
+const PROG_TYPE_SCHED_CLS: u32 = 3;
+const TCX_INGRESS: u32 = 46;
+const TCX_EGRESS: u32 = 47;
+const MOST_TCX_PROGRAMS: usize = 64;
+const BATCH: usize = 4096;
+
+/// # Safety
+/// `attributes` must be the command's, and each pointer in it valid for what the command does.
+unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i64> {
+    // SAFETY: the caller's.
+    let result = unsafe {
+        libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Visits each entry of a hash map or an array once, with one system call for thousands. A walk key
+/// by key would start over whenever its last key had been removed.
+pub fn for_each<K: Pod, V: Pod>(
+    map: &impl IterableMap<K, V>,
+    mut visit: impl FnMut(K, V),
+) -> io::Result<()> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Batch {
+        from: u64,
+        next: u64,
+        keys: u64,
+        values: u64,
+        count: u32,
+        map: u32,
+        flags: [u64; 2],
+    }
+
+    let (mut keys, mut values) =
+        (Box::<[K]>::new_uninit_slice(BATCH), Box::<[V]>::new_uninit_slice(BATCH));
+    let mut place = None::<u32>;
+    loop {
+        let mut next = 0u32;
+        let mut batch = Batch {
+            from: place.as_ref().map_or(0, |place| std::ptr::from_ref(place) as u64),
+            next: &raw mut next as u64,
+            keys: keys.as_mut_ptr() as u64,
+            values: values.as_mut_ptr() as u64,
+            count: BATCH as u32,
+            map: map.map().fd().as_fd().as_raw_fd() as u32,
+            ..Batch::default()
+        };
+        // SAFETY: aya has checked that the map's keys and values have these sizes, and there is room
+        // for `count` of each. A place is a bucket's or an element's number.
+        let is_last = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+            result => result.map(|_| false)?,
+        };
+        for (key, value) in keys.iter().zip(&values).take(batch.count as usize) {
+            // SAFETY: the kernel has written this many, and any bytes are a `Pod`.
+            let (key, value) =
+                unsafe { (MaybeUninit::assume_init_read(key), value.assume_init_read()) };
+            visit(key, value);
+        }
+        if is_last {
+            return Ok(());
+        }
+        place = Some(next);
+    }
+}
+
+/// The ids of the programs on a tcx hook, in the order in which they run.
+pub fn tcx_programs(device: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Query {
+        device: u32,
+        hook: u32,
+        flags: [u32; 2],
+        ids: u64,
+        count: u32,
+        padding: u32,
+        rest: [u64; 4],
+    }
+
+    let mut ids = vec![0u32; MOST_TCX_PROGRAMS];
+    let hook = if is_ingress { TCX_INGRESS } else { TCX_EGRESS };
+    let mut query = Query {
+        device,
+        hook,
+        ids: ids.as_mut_ptr() as u64,
+        count: ids.len() as u32,
+        ..Query::default()
+    };
+    // SAFETY: there is room for `count` ids.
+    unsafe { bpf(PROG_QUERY, &mut query) }?;
+    ids.truncate(query.count as usize);
+    Ok(ids)
+}
+
+pub fn load_trivial_classifier() -> io::Result<()> {
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        instructions: u64,
+        licence: u64,
+    }
+
+    // `r0 = 0` and `exit`.
+    let program: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
+    let (instructions, licence) = (program.as_ptr() as u64, c"Dual MIT/GPL".as_ptr() as u64);
+    let mut load = Load { kind: PROG_TYPE_SCHED_CLS, count: 2, instructions, licence };
+    // SAFETY: both pointers outlive the call, which returns a new descriptor.
+    drop(unsafe { OwnedFd::from_raw_fd(bpf(PROG_LOAD, &mut load)? as i32) });
+    Ok(())
+}

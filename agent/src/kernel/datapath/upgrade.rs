@@ -1,0 +1,111 @@
+//! Takes over from programs whose maps differ from ours. They go on running with those until they
+//! are replaced, so no packet meets a program without its policy.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, Map, MapData};
+use aya::{Ebpf, Pod};
+use wgnode_abi::flow::{Flow, Owner, Tuple};
+use wgnode_abi::{Address, V4, V6};
+
+use super::pins::{Pins, flow_maps};
+use super::syscall;
+
+/// From linux/bpf.h.
+pub const NO_EXIST: u64 = 1;
+
+pub struct Upgrade {
+    v4: Option<Resized<V4>>,
+    v6: Option<Resized<V6>>,
+    /// The maps of this release.
+    known: BTreeSet<String>,
+}
+
+/// A flow table of another size than is wanted now.
+struct Resized<A: Address> {
+    flows: HashMap<MapData, Tuple<A>, Flow<A>>,
+    ports: HashMap<MapData, Tuple<A>, Owner<A>>,
+}
+
+impl Upgrade {
+    /// Unpins flow tables of another size, so that loading makes new ones.
+    pub fn begin(pins: &Pins, max_flows: u32) -> Result<Self> {
+        Ok(Self {
+            v4: Resized::unpin(pins, max_flows)?,
+            v6: Resized::unpin(pins, max_flows)?,
+            known: BTreeSet::new(),
+        })
+    }
+
+    pub fn note_maps_of(&mut self, ebpf: &Ebpf) {
+        self.known = ebpf.maps().map(|(name, _)| name.to_owned()).collect();
+    }
+
+    pub fn copy_flows(&self, pins: &Pins) -> Result<()> {
+        self.v4.iter().try_for_each(|old| old.copy(pins))?;
+        self.v6.iter().try_for_each(|old| old.copy(pins))
+    }
+
+    /// Once our programs are on every hook.
+    pub fn finish(self, pins: &Pins) -> Result<()> {
+        // Some were opened while the programs were being replaced.
+        self.copy_flows(pins)?;
+        let mut had_flows = false;
+        for file in fs::read_dir(pins.maps())? {
+            let file = file?;
+            let name = file.file_name().to_string_lossy().into_owned();
+            if !self.known.contains(&name) {
+                had_flows |= name.starts_with("flows");
+                fs::remove_file(file.path()).with_context(|| format!("removing the map {name}"))?;
+            }
+        }
+        if had_flows {
+            tracing::warn!(
+                "flows were reset: the last release's maps have another layout; \
+                 tunnels stay up, but open connections through the NAT must be made anew"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl<A: Address> Resized<A> {
+    fn unpin(pins: &Pins, max_flows: u32) -> Result<Option<Self>> {
+        let paths = flow_maps::<A>().map(|name| pins.maps().join(name));
+        let [Ok(flows), Ok(ports)] = paths.each_ref().map(MapData::from_pin) else {
+            return Ok(None);
+        };
+        if flows.info()?.max_entries() == max_flows {
+            return Ok(None);
+        }
+        paths.iter().try_for_each(fs::remove_file)?;
+        Ok(Some(Self {
+            flows: Map::HashMap(flows).try_into()?,
+            ports: Map::HashMap(ports).try_into()?,
+        }))
+    }
+
+    fn copy(&self, pins: &Pins) -> Result<()> {
+        let (mut flows, mut ports): (HashMap<MapData, _, _>, HashMap<MapData, _, Owner<A>>) =
+            (pins.map_of::<A, _>("flows")?, pins.map_of::<A, _>("ports")?);
+        let mut lost = 0;
+        syscall::for_each(&self.flows, |key: Tuple<A>, flow: Flow<A>| {
+            let reply = key.reply_to(flow.address, flow.port);
+            if let Ok(owner) = self.ports.get(&reply, 0) {
+                insert(&mut ports, reply, owner);
+            }
+            lost += u32::from(!insert(&mut flows, key, flow));
+        })?;
+        if lost > 0 {
+            tracing::warn!("{lost} flows were reset, since the table is now too small for them");
+        }
+        Ok(())
+    }
+}
+
+/// Returns whether the map has the key afterwards.
+fn insert<K: Pod, V: Pod>(map: &mut HashMap<MapData, K, V>, key: K, value: V) -> bool {
+    map.insert(key, value, NO_EXIST).is_ok() || map.get(&key, 0).is_ok()
+}

@@ -1,0 +1,56 @@
+//! The install settings. No resource can undo them.
+
+use ipnetwork::IpNetwork;
+use wgnode_abi::maps;
+use wgnode_core::bounds::Bounds;
+use wgnode_core::{alias, parse_prefix};
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Options {
+    /// The size of the NAT's table, for each address family
+    #[arg(long, env = "WGNODE_MAX_FLOWS", value_name = "N", default_value_t = maps::FLOWS,
+        value_parser = clap::value_parser!(u32).range(64..=1 << 24))]
+    pub max_flows: u32,
+    /// The most flows that one peer may have
+    #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..))]
+    pub flows_per_peer: u32,
+    /// IPv4 addresses under which the node knows a network whose pool another has
+    #[arg(long, value_name = "PREFIX", default_value = alias::DEFAULT_BLOCK, value_parser = ipv4_prefix)]
+    pub alias_range: IpNetwork,
+    /// Destinations that no peer may reach
+    #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
+    pub closed_ranges: Vec<IpNetwork>,
+    /// Close this node's own addresses to peers, and in a cluster those of every node
+    #[arg(long)]
+    pub close_nodes: bool,
+    #[command(flatten)]
+    pub bounds: BoundsOptions,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct BoundsOptions {
+    /// Serve only networks in these namespaces
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    allowed_namespaces: Vec<String>,
+    /// Serve only pools within these prefixes
+    #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
+    allowed_pools: Vec<IpNetwork>,
+    /// Serve only peers whose routes, and addresses outside their pool, are within these prefixes
+    #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
+    allowed_routes: Vec<IpNetwork>,
+}
+
+impl From<&BoundsOptions> for Bounds {
+    fn from(options: &BoundsOptions) -> Self {
+        let BoundsOptions { allowed_namespaces, allowed_pools, allowed_routes } = options.clone();
+        Self { namespaces: allowed_namespaces, pools: allowed_pools, routes: allowed_routes }
+    }
+}
+
+fn ipv4_prefix(text: &str) -> Result<IpNetwork, String> {
+    let prefix =
+        Some(parse_prefix(text)?).filter(|prefix| prefix.is_ipv4() && prefix.prefix() >= 4);
+    prefix.ok_or_else(|| "not an IPv4 prefix of /4 or longer".to_owned())
+}

@@ -1,0 +1,124 @@
+//! Serves `/metrics`, and the kubelet's probes `/healthz` and `/readyz`.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
+use tokio::net::TcpListener;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use super::{gateway, process};
+use crate::inspect::Inspector;
+
+/// Peers can reach this port, and must not be able to use up the agent's memory or descriptors.
+const MOST_CONNECTIONS: usize = 64;
+const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(5);
+
+/// An address, or `off`.
+#[derive(Clone, Copy)]
+pub struct Listen(pub Option<SocketAddr>);
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // Kubernetes puts a node's IPv6 address into an argument without brackets.
+        let bare = || {
+            text.rsplit_once(':').and_then(|(host, port)| {
+                Some(SocketAddr::new(host.parse().ok()?, port.parse().ok()?))
+            })
+        };
+        match text.parse().ok().or_else(bare) {
+            None if text != "off" => Err("not ADDRESS:PORT, and not off".to_owned()),
+            address => Ok(Self(address)),
+        }
+    }
+}
+
+/// Tunnels do not wait for the port to be free.
+pub async fn serve(Listen(address): Listen, inspector: Option<Inspector>) {
+    let Some(address) = address else { return };
+    let mut has_warned = false;
+    let listener = loop {
+        match TcpListener::bind(address).await {
+            Ok(listener) => break listener,
+            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!(
+                    "no metrics and no probes on {address}: {error}; see --metrics-address"
+                );
+            }
+            Err(_) => sleep(RETRY).await,
+        }
+    };
+    let (room, turn) = (Arc::new(Semaphore::new(MOST_CONNECTIONS)), Arc::new(Mutex::new(())));
+    while let Ok(place) = Arc::clone(&room).acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(RETRY).await;
+            continue;
+        };
+        let (inspector, turn) = (inspector.clone(), Arc::clone(&turn));
+        tokio::spawn(async move {
+            let service = service_fn(|request| {
+                respond(request.uri().path().to_owned(), inspector.as_ref(), &turn)
+            });
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(stream), service);
+            timeout(LONGEST_CONNECTION, connection).await.ok();
+            drop(place);
+        });
+    }
+}
+
+async fn respond(
+    path: String,
+    inspector: Option<&Inspector>,
+    turn: &Mutex<()>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (status, text) = match path.as_str() {
+        "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
+        "/readyz" if process::is_ready() => (StatusCode::OK, "ok\n".to_owned()),
+        "/readyz" => {
+            (StatusCode::SERVICE_UNAVAILABLE, "the resources have not been listed yet\n".to_owned())
+        }
+        "/metrics" => {
+            let _one_at_a_time = turn.lock().await;
+            match metrics(inspector).await {
+                Ok(text) => (StatusCode::OK, text),
+                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
+            }
+        }
+        _ => (StatusCode::NOT_FOUND, "see /metrics\n".to_owned()),
+    };
+    let mut response = Response::new(Full::from(text));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
+    Ok(response)
+}
+
+async fn metrics(inspector: Option<&Inspector>) -> Result<String> {
+    let status = match inspector {
+        Some(inspector) => Some(inspector.status().await?),
+        None => None,
+    };
+    let render = move || {
+        let registry = Registry::new();
+        process::register(&registry)?;
+        status.iter().try_for_each(|status| gateway::register(&registry, status))?;
+        TextEncoder::new().encode_to_string(&registry.gather())
+    };
+    Ok(tokio::task::spawn_blocking(render).await??)
+}

@@ -1,0 +1,61 @@
+//! The metrics that every role has: how its passes go.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntGaugeVec, Opts, Registry, Result};
+
+static IS_READY: AtomicBool = AtomicBool::new(false);
+static PASSES: LazyLock<Option<(HistogramVec, IntCounter)>> = LazyLock::new(|| {
+    let help = "From a change, or the alarm, until its pass has ended.";
+    let buckets = prometheus::exponential_buckets(0.000_25, 4.0, 10).ok()?;
+    let times = HistogramVec::new(
+        HistogramOpts::new("wgnode_reconcile_duration_seconds", help).buckets(buckets),
+        &["kind"],
+    );
+    times.ok().zip(IntCounter::new("wgnode_reconcile_errors_total", "Passes that failed.").ok())
+});
+
+#[derive(Clone, Copy)]
+pub enum Pass {
+    /// A gateway applies changes to some peers.
+    Peers,
+    /// A gateway applies any other change.
+    Full,
+    /// A gateway looks for drift.
+    Check,
+    /// The controller reconciles a network.
+    Network,
+}
+
+pub fn note_pass(pass: Pass, started: Instant, has_succeeded: bool) {
+    let kind = match pass {
+        Pass::Peers => "peers",
+        Pass::Full => "full",
+        Pass::Check => "check",
+        Pass::Network => "network",
+    };
+    if let Some((times, errors)) = &*PASSES {
+        times.with_label_values(&[kind]).observe(started.elapsed().as_secs_f64());
+        errors.inc_by((!has_succeeded).into());
+    }
+}
+
+pub fn set_ready() {
+    IS_READY.store(true, Ordering::Relaxed);
+}
+
+pub(super) fn is_ready() -> bool {
+    IS_READY.load(Ordering::Relaxed)
+}
+
+pub(super) fn register(registry: &Registry) -> Result<()> {
+    let build =
+        IntGaugeVec::new(Opts::new("wgnode_build_info", "The release that runs."), &["version"])?;
+    build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+    registry.register(Box::new(build))?;
+    let Some((times, errors)) = PASSES.clone() else { return Ok(()) };
+    registry.register(Box::new(times))?;
+    registry.register(Box::new(errors))
+}
