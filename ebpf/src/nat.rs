@@ -56,7 +56,7 @@ pub fn open<A: Family>(
         if old.peer == peer && old.address.same(address) {
             return Ok(());
         }
-        close(key, old);
+        replace(key, old);
     }
     limit::room_for_a_flow(slot)?;
     let owner = Owner {
@@ -92,7 +92,7 @@ pub fn open<A: Family>(
 #[inline(never)]
 pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64, slot: u32) -> Result<(), Counter> {
     if let Some(old) = flow(key) {
-        close(key, old);
+        replace(key, old);
     }
     limit::room_for_a_flow(slot)?;
     match insert(key, peer, slot, &key.source, key.source_port) {
@@ -138,6 +138,12 @@ extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
         search.reply.destination_port = port_from(skb::random());
     }
     Repeat::Again
+}
+
+/// A frame of its own, since [`open`] has no stack to spare.
+#[inline(never)]
+fn replace<A: Family>(key: &Tuple<A>, old: &Flow<A>) {
+    close(key, old);
 }
 
 #[inline(always)]

@@ -23,17 +23,31 @@ pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, slot: u32) -> Action {
     }
 }
 
+/// Returns its sum. The quote is moved in pieces, since the stack has no room for it whole.
+#[inline(always)]
+fn move_quote(skb: Skb, to: u32) -> Result<u32, Counter> {
+    const PIECE: usize = 6;
+    let mut sum = Sum::ZERO;
+    // Last to first, so that none is overwritten before it has moved.
+    for piece in (0..QUOTED_WORDS / PIECE).rev() {
+        let offset = (4 * PIECE * piece) as u32;
+        let words: [u32; PIECE] = skb.load(offset).ok_or(Counter::RewriteFailed)?;
+        skb.store(to + offset, &words, 0)?;
+        sum = sum.and(Sum::of(&words));
+    }
+    Ok(sum.folded())
+}
+
 #[inline(always)]
 fn turn_around<A: Family>(skb: Skb, packet: &Packet<A>) -> Result<(), Counter> {
     let header = size_of::<A::Header>() as u32;
     let payload = SHORT_TRANSPORT_HEADER + 4 * QUOTED_WORDS as u32;
     skb.resize(header + payload)?;
-    let quote: [u32; QUOTED_WORDS] = skb.load(0).ok_or(Counter::RewriteFailed)?;
-    skb.store(header + SHORT_TRANSPORT_HEADER, &quote, 0)?;
+    let quote = move_quote(skb, header + SHORT_TRANSPORT_HEADER)?;
 
     let (from, to) = (packet.tuple.destination, packet.tuple.source);
     let type_and_code = u16::from_ne_bytes(A::PORT_UNREACHABLE);
-    let mut sum = Sum::of(&quote).and(Sum::of(&[type_and_code.into()]));
+    let mut sum = Sum::of(&[quote, type_and_code.into()]);
     if A::ICMP_COVERS_ADDRESSES {
         let rest = [payload.to_be(), u32::from(A::ICMP).to_be()];
         sum = sum.and(Sum::of(from.words())).and(Sum::of(to.words())).and(Sum::of(&rest));
