@@ -2,12 +2,14 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - crds.yaml
-  - 00-namespace.yaml
-  - rbac.yaml
-  - agent.yaml
-  - controller.yaml
+  - wgnode.yaml
 images:
   - name: wgnode
     newName: wgnode
     newTag: dev
+# The controller gives its own image to the tunnels' relays.
+replacements:
+  - source: {kind: Deployment, fieldPath: spec.template.spec.containers.0.image}
+    targets:
+      - select: {kind: Deployment}
+        fieldPaths: ["spec.template.spec.containers.0.env.[name=IMAGE].value"]

@@ -24,7 +24,11 @@ fn crd<S: Spec>() -> Value {
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{}.{GROUP}", S::PLURAL)},
+        "metadata": {
+            "name": format!("{}.{GROUP}", S::PLURAL),
+            // With the definition go its objects, and with a peer goes its key.
+            "annotations": {"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Delete=false,Prune=false"},
+        },
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
@@ -132,7 +136,7 @@ mod tests {
     #[test]
     fn the_shipped_definitions_are_those_that_the_binary_prints() {
         let printed = serde_saphyr::to_string_multiple(&crds()).unwrap();
-        let shipped = include_str!("../../../deploy/crds.yaml");
-        assert!(shipped == printed, "run: wgnode crds > deploy/crds.yaml");
+        let shipped = include_str!("../../../deploy/chart/files/crds.yaml");
+        assert!(shipped == printed, "run: wgnode crds > deploy/chart/files/crds.yaml");
     }
 }

@@ -50,7 +50,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             return check::run(manifests.paths, given_state_dir.as_deref());
         }
         Command::Plan { manifests, common } => {
-            return plan::run(manifests.paths, &common, &state_dir, given_state_dir.is_some()).await;
+            return plan::run(manifests.paths, &common, &state_dir, given_state_dir.is_some())
+                .await;
         }
         Command::Config(options) => config::run(options, given_state_dir).await?,
         Command::Troubleshoot(command) => return troubleshoot::run(command, &state_dir).await,

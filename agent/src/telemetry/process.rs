@@ -36,6 +36,7 @@ pub fn note_pass(pass: Pass, started: Instant, has_succeeded: bool) {
         Pass::Check => "check",
         Pass::Network => "network",
     };
+    tracing::debug!(kind, microseconds = started.elapsed().as_micros(), "a pass has ended");
     if let Some((times, errors)) = &*PASSES {
         times.with_label_values(&[kind]).observe(started.elapsed().as_secs_f64());
         errors.inc_by((!has_succeeded).into());

@@ -1,10 +1,15 @@
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: wgnode-agent, namespace: wgnode-system}
+metadata:
+  name: wgnode-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "wgnode.labels" "agent" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: wgnode-agent}
+metadata:
+  name: wgnode-agent
+  labels: {{ include "wgnode.labels" "agent" }}
 rules:
   - apiGroups: [vpn.wireguard-operator.io]
     resources: [wireguards, wireguardpeers]
@@ -12,47 +17,64 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  # For rules that name a Service.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: wgnode-agent}
+metadata:
+  name: wgnode-agent
+  labels: {{ include "wgnode.labels" "agent" }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wgnode-agent}
 subjects:
-  - {kind: ServiceAccount, name: wgnode-agent, namespace: wgnode-system}
+  - {kind: ServiceAccount, name: wgnode-agent, namespace: {{ .Release.Namespace }}}
 ---
 # The agent reads Secrets in this namespace only, so put no peers here.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: wgnode-agent, namespace: wgnode-system}
+metadata:
+  name: wgnode-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "wgnode.labels" "agent" }}
 rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [list, watch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create, patch, delete]
+    verbs: [get, create, patch, delete]
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [wgnode-agent]
-    verbs: [get]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: wgnode-agent, namespace: wgnode-system}
+metadata:
+  name: wgnode-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "wgnode.labels" "agent" }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wgnode-agent}
 subjects:
-  - {kind: ServiceAccount, name: wgnode-agent, namespace: wgnode-system}
+  - {kind: ServiceAccount, name: wgnode-agent, namespace: {{ .Release.Namespace }}}
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: wgnode-controller, namespace: wgnode-system}
+metadata:
+  name: wgnode-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "wgnode.labels" "controller" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: wgnode-controller}
+metadata:
+  name: wgnode-controller
+  labels: {{ include "wgnode.labels" "controller" }}
 rules:
   - apiGroups: [vpn.wireguard-operator.io]
     resources: [wireguards]
@@ -83,17 +105,30 @@ rules:
   - apiGroups: [""]
     resources: [endpoints]
     verbs: [delete]
+  {{- if .Values.tunnels }}
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [delete]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: wgnode-controller}
+metadata:
+  name: wgnode-controller
+  labels: {{ include "wgnode.labels" "controller" }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wgnode-controller}
 subjects:
-  - {kind: ServiceAccount, name: wgnode-controller, namespace: wgnode-system}
+  - {kind: ServiceAccount, name: wgnode-controller, namespace: {{ .Release.Namespace }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: wgnode-controller, namespace: wgnode-system}
+metadata:
+  name: wgnode-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "wgnode.labels" "controller" }}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -104,7 +139,10 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: wgnode-controller, namespace: wgnode-system}
+metadata:
+  name: wgnode-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "wgnode.labels" "controller" }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wgnode-controller}
 subjects:
-  - {kind: ServiceAccount, name: wgnode-controller, namespace: wgnode-system}
+  - {kind: ServiceAccount, name: wgnode-controller, namespace: {{ .Release.Namespace }}}

@@ -1,0 +1,38 @@
+groups:
+  - name: wgnode
+    rules:
+      - alert: WgnodeNetworkUnhealthy
+        expr: wgnode_network_healthy == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot serve {{ $labels.network }} properly"
+          description: Run `wgnode doctor` for the cause and its fix.
+      - alert: WgnodeNetworkWithoutGateway
+        expr: count by (network) (wgnode_network_healthy) unless count by (network) (wgnode_network_healthy{role!="standby"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The clients of {{ $labels.network }} are sent to no gateway that answers"
+          description: Run `wgnode doctor`, and see that the controller runs.
+      - alert: WgnodeNatTableFilling
+        expr: wgnode_nat_flows / wgnode_nat_capacity_flows > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The NAT's table on {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+          description: Find the peer with `wgnode flows`, or raise agent.maxFlows.
+      - alert: WgnodeNewFlowsDropped
+        expr: rate(wgnode_drops_total{reason=~"table_full|over_quota|no_free_port|no_source_address"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops new flows: {{ $labels.reason }}"
+          description: Run `wgnode drops` to see whose.
+      - alert: WgnodeReconcileFailing
+        expr: rate(wgnode_reconcile_errors_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing to apply changes"
+          description: Its log has the error.

@@ -1,0 +1,1198 @@
+# Made from deploy/chart by `cargo xtask manifest`.
+#
+# To uninstall, keep the definitions, or every peer and its key go with them:
+#   kubectl delete -f wgnode.yaml -l app.kubernetes.io/name=wgnode
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: wgnode-system
+  labels:
+    # The agent uses the host's network and its BPF file system.
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: wgnode-agent
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: wgnode-controller
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  name: wireguards.vpn.wireguard-operator.io
+spec:
+  group: vpn.wireguard-operator.io
+  names:
+    kind: Wireguard
+    listKind: WireguardList
+    plural: wireguards
+    singular: wireguard
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.status
+      name: Status
+      type: string
+    - jsonPath: .status.address
+      name: Address
+      type: string
+    - jsonPath: .status.tunnel
+      name: Tunnel
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.gateway
+      name: Gateway
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A VPN network, served by the gateway nodes.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A VPN network, served by the gateway nodes.
+            properties:
+              address:
+                description: >-
+                  The host that clients connect to. An IP address is also the Service's
+                  loadBalancerIP.
+                type: string
+              agent:
+                description: "Has no effect: set resources on the DaemonSet."
+                properties:
+                  resources:
+                    description: The container's resources.
+                    properties:
+                      claims:
+                        description: The pod's resource claims that the container uses.
+                        items:
+                          properties:
+                            name:
+                              description: The claim's name.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: What the container is guaranteed.
+                        type: object
+                    type: object
+                type: object
+              agentListenPort:
+                description: >-
+                  The UDP port that gateways listen on. The default is the first free one from
+                  51820.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
+              allowedIPs:
+                description: What clients send through the tunnel, for peers that set none.
+                type: string
+              directPath:
+                description: Set to false to send every packet through the node's routing and netfilter.
+                type: boolean
+              dns:
+                description: >-
+                  DNS servers for client configs, separated by commas. The default is the
+                  cluster's DNS.
+                type: string
+              dnsSearchDomain:
+                description: The search domain for client configs.
+                type: string
+              egressNetworkPolicies:
+                description: The rules of peers that set none.
+                items:
+                  properties:
+                    action:
+                      description: What to do with a packet that matches. The default is to reject it.
+                      enum:
+                      - ACCEPT
+                      - REJECT
+                      - Accept
+                      - Reject
+                      type: string
+                    protocol:
+                      description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                      enum:
+                      - TCP
+                      - UDP
+                      - ICMP
+                      type: string
+                    to:
+                      description: The destination to match, as the client addressed it.
+                      properties:
+                        endPort:
+                          description: The last port of a range that starts at port.
+                          format: int32
+                          type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
+                        ip:
+                          description: An address or a prefix.
+                          type: string
+                        port:
+                          description: A TCP or UDP port.
+                          format: int32
+                          type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
+                        service:
+                          description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                          properties:
+                            name:
+                              description: The Service's name.
+                              type: string
+                            namespace:
+                              description: Its namespace. The default is that of the object that has the rule.
+                              type: string
+                          type: object
+                      type: object
+                  type: object
+                type: array
+              enableIpForwardOnPodInit:
+                description: "Has no effect: the DaemonSet turns forwarding on."
+                type: boolean
+              externalAddress:
+                description: >-
+                  The host that clients connect to. It wins over address and does not affect the
+                  Service.
+                type: string
+              externalPort:
+                description: >-
+                  The port that clients connect to, when something in front of the Service
+                  changes it.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
+              gatewayMode:
+                description: |-
+                  ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all. That needs
+                  peerIsolation, and no peer may have routes.
+                type: string
+                x-kubernetes-validations:
+                - message: must be ActiveStandby or ActiveActive
+                  rule: self.matches(r'^\s*(ActiveStandby|ActiveActive)?\s*$')
+              ipv6Only:
+                description: Gives peers no IPv4 address. Needs peerCIDRv6.
+                type: boolean
+              masquerade:
+                description: Whether peers' packets leave the gateway with the gateway's address.
+                properties:
+                  enabled:
+                    description: >-
+                      Set to false to keep peers' addresses. Whoever they reach must route the pool
+                      to the gateway.
+                    type: boolean
+                  exclude:
+                    description: Prefixes towards which peers keep their addresses.
+                    items:
+                      type: string
+                    type: array
+                type: object
+              metric:
+                description: "Has no effect: there is no metrics container."
+                properties:
+                  resources:
+                    description: The container's resources.
+                    properties:
+                      claims:
+                        description: The pod's resource claims that the container uses.
+                        items:
+                          properties:
+                            name:
+                              description: The claim's name.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: What the container is guaranteed.
+                        type: object
+                    type: object
+                type: object
+              mtu:
+                description: The tunnel's MTU. Client configs name it only when it is set.
+                type: string
+                x-kubernetes-validations:
+                - message: must be a number in quotes, such as "1380"
+                  rule: self.matches(r'^\s*([0-9]+)?\s*$')
+              nodeSelector:
+                additionalProperties:
+                  type: string
+                description: Node labels that narrow which gateways serve this network.
+                type: object
+              peerCIDR:
+                description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host.
+                type: string
+                x-kubernetes-validations:
+                - message: must be an IPv4 prefix, such as 10.8.0.0/24
+                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$')
+              peerCIDRv6:
+                description: The IPv6 pool. Without it peers have no IPv6 address.
+                type: string
+                x-kubernetes-validations:
+                - message: must be an IPv6 prefix, such as fd00::/64
+                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$')
+              peerIsolation:
+                description: Keeps peers from reaching each other.
+                type: boolean
+              persistentKeepalive:
+                description: Seconds between keepalives in client configs, for peers that set none.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
+              port:
+                description: The Service's node port. This is not the port that gateways listen on.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
+              serviceAnnotations:
+                additionalProperties:
+                  type: string
+                description: Annotations for the Service.
+                type: object
+              serviceType:
+                description: LoadBalancer (the default), NodePort or ClusterIP.
+                type: string
+                x-kubernetes-validations:
+                - message: must be LoadBalancer, NodePort or ClusterIP
+                  rule: self.matches(r'^\s*(LoadBalancer|NodePort|ClusterIP)?\s*$')
+              tolerations:
+                description: "Has no effect: set tolerations on the DaemonSet."
+                items:
+                  properties:
+                    effect:
+                      description: The taint's effect.
+                      type: string
+                    key:
+                      description: The taint's key.
+                      type: string
+                    operator:
+                      description: Exists or Equal.
+                      type: string
+                    tolerationSeconds:
+                      description: How long a NoExecute taint is tolerated.
+                      format: int64
+                      type: integer
+                    value:
+                      description: The taint's value.
+                      type: string
+                  type: object
+                type: array
+              tunnel:
+                description: WireGuard over WebSocket.
+                properties:
+                  dualMode:
+                    description: Serves plain UDP beside the tunnel.
+                    type: boolean
+                  enabled:
+                    description: Turns the tunnel on.
+                    type: boolean
+                  image:
+                    description: The tunnel program's image.
+                    type: string
+                  port:
+                    default: 443
+                    description: The tunnel's TCP port.
+                    format: int32
+                    type: integer
+                  resources:
+                    description: The tunnel container's resources.
+                    properties:
+                      claims:
+                        description: The pod's resource claims that the container uses.
+                        items:
+                          properties:
+                            name:
+                              description: The claim's name.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The most that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: What the container is guaranteed.
+                        type: object
+                    type: object
+                  type:
+                    default: wstunnel
+                    description: The tunnel program.
+                    enum:
+                    - wstunnel
+                    type: string
+                type: object
+              useWgUserspaceImplementation:
+                description: Uses the userspace device even where the kernel has WireGuard.
+                type: boolean
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The network as the controller last saw it.
+            properties:
+              accepted:
+                description: The last valid settings. Gateways program these, not the spec.
+                properties:
+                  activeActive:
+                    description: Whether clients are sent to every gateway.
+                    type: boolean
+                  allowedIPs:
+                    description: The default AllowedIPs in client configs.
+                    type: string
+                  directPath:
+                    description: Whether approved flows skip routing and netfilter.
+                    type: boolean
+                  dns:
+                    description: The DNS servers in client configs.
+                    type: string
+                  dnsSearchDomain:
+                    description: The search domain in client configs.
+                    type: string
+                  dualMode:
+                    description: Whether plain UDP is served beside the tunnel.
+                    type: boolean
+                  egressNetworkPolicies:
+                    description: The rules of peers that set none.
+                    items:
+                      properties:
+                        action:
+                          description: What to do with a packet that matches. The default is to reject it.
+                          enum:
+                          - ACCEPT
+                          - REJECT
+                          - Accept
+                          - Reject
+                          type: string
+                        protocol:
+                          description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                          enum:
+                          - TCP
+                          - UDP
+                          - ICMP
+                          type: string
+                        to:
+                          description: The destination to match, as the client addressed it.
+                          properties:
+                            endPort:
+                              description: The last port of a range that starts at port.
+                              format: int32
+                              type: integer
+                            ip:
+                              description: An address or a prefix.
+                              type: string
+                            port:
+                              description: A TCP or UDP port.
+                              format: int32
+                              type: integer
+                            service:
+                              description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                              properties:
+                                name:
+                                  description: The Service's name.
+                                  type: string
+                                namespace:
+                                  description: Its namespace. The default is that of the object that has the rule.
+                                  type: string
+                              type: object
+                          type: object
+                      type: object
+                    type: array
+                  endpointHost:
+                    description: The host in client configs.
+                    type: string
+                  endpointPort:
+                    description: The port in client configs.
+                    format: int32
+                    type: integer
+                  listenPort:
+                    description: The UDP port that gateways listen on.
+                    format: int32
+                    type: integer
+                  masquerade:
+                    description: Where peers keep their addresses.
+                    properties:
+                      enabled:
+                        description: >-
+                          Set to false to keep peers' addresses. Whoever they reach must route the pool
+                          to the gateway.
+                        type: boolean
+                      exclude:
+                        description: Prefixes towards which peers keep their addresses.
+                        items:
+                          type: string
+                        type: array
+                    type: object
+                  mtu:
+                    description: The tunnel's MTU, if one was asked for.
+                    format: int32
+                    type: integer
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: The labels of the gateways that serve the network.
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  peerIsolation:
+                    description: Whether peers are kept from each other.
+                    type: boolean
+                  persistentKeepalive:
+                    description: The default keepalive in client configs.
+                    format: int32
+                    type: integer
+                  pools:
+                    description: The address pools, at most one for each family.
+                    items:
+                      type: string
+                    type: array
+                  publicKey:
+                    description: The server's public key.
+                    type: string
+                  tunnelPort:
+                    description: The WebSocket port in client configs, if there is a tunnel.
+                    format: int32
+                    type: integer
+                  userspace:
+                    description: Whether the userspace device is forced.
+                    type: boolean
+                type: object
+              address:
+                description: The host in client configs.
+                type: string
+              conditions:
+                description: Ready, Progressing and Degraded; and Stalled and Managed where they apply.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that was judged.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect that the condition describes.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              dns:
+                description: The DNS servers in client configs.
+                type: string
+              gateway:
+                description: The node that the Service sends clients to; with ActiveActive, one of them.
+                type: string
+              implementation:
+                description: "The WireGuard implementation on that node: kernel or userspace."
+                type: string
+              message:
+                description: Why the network is in that state.
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+              port:
+                description: The port in client configs.
+                type: string
+              resources:
+                description: The objects that wireguard-operator made. wgnode leaves the list as it is.
+                items:
+                  properties:
+                    image:
+                      description: The object's image.
+                      type: string
+                    name:
+                      description: The object's name.
+                      type: string
+                    status:
+                      description: The object's state.
+                      type: string
+                    type:
+                      description: The object's kind.
+                      type: string
+                  type: object
+                type: array
+              status:
+                description: pending, ready or error.
+                type: string
+              tunnel:
+                description: The tunnel program, or disabled.
+                type: string
+              uniqueIdentifier:
+                description: The server's public key.
+                type: string
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  name: wireguardpeers.vpn.wireguard-operator.io
+spec:
+  group: vpn.wireguard-operator.io
+  names:
+    kind: WireguardPeer
+    listKind: WireguardPeerList
+    plural: wireguardpeers
+    singular: wireguardpeer
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.status
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.wireguardRef
+      name: Network
+      type: string
+    - jsonPath: .spec.address
+      name: Address
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A client of a VPN network.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A client of a VPN network.
+            properties:
+              address:
+                description: The peer's IPv4 address. When empty, the lowest free one is written here.
+                type: string
+                x-kubernetes-validations:
+                - message: must be an IPv4 address with no prefix length
+                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+)?\s*$')
+              addressV6:
+                description: The peer's IPv6 address. When empty, the lowest free one is written here.
+                type: string
+                x-kubernetes-validations:
+                - message: must be an IPv6 address with no prefix length
+                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$')
+              allowedIPs:
+                description: >-
+                  What the client sends through the tunnel. It does not change what the gateway
+                  allows.
+                type: string
+              disabled:
+                description: Takes the peer off the gateways. It keeps its key and its address.
+                type: boolean
+              dns:
+                description: DNS servers for this peer's config, in place of the network's.
+                type: string
+              dnsSearchDomain:
+                description: The search domain for this peer's config, in place of the network's.
+                type: string
+              downloadSpeed:
+                description: A limit on traffic to the peer.
+                properties:
+                  config:
+                    description: The rate. 0 is no limit.
+                    format: int64
+                    type: integer
+                  unit:
+                    description: Megabits (the default) or kilobits a second.
+                    enum:
+                    - mbps
+                    - kbps
+                    type: string
+                type: object
+              egressNetworkPolicies:
+                description: >-
+                  What the peer may reach. The first match wins; with any rule, the rest is
+                  rejected.
+                items:
+                  properties:
+                    action:
+                      description: What to do with a packet that matches. The default is to reject it.
+                      enum:
+                      - ACCEPT
+                      - REJECT
+                      - Accept
+                      - Reject
+                      type: string
+                    protocol:
+                      description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                      enum:
+                      - TCP
+                      - UDP
+                      - ICMP
+                      type: string
+                    to:
+                      description: The destination to match, as the client addressed it.
+                      properties:
+                        endPort:
+                          description: The last port of a range that starts at port.
+                          format: int32
+                          type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
+                        ip:
+                          description: An address or a prefix.
+                          type: string
+                        port:
+                          description: A TCP or UDP port.
+                          format: int32
+                          type: integer
+                          x-kubernetes-validations:
+                          - message: must be from 0 to 65535
+                            rule: self >= 0 && self <= 65535
+                        service:
+                          description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                          properties:
+                            name:
+                              description: The Service's name.
+                              type: string
+                            namespace:
+                              description: Its namespace. The default is that of the object that has the rule.
+                              type: string
+                          type: object
+                      type: object
+                  type: object
+                type: array
+              expiresAt:
+                description: >-
+                  When the peer goes off the gateways, in RFC 3339. Each gateway judges by its
+                  own clock.
+                type: string
+                x-kubernetes-validations:
+                - message: must be an RFC 3339 time, such as 2030-01-31T17:00:00Z
+                  rule: self.matches(r'^\s*([0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$')
+              persistentKeepalive:
+                description: Seconds between keepalives in this peer's config. 0 turns them off.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be from 0 to 65535
+                  rule: self >= 0 && self <= 65535
+              privateKeyRef:
+                description: >-
+                  Where the private key is. When neither key is given, one is made in the Secret
+                  <name>-peer.
+                properties:
+                  secretKeyRef:
+                    description: An entry of a Secret in the same namespace.
+                    properties:
+                      key:
+                        description: The entry that holds the key.
+                        type: string
+                      name:
+                        default: ""
+                        description: The Secret's name.
+                        type: string
+                      optional:
+                        description: "Has no effect: a peer waits for its Secret."
+                        type: boolean
+                    required:
+                    - key
+                    type: object
+                    x-kubernetes-map-type: atomic
+                required:
+                - secretKeyRef
+                type: object
+              publicKey:
+                description: The peer's public key. Set it alone to keep the private key out of the cluster.
+                type: string
+                x-kubernetes-validations:
+                - message: "must be a WireGuard key: 44 characters of base64"
+                  rule: self.matches(r'^\s*([A-Za-z0-9+/]{43}=)?\s*$')
+              routes:
+                description: "IPv4 prefixes behind the peer: a site. Gateways route them into its tunnel."
+                items:
+                  type: string
+                type: array
+              routesV6:
+                description: IPv6 prefixes behind the peer.
+                items:
+                  type: string
+                type: array
+              uploadSpeed:
+                description: A limit on traffic from the peer.
+                properties:
+                  config:
+                    description: The rate. 0 is no limit.
+                    format: int64
+                    type: integer
+                  unit:
+                    description: Megabits (the default) or kilobits a second.
+                    enum:
+                    - mbps
+                    - kbps
+                    type: string
+                type: object
+              wireguardRef:
+                description: The Wireguard to join, in the same namespace.
+                minLength: 1
+                type: string
+            required:
+            - wireguardRef
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The peer as the controller last saw it.
+            properties:
+              accepted:
+                description: >-
+                  The key and the addresses that the peer holds. Gateways program these, not the
+                  spec.
+                properties:
+                  addresses:
+                    description: The peer's addresses, at most one for each family.
+                    items:
+                      type: string
+                    type: array
+                  assigned:
+                    description: Those of them that wgnode chose, rather than the spec.
+                    items:
+                      type: string
+                    type: array
+                  keyFromSecret:
+                    description: Whether that key follows a Secret, rather than having been given in the spec.
+                    type: boolean
+                  keys:
+                    description: A digest of the three keys of the peer's config, by which a rotation is noticed.
+                    type: string
+                  preshared:
+                    description: Whether the peer has a preshared key.
+                    type: boolean
+                  publicKey:
+                    description: The peer's public key.
+                    type: string
+                  routes:
+                    description: The prefixes behind the peer.
+                    items:
+                      type: string
+                    type: array
+                  suspended:
+                    description: "The spec is invalid: the peer keeps what it holds, but is off the gateways."
+                    type: boolean
+                  wireguardRef:
+                    description: The network in which they are held.
+                    type: string
+                type: object
+              conditions:
+                description: Ready; and Stalled, Degraded and ConfigOutdated where they apply.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that was judged.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect that the condition describes.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              configSecret:
+                description: The Secret that holds the peer's client config, under the peer's name.
+                type: string
+              message:
+                description: Why the peer is in that state.
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+              status:
+                description: >-
+                  pending, ready, disabled, expired or error. A peer is ready once the network's
+                  gateway has it.
+                type: string
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: wgnode-agent
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+rules:
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguards, wireguardpeers]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  # For rules that name a Service.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: wgnode-controller
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+rules:
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguards]
+    verbs: [list, watch]
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguardpeers]
+    verbs: [list, watch, patch]
+  - apiGroups: [vpn.wireguard-operator.io]
+    resources: [wireguards/status, wireguardpeers/status]
+    verbs: [patch]
+  # It cannot delete a Secret outside its own namespace, so no fault of its can.
+  - apiGroups: [""]
+    resources: [secrets, services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  # To see wireguard-operator's pods, and to take their Services over.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [endpoints]
+    verbs: [delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: wgnode-agent
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wgnode-agent}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-agent, namespace: wgnode-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: wgnode-controller
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wgnode-controller}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-controller, namespace: wgnode-system}
+---
+# The agent reads Secrets in this namespace only, so put no peers here.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: wgnode-agent
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [wgnode-agent]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: wgnode-controller
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: wgnode-agent
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wgnode-agent}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-agent, namespace: wgnode-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: wgnode-controller
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wgnode-controller}
+subjects:
+  - {kind: ServiceAccount, name: wgnode-controller, namespace: wgnode-system}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: wgnode-agent
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+      annotations: {kubectl.kubernetes.io/default-container: agent}
+    spec:
+      serviceAccountName: wgnode-agent
+      hostNetwork: true
+      priorityClassName: "system-node-critical"
+      nodeSelector: {vpn.wireguard-operator.io/gateway: "true"}
+      tolerations: [{"operator":"Exists"}]
+      # Time to hand the clients over, when the node is no longer a gateway.
+      terminationGracePeriodSeconds: 45
+      initContainers:
+        # Only a privileged container can mount on the host and write its sysctls.
+        - name: prepare
+          image: "wgnode:dev"
+          imagePullPolicy: IfNotPresent
+          args: [prepare, --bpf-dir=/sys/fs/bpf/wgnode]
+          resources: {"requests":{"cpu":"50m","memory":"128Mi"}}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: bpf, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
+      containers:
+        - name: agent
+          image: "wgnode:dev"
+          imagePullPolicy: IfNotPresent
+          args:
+            - agent
+            - --daemon-set=wgnode-agent
+            - --bpf-dir=/host/bpf/wgnode
+            - --metrics-address=$(POD_IP):9586
+            - --max-flows=131072
+            - --flows-per-peer=16384
+            - --alias-range=250.0.0.0/7
+            - --log-format=text
+          env:
+            - {name: WGNODE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: WGNODE_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: metrics, containerPort: 9586}
+          startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 150}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 10, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 5, timeoutSeconds: 5}
+          resources: {"requests":{"cpu":"50m","memory":"128Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, BPF, PERFMON]
+          volumeMounts:
+            # containerd's AppArmor profile denies writes under /sys/fs/bpf.
+            - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
+            - {name: tun, mountPath: /dev/net/tun}
+            # Only the control socket, so that the commands also work on the node.
+            - {name: state, mountPath: /var/lib/wgnode}
+      volumes:
+        - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        - {name: tun, hostPath: {path: /dev/net/tun, type: CharDevice}}
+        - {name: state, hostPath: {path: /var/lib/wgnode, type: DirectoryOrCreate}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: wgnode-controller
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+    spec:
+      serviceAccountName: wgnode-controller
+      priorityClassName: "system-cluster-critical"
+      nodeSelector: {}
+      tolerations: []
+      # A leader that dies with its gateway delays the failover.
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 50
+              preference:
+                matchExpressions: [{key: vpn.wireguard-operator.io/gateway, operator: DoesNotExist}]
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
+      containers:
+        - name: controller
+          image: "wgnode:dev"
+          imagePullPolicy: IfNotPresent
+          args:
+            - controller
+            - --metrics-address=$(POD_IP):9586
+            - --image=$(IMAGE)
+            - --log-format=text
+          env:
+            - {name: IMAGE, value: "wgnode:dev"}
+            - {name: WGNODE_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: metrics, containerPort: 9586}
+          startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 150}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 10, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 5, timeoutSeconds: 5}
+          resources: {"requests":{"cpu":"20m","memory":"64Mi"}}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
