@@ -72,3 +72,22 @@ fn a_folder_with_nothing_of_ours_does_not_pass() {
         (Some(1), "error: the manifests hold no Wireguard and no WireguardPeer\n")
     );
 }
+
+#[test]
+fn a_mounted_config_map_is_read_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    std::fs::create_dir(path("..2030_01_01")).unwrap();
+    std::fs::write(path("..2030_01_01/vpn.yaml"), EXAMPLE).unwrap();
+    std::os::unix::fs::symlink("..2030_01_01", path("..data")).unwrap();
+    std::os::unix::fs::symlink("..data/vpn.yaml", path("vpn.yaml")).unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_wgnode"))
+        .args(["check", "-f"])
+        .arg(folder.path())
+        .output()
+        .unwrap();
+    assert_eq!(
+        (&output.stdout[..], &output.stderr[..]),
+        (&b"ok: 1 network, 1 peer\n"[..], &b""[..])
+    );
+}

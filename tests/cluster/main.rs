@@ -1,6 +1,7 @@
 //! The image and `deploy/` on real Kubernetes: a kubelet, containerd, kube-proxy and kernel WireGuard.
 
 mod late_client;
+mod second_node;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -10,13 +11,12 @@ use anyhow::{Context, Result};
 use wgnode_lab::client::{Client, setting};
 use wgnode_lab::cluster::{Cluster, lan_address};
 use wgnode_lab::image::BUSYBOX;
-use wgnode_lab::traffic::{self, Probe, Servers};
-use wgnode_lab::{paths, process, wait};
+use wgnode_lab::netns::Netns;
+use wgnode_lab::traffic::{self, Probe, Servers, Transfer};
+use wgnode_lab::{process, wait};
 
 const PATIENCE: Duration = Duration::from_secs(240);
 const CLUSTER_IP: &str = "10.31.0.80";
-const AGENTS: [&str; 4] =
-    ["-n", "wgnode-system", "pods", "--selector=app.kubernetes.io/component=agent"];
 
 fn manifests(address: impl std::fmt::Display) -> String {
     format!(
@@ -85,7 +85,7 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
         (cluster.attach_host("laptop", 10)?, cluster.attach_host("outside", 20)?);
     let (_servers, outside_address) = (Servers::start(&outside)?, IpAddr::from(lan_address(20)));
 
-    cluster.kubectl(&["apply", "-k", &paths::workspace().join("deploy").to_string_lossy()])?;
+    cluster.helm("install wgnode deploy/chart -n wgnode-system --create-namespace --set controller.replicas=1")?;
     cluster.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
     cluster.apply(&workload())?;
     cluster.apply(&manifests(node_address))?;
@@ -123,47 +123,81 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
     let pod = get(&cluster, "pod web", ".status.podIP")?;
     let seen_by = |address: &str| {
         let url = format!("http://{address}/cgi-bin/who");
-        let fetch = || {
-            process::run(laptop.command("curl").args([
-                "-fsS",
-                "--noproxy",
-                "*",
-                "--max-time",
-                "10",
-                &url,
-            ]))
-        };
-        wait::until(&url, PATIENCE, || fetch().map(Some))
+        wait::until(&url, PATIENCE, || traffic::fetch(&laptop, &url).map(Some))
     };
     assert_eq!(seen_by(&pod)?.trim(), "10.244.0.1");
     assert_eq!(seen_by(CLUSTER_IP)?.trim(), "10.244.0.1");
     assert!(!cluster.node_run("iptables-save -t nat")?.contains("10.8.0."));
 
+    let second = second_node::SecondNode::join(&cluster)?;
+    second.check(&cluster, &laptop)?;
+    ask_from_a_laptop(&cluster, &laptop, outside_address)?;
+
     // A new agent takes over the tunnel, the programs and the flows.
-    let probe = Probe::start(&laptop, outside_address)?;
-    cluster.kubectl(&[&["delete"], &AGENTS[..]].concat())?;
-    wait::until("the next agent", PATIENCE, || {
-        let log = cluster.kubectl(&[
-            "-n",
-            "wgnode-system",
-            "logs",
-            "daemonset/wgnode-agent",
-            "-c",
-            "agent",
-        ])?;
-        Ok(log.contains("ready").then_some(()))
-    })?;
+    let (probe, transfer) =
+        (Probe::start(&laptop, outside_address)?, Transfer::start(&laptop, second_node::SERVICE)?);
+    for step in ["restart", "status"] {
+        cluster.kubectl(&["-n", "wgnode-system", "rollout", step, "daemonset/wgnode-agent"])?;
+    }
     probe.advance(100)?;
+    transfer.advance(200_000)?;
     assert_eq!(probe.finish()?.lost, 0);
+    transfer.finish()?;
+
+    cluster.use_nftables()?;
+    assert_eq!(seen_by(CLUSTER_IP)?.trim(), "10.244.0.1");
+    second.check(&cluster, &laptop)?;
 
     // The Service leads to the gateway too: here by its node port.
     let node_port = get(&cluster, "-n wireguard-system service wg-svc", ".spec.ports[0].nodePort")?;
     client.configure(&config.replace(":51820", &format!(":{node_port}")))?;
     assert_eq!(traffic::seen_over_tcp(&laptop, outside_address)?.ip(), node_address);
 
-    cluster.kubectl(&["label", "node", node, "vpn.wireguard-operator.io/gateway-"])?;
+    cluster.helm("uninstall wgnode -n wgnode-system")?;
     wait::until("the node to be cleaned", PATIENCE, || {
         Ok((!cluster.node_run("ip link; ls /sys/fs/bpf")?.contains("wgn")).then_some(()))
     })?;
-    until(&cluster, peer, ".status.status", "pending")
+    assert_eq!(process::run(&mut cluster.wgnode("config test -n wireguard-system")?)?, config);
+    Ok(())
+}
+
+/// With a kubeconfig and a peer's name, and through kubectl too.
+fn ask_from_a_laptop(cluster: &Cluster, laptop: &Netns, server: IpAddr) -> Result<()> {
+    let ask = |arguments: &str| {
+        process::json(&mut cluster.wgnode(&format!("{arguments} -n wireguard-system -o json"))?)
+    };
+    let _probe = Probe::start(laptop, server)?;
+    let network = ask("status")?["gateways"][0]["networks"][0].take();
+    assert_eq!(
+        [&network["implementation"], &network["role"], &network["peers"][0]["state"]],
+        ["kernel", "active", "connected"]
+    );
+    let trace = ask(&format!("trace test {server}:80"))?;
+    assert_eq!(
+        [&trace["node"], &trace["verdict"], &trace["device"]],
+        [cluster.node_name(), "forwarded", "eth0"]
+    );
+    assert!(ask("flows test")?["flows"].to_string().contains(&format!("{server}:7")));
+    assert!(ask("drops --once")?["drops"].is_array());
+    for command in ["doctor", "doctor --peer test"] {
+        let report = ask(command)?;
+        assert!(
+            report["healthy"] == true && report.to_string().contains("leads to node-1"),
+            "{report:#}"
+        );
+    }
+
+    let folder = tempfile::tempdir()?;
+    let entries =
+        ask(&format!("bundle {}/report.tar.gz", folder.path().display()))?["entries"].to_string();
+    assert!(entries.contains("node-1/log.txt"), "{entries}");
+    std::os::unix::fs::symlink(wgnode_lab::paths::wgnode()?, folder.path().join("kubectl-wgnode"))?;
+    let table = process::run(cluster.kubectl_command().env("PATH", folder.path()).args([
+        "wgnode",
+        "status",
+        "--node",
+        cluster.node_name(),
+    ]))?;
+    assert!(table.starts_with("Gateway node-1"), "{table}");
+    Ok(())
 }

@@ -59,7 +59,7 @@ fn a_secret_with_half_a_key_pair_is_not_given_a_new_one() -> Outcome {
 }
 
 #[test]
-fn a_peer_with_only_a_public_key_gets_no_secret_and_no_config() -> Outcome {
+fn a_peer_with_only_a_public_key_gets_no_secret_and_a_config_with_a_place_for_its_key() -> Outcome {
     let site = Site::new()?;
     let (objects, _controller, _gateway) = site.serve(json!({}))?;
     let (private, public) = key_pair()?;
@@ -69,13 +69,8 @@ fn a_peer_with_only_a_public_key_gets_no_secret_and_no_config() -> Outcome {
     objects.until_ready(PEER, "own")?;
     assert_eq!(objects.find("Secret", "own-peer")?, None);
     assert!(objects.secret("vpn-peer-configs")?.is_empty());
-    assert!(site.wgnode("config own").unwrap_err().to_string().contains("only its public key"));
 
-    let server = objects.secret("vpn")?.remove("publicKey").unwrap();
-    let config = format!(
-        "[Interface]\nPrivateKey = {private}\nAddress = 10.8.0.2\n\
-         [Peer]\nPublicKey = {server}\nAllowedIPs = 0.0.0.0/0\nEndpoint = 172.30.0.3:51820\n"
-    );
+    let config = site.wgnode("config own")?.replace("<your private key>", &private);
     assert!(site.client(&config)?.pings(SERVER));
     Ok(())
 }

@@ -1,32 +1,9 @@
 //! Which gateway a network's clients are sent to.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use wgnode_lab::client::setting;
 
 use crate::site::*;
-
-#[test]
-fn the_slice_moves_to_a_standby_when_the_gateway_dies_and_does_not_move_back() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _controller, mut first) = site.serve(json!({}))?;
-    site.connect("laptop", json!({}))?;
-    site.settle()?;
-    let audit = site.audit();
-    let _second = site.gateway("two")?;
-    assert_eq!(writes_after_a_pause(&audit)?, []);
-
-    first.agent.kill()?;
-    let slice = objects.until("EndpointSlice", "vpn-svc-ipv4", |slice| {
-        slice["endpoints"][0]["nodeName"] == "two"
-    })?;
-    assert_eq!(slice["endpoints"].as_array().map(Vec::len), Some(1));
-    assert!(site.client_of(objects, "vpn", &objects.config("laptop")?)?.pings(SERVER));
-
-    first.restart()?;
-    site.settle()?;
-    assert_eq!(objects.until_ready(NETWORK, "vpn")?["status"]["gateway"], "two");
-    Ok(())
-}
 
 #[test]
 fn a_node_that_loses_the_label_is_cleaned_and_its_network_waits_for_another() -> Outcome {
@@ -68,5 +45,95 @@ fn networks_on_one_node_may_have_the_same_name_pool_and_client_key() -> Outcome 
     }
     assert_eq!(ports, [51820, 51821]);
     assert!(clients.iter().all(|client| client.pings(SERVER)));
+    Ok(())
+}
+
+fn nodes(slice: &Value) -> Vec<&str> {
+    slice["endpoints"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|endpoint| text(&endpoint["nodeName"]))
+        .collect()
+}
+
+#[test]
+fn networks_spread_over_the_gateways_and_so_do_the_clients_of_an_active_active_one() -> Outcome {
+    let site = Site::new()?;
+    let (objects, _controller) = (site.objects("default"), site.controller()?);
+    let gateways = [site.gateway("one")?, site.gateway("two")?];
+    let names = ["vpn", "b", "c", "d"];
+    names.iter().try_for_each(|name| {
+        objects.add_network(name, json!({"address": "203.0.113.4"})).map(drop)
+    })?;
+    let placed =
+        names.map(|name| objects.until_ready(NETWORK, name).unwrap()["status"]["gateway"].take());
+    assert_eq!(placed.iter().filter(|node| *node == "one").count(), 2, "{placed:?}");
+
+    objects.add_peer("site", json!({"routes": ["172.16.0.0/24"]}))?;
+    objects.until_ready(PEER, "site")?;
+    for (spec, cause) in [
+        (json!({"gatewayMode": "ActiveActive"}), "needs peerIsolation"),
+        (json!({"peerIsolation": true}), "would cut off the routes of WireguardPeer site"),
+    ] {
+        objects.edit(NETWORK, "vpn", spec)?;
+        assert!(
+            text(&objects.until_reason(NETWORK, "vpn", "Invalid")?["status"]["message"])
+                .contains(cause)
+        );
+    }
+    objects.edit(PEER, "site", json!({"routes": null}))?;
+    objects.until("EndpointSlice", "vpn-svc-ipv4", |slice| nodes(slice) == ["one", "two"])?;
+    let port = objects.until_ready(NETWORK, "vpn")?["status"]["accepted"]["listenPort"].take();
+    for gateway in &gateways {
+        let config = objects
+            .config("site")?
+            .replace("203.0.113.4:51820", &format!("{}:{port}", gateway.address));
+        until_pings(&site.client(&config)?, SERVER)?;
+    }
+    objects.add_peer("late", json!({"routes": ["172.16.1.0/24"]}))?;
+    objects.until_reason(PEER, "late", "Invalid")?;
+
+    gateways[0].agent.kill()?;
+    objects.until("EndpointSlice", "vpn-svc-ipv4", |slice| nodes(slice) == ["two"])?;
+    Ok(())
+}
+
+#[test]
+fn a_firewall_that_drops_forwarded_packets_is_named_with_its_fix() -> Outcome {
+    let site = Site::new()?;
+    let (objects, _controller, gateway) = site.serve(json!({}))?;
+    objects.until_ready(NETWORK, "vpn")?;
+    gateway.host().run("iptables -P FORWARD DROP")?;
+    let network = objects.until_condition(NETWORK, "vpn", "Degraded", true)?;
+    let (_, fix) = text(&network["status"]["message"]).split_once("allow them with: ").unwrap();
+    fix.split(';').try_for_each(|command| gateway.host().run(command).map(drop))?;
+    objects.until_condition(NETWORK, "vpn", "Degraded", false)?;
+    site.connect("laptop", json!({}))?;
+    Ok(())
+}
+
+#[test]
+fn a_rule_follows_its_service_while_no_controller_runs() -> Outcome {
+    let site = Site::new()?;
+    let (objects, controller, gateway) = site.serve(json!({}))?;
+    let client = site.connect("laptop", json!({}))?;
+    controller.kill()?;
+    gateway
+        .host()
+        .run(&format!("iptables -t nat -A PREROUTING -d 10.31.9.0/24 -j DNAT --to {SERVER}"))?;
+    let rule = json!({"action": "Accept", "to": {"service": {"name": "db", "namespace": "other"}}});
+    objects.edit(PEER, "laptop", json!({"egressNetworkPolicies": [rule]}))?;
+    for address in ["10.31.9.1", "10.31.9.2"] {
+        until_silent(&client, address)?;
+        site.objects("other").create(
+            "Service",
+            "db",
+            json!({"spec": {"clusterIP": address, "ports": [{"port": 1}]}}),
+        )?;
+        until_pings(&client, address)?;
+        site.objects("other").delete("Service", "db")?;
+        until_silent(&client, address)?;
+    }
     Ok(())
 }

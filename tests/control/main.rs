@@ -2,8 +2,11 @@
 
 mod adoption;
 mod basics;
+mod commands;
 mod configs;
+mod failover;
 mod gateways;
+mod install;
 mod lost_keys;
 mod migration;
 mod peers;
@@ -14,3 +17,4 @@ mod schema;
 mod services;
 mod site;
 mod status;
+mod tunnel;

@@ -1,8 +1,10 @@
 //! wgnode is a guest on the node's devices.
 
 use anyhow::Result;
+use aya::programs::{SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
 use wgnode_lab::site::SERVER;
+use wgnode_tests::programs::Programs;
 
 use crate::{eventually, site_with_alice};
 
@@ -34,4 +36,42 @@ fn what_someone_removes_is_put_back() -> Result<()> {
     eventually("a new device", || Ok(gateway.run("ip route get 10.8.0.2")?.contains(&device)))?;
     alice.configure(&site.wgnode.config("alice")?)?;
     eventually("the tunnel", || Ok(alice.pings(SERVER[0])))
+}
+
+#[test]
+fn other_tc_programs_keep_running_and_one_that_gets_in_front_is_noticed() -> Result<()> {
+    let (site, alice) = site_with_alice()?;
+    let tc = |line: &str, program: &str| {
+        wgnode_lab::process::run(
+            site.gateway.command("tc").args(line.split(' ')).args([program, "da"]),
+        )
+    };
+    let (drops_all, passes_all) = ("1,6 0 0 2", "1,6 0 0 4294967295");
+    site.gateway.run("tc qdisc add dev lan clsact").ok();
+    for hook in ["ingress", "egress"] {
+        tc(&format!("filter add dev lan {hook} prio 9 bpf bytecode"), drops_all)?;
+        assert!(!alice.pings(SERVER[0]), "{hook}");
+        site.gateway.run(&format!("tc filter del dev lan {hook} prio 9"))?;
+        eventually("an answer", || Ok(alice.pings(SERVER[0])))?;
+    }
+
+    let says =
+        |text| eventually(text, || Ok(site.wgnode.json("doctor")?.to_string().contains(text)));
+    if KernelVersion::current()? < KernelVersion::new(6, 6, 0) {
+        tc("filter add dev lan ingress prio 1 handle 5 bpf bytecode", passes_all)?;
+        return says("another filter runs before wgn_from_ether on lan");
+    }
+    let mut foreign = Programs::load(&["wgn_from_ip"])?;
+    site.gateway.enter(|| foreign.attach_first("wgn_from_ip", "lan"))?;
+    says("wgn_from_ether on lan was removed or displaced")?;
+    let (_, order) =
+        site.gateway.enter(|| Ok(SchedClassifier::query_tcx("lan", TcAttachType::Ingress)?))?;
+    assert!(
+        order
+            .iter()
+            .filter_map(|program| program.name_as_str())
+            .eq(["wgn_from_ether", "wgn_from_ip"])
+    );
+    assert!(alice.pings(SERVER[0]));
+    Ok(())
 }

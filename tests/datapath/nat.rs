@@ -153,3 +153,26 @@ fn fragments_and_icmp_errors_are_translated_both_ways() -> Result<()> {
     assert_eq!(maps::count(&site, Counter::RewriteFailed)?, 0);
     Ok(())
 }
+
+#[test]
+fn the_next_holder_of_an_address_gets_no_reply_through_a_service() -> Result<()> {
+    let (site, alice) = site_with_alice()?;
+    wgnode_tests::add_service(&site, "10.31.0.7")?;
+    let (service, server) =
+        (([10, 31, 0, 7], 9), site.server.enter(|| Ok(UdpSocket::bind((SERVER[0], 9))?))?);
+    server.set_read_timeout(Some(traffic::patience()))?;
+    let socket = udp(alice.host(), 4000, service)?;
+    wgnode_tests::until_direct(&site, 4000, || {
+        socket.send(b"x")?;
+        server.connect(server.recv_from(&mut [0])?.1)?;
+        Ok(server.send(b"y").and_then(|_| socket.recv(&mut [0])).map(drop)?)
+    })?;
+
+    site.wgnode.reload("vpn.yaml", &(site::network("") + &peer("bob", "")))?;
+    let bob = site.connect("bob")?;
+    let heir = udp(bob.host(), 4000, service)?;
+    assert!(bob.addresses() == alice.addresses() && bob.pings(SERVER[0]));
+    server.send(b"for alice")?;
+    assert_eq!(heir.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    Ok(())
+}

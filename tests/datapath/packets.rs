@@ -1,138 +1,13 @@
-//! Single packets through the committed programs, by `BPF_PROG_TEST_RUN`. Nothing is sent anywhere.
+//! Single packets through the committed programs.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
-use aya::maps::HashMap;
-use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
-use aya::{Ebpf, EbpfLoader};
-use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use anyhow::Result;
+use etherparse::PacketBuilder;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRng, TestRunner};
 use wgnode_abi::flow::PORTS;
-use wgnode_abi::{Address, Peer, Uplink, V4, V6};
-
-const PASS: u32 = u32::MAX;
-const DROP: u32 = 2;
-/// A test run happens on the loopback device.
-const DEVICE: u32 = 1;
-/// A test run reads bytes 12 and 13 as an EtherType even where a program expects no link header.
-/// In an IP header they fall in the source, so these addresses have the right EtherType there.
-const PEER: [&str; 2] = ["8.0.0.2", "fd00:0:86dd::2"];
-const NODE: [&str; 2] = ["192.0.2.1", "2001:db8::1"];
-
-fn ip(text: &str) -> IpAddr {
-    text.parse().unwrap()
-}
-
-struct Programs(Ebpf);
-
-impl Programs {
-    fn load() -> Result<Self> {
-        let pins = tempfile::tempdir()?;
-        nix::mount::mount(
-            Some("bpf"),
-            pins.path(),
-            Some("bpf"),
-            nix::mount::MsFlags::empty(),
-            None::<&str>,
-        )?;
-        let object = aya::include_bytes_aligned!("../../ebpf/wgnode.bpf.o");
-        let loaded =
-            EbpfLoader::new().btf(None).default_map_pin_directory(pins.path()).load(object);
-        nix::mount::umount2(pins.path(), nix::mount::MntFlags::MNT_DETACH)?;
-        let mut programs = Self(loaded?);
-        for (_, program) in programs.0.programs_mut() {
-            <&mut SchedClassifier>::try_from(program)?.load()?;
-        }
-        programs.enter::<V4>(0)?;
-        programs.enter::<V6>(1)?;
-        Ok(programs)
-    }
-
-    fn enter<A: Address + aya::Pod>(&mut self, family: usize) -> Result<()> {
-        let address = |text| A::from_ip(ip(text)).unwrap();
-        let peer = Peer { id: 1, device: DEVICE, mtu: 1420, ..Peer::default() };
-        let mut peers: HashMap<_, A, Peer<A>> =
-            self.0.map_mut(&format!("peers{}_1", A::VERSION)).unwrap().try_into()?;
-        peers.insert(address(PEER[family]), peer, 0)?;
-        let mut uplinks: HashMap<_, u32, Uplink<A>> =
-            self.0.map_mut(&format!("uplinks{}_1", A::VERSION)).unwrap().try_into()?;
-        Ok(uplinks.insert(
-            DEVICE,
-            Uplink { address: address(NODE[family]), takes_redirects: 0, mtu: 1300 },
-            0,
-        )?)
-    }
-
-    fn run(&mut self, name: &str, packet: &[u8]) -> Result<(u32, Vec<u8>)> {
-        let program: &mut SchedClassifier =
-            self.0.program_mut(name).context("no such program")?.try_into()?;
-        let mut out = vec![0; 4096];
-        let result = program.test_run(TestRunOptions {
-            data_in: Some(packet),
-            data_out: Some(&mut out),
-            ..Default::default()
-        })?;
-        out.truncate(result.data_size_out as usize);
-        Ok((result.return_value, out))
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Protocol {
-    Tcp,
-    Udp,
-    Echo { is_reply: bool },
-}
-
-/// An Ethernet frame with checksums by etherparse.
-fn frame(protocol: Protocol, from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
-    let link = PacketBuilder::ethernet2([2; 6], [4; 6]);
-    let net = match (from.ip(), to.ip()) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => link.ipv4(from.octets(), to.octets(), 64),
-        (IpAddr::V6(from), IpAddr::V6(to)) => link.ipv6(from.octets(), to.octets(), 64),
-        _ => panic!("two families"),
-    };
-    let mut bytes = Vec::new();
-    let out = &mut bytes;
-    match (protocol, from.is_ipv4()) {
-        (Protocol::Tcp, _) => net.tcp(from.port(), to.port(), 1, 1000).ack(1).write(out, payload),
-        (Protocol::Udp, _) => net.udp(from.port(), to.port()).write(out, payload),
-        (Protocol::Echo { is_reply: false }, true) => {
-            net.icmpv4_echo_request(from.port(), 1).write(out, payload)
-        }
-        (Protocol::Echo { is_reply: true }, true) => {
-            net.icmpv4_echo_reply(to.port(), 1).write(out, payload)
-        }
-        (Protocol::Echo { is_reply: false }, false) => {
-            net.icmpv6_echo_request(from.port(), 1).write(out, payload)
-        }
-        (Protocol::Echo { is_reply: true }, false) => {
-            net.icmpv6_echo_reply(to.port(), 1).write(out, payload)
-        }
-    }
-    .unwrap();
-    bytes
-}
-
-fn source(frame: &[u8]) -> Option<SocketAddr> {
-    let packet = SlicedPacket::from_ethernet(frame).ok()?;
-    let address: IpAddr = match packet.net? {
-        NetSlice::Ipv4(net) => net.header().source_addr().into(),
-        NetSlice::Ipv6(net) => net.header().source_addr().into(),
-        NetSlice::Arp(_) => return None,
-    };
-    let id = |[high, low, ..]: [u8; 4]| u16::from_be_bytes([high, low]);
-    let port = match packet.transport? {
-        TransportSlice::Tcp(tcp) => tcp.source_port(),
-        TransportSlice::Udp(udp) => udp.source_port(),
-        TransportSlice::Icmpv4(icmp) => id(icmp.bytes5to8()),
-        TransportSlice::Icmpv6(icmp) => id(icmp.bytes5to8()),
-        _ => return None,
-    };
-    Some((address, port).into())
-}
+use wgnode_tests::programs::*;
 
 fn seeded(cases: u32) -> TestRunner {
     let config = Config { cases, failure_persistence: None, ..Config::default() };
@@ -154,8 +29,8 @@ fn flows() -> impl Strategy<Value = (usize, Protocol, u16, SocketAddr, Vec<u8>)>
 #[test]
 fn translation_gives_the_bytes_that_an_independent_builder_gives_and_is_undone_exactly()
 -> Result<()> {
-    let programs = std::cell::RefCell::new(Programs::load()?);
-    let run = |name, packet: &[u8]| programs.borrow_mut().run(name, packet).unwrap();
+    let programs = Programs::load(&["wgn_to_ether", "wgn_from_ether"])?;
+    let run = |name, packet: &[u8]| programs.run(name, packet).unwrap();
     seeded(1000).run(&flows(), |(family, protocol, port, remote, payload)| {
         let peer = SocketAddr::new(ip(PEER[family]), port);
         let (verdict, sent) = run("wgn_to_ether", &frame(protocol, peer, remote, &payload));
@@ -197,7 +72,7 @@ fn translation_gives_the_bytes_that_an_independent_builder_gives_and_is_undone_e
 
 #[test]
 fn link_local_and_metadata_addresses_are_closed_but_for_dns() -> Result<()> {
-    let mut programs = Programs::load()?;
+    let programs = Programs::load(&["wgn_from_peer"])?;
     for (address, port, verdict) in [
         ("203.0.113.5", 80, PASS),
         ("2001:db8::5", 80, PASS),
@@ -225,9 +100,9 @@ fn link_local_and_metadata_addresses_are_closed_but_for_dns() -> Result<()> {
 
 #[test]
 fn when_the_ports_run_out_only_new_flows_are_dropped_until_a_connection_closes() -> Result<()> {
-    let mut programs = Programs::load()?;
+    let programs = Programs::load(&["wgn_to_ether"])?;
     let server: SocketAddr = "203.0.113.5:443".parse()?;
-    let mut send = |port: u16, is_reset: bool| {
+    let send = |port: u16, is_reset: bool| {
         const FLAGS: usize = 14 + 20 + 13;
         let mut packet = frame(Protocol::Tcp, SocketAddr::new(ip(PEER[0]), port), server, &[]);
         packet[FLAGS] |= if is_reset { 0x04 } else { 0 };
@@ -254,5 +129,33 @@ fn when_the_ports_run_out_only_new_flows_are_dropped_until_a_connection_closes()
         (3001..3500).all(|port| send(port, false) == given[usize::from(port) - 1]),
         "open flows keep theirs"
     );
+    Ok(())
+}
+
+#[test]
+fn a_syns_segment_size_is_lowered_wherever_its_option_stands_and_never_raised() -> Result<()> {
+    let programs = Programs::load(&["wgn_from_peer"])?;
+    for (before, size, after) in [
+        (&[][..], 1460u16, 1380u16),
+        (&[1], 1460, 1380),
+        (&[3, 3, 7, 4, 2], 9000, 1380),
+        (&[], 1200, 1200),
+        (&[0], 1460, 1460),
+    ] {
+        let syn = |size: u16| {
+            let (options, mut bytes) =
+                ([before, &[2, 4], &size.to_be_bytes()].concat(), Vec::new());
+            let builder = PacketBuilder::ipv4([8, 0, 0, 2], [203, 0, 113, 5], 64)
+                .tcp(4000, 80, 1, 1000)
+                .syn();
+            builder.options_raw(&options).unwrap().write(&mut bytes, &[]).unwrap();
+            bytes
+        };
+        assert_eq!(
+            programs.run("wgn_from_peer", &syn(size))?,
+            (PASS, syn(after)),
+            "after {before:?}"
+        );
+    }
     Ok(())
 }

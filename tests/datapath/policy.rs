@@ -6,11 +6,9 @@ use wgnode_lab::manifest::{self, peer, peer_of};
 use wgnode_lab::site::{self, ENDPOINT, SERVER, Site};
 use wgnode_lab::traffic::{self, ECHO, Probe, Servers, WHO, exchange, udp};
 
-use crate::{eventually, maps};
+use wgnode_tests::{add_service, refusal, until_direct};
 
-fn refusal<T>(result: Result<T>) -> Option<ErrorKind> {
-    Some(result.err()?.downcast_ref::<std::io::Error>()?.kind())
-}
+use crate::maps;
 
 #[test]
 fn rules_are_applied_in_order_and_a_change_cuts_open_flows() -> Result<()> {
@@ -40,10 +38,7 @@ fn rules_are_applied_in_order_and_a_change_cuts_open_flows() -> Result<()> {
 
     let bystander = Probe::start(bob.host(), SERVER[0])?;
     let socket = udp(alice.host(), 0, (SERVER[0], ECHO))?;
-    eventually("Alice's flow to go direct", || {
-        (0..20).try_for_each(|_| exchange(&socket, b"x").map(drop))?;
-        site.wgnode.goes_direct(socket.local_addr()?.port())
-    })?;
+    until_direct(&site, socket.local_addr()?.port(), || Ok(exchange(&socket, b"x").map(drop)?))?;
     site.wgnode.reload("vpn.yaml", &with_rules("{}"))?;
     assert_eq!(exchange(&socket, b"x").unwrap_err().kind(), ErrorKind::ConnectionRefused);
     site.wgnode.reload("vpn.yaml", &with_rules(""))?;
@@ -70,5 +65,46 @@ fn a_peer_reaches_neither_the_gateways_services_nor_another_network() -> Result<
     let before = maps::count(&site, Counter::ClosedAddress)?;
     assert!(exchange(&socket, b"x").is_err());
     assert!(maps::count(&site, Counter::ClosedAddress)? > before);
+    Ok(())
+}
+
+#[test]
+fn a_rule_follows_its_service_and_install_settings_beat_every_rule() -> Result<()> {
+    let service = |address| {
+        format!(
+            "---\napiVersion: v1\nkind: Service\nmetadata: {{name: db}}\nspec: {{clusterIP: {address}}}\n"
+        )
+    };
+    let rules =
+        "egressNetworkPolicies: [{action: Accept, to: {service: {name: db}, port: 5, endPort: 7}}]";
+    let peers = peer("alice", "")
+        + &peer("root", "egressNetworkPolicies: [{action: Accept}]")
+        + &peer("site", "routes: [172.17.0.0/24]");
+    let elsewhere = manifest::network("other", "peerCIDR: 10.9.0.0/24");
+    let mut site = Site::new(&(site::network(rules) + &peers + &elsewhere))?;
+    site.wgnode.write("service.yaml", &service("10.31.0.7"))?;
+    site.wgnode.flags = "--close-nodes --closed-ranges 10.31.0.9,2001:db8::/64 --allowed-pools 10.8.0.0/16,fd00::/8 --allowed-routes 172.16.0.0/16".to_owned();
+    site.wgnode.start()?;
+    ["10.31.0.7", "10.31.0.8", "10.31.0.9"]
+        .iter()
+        .try_for_each(|address| add_service(&site, address))?;
+    let (alice, root) = (site.connect("alice")?, site.connect("root")?);
+    let reaches =
+        |host: u8, port| refusal(traffic::tcp(alice.host(), ([10, 31, 0, host], port))).is_none();
+    assert_eq!([reaches(7, ECHO), reaches(7, WHO), reaches(8, ECHO)], [true, false, false]);
+    site.wgnode.reload("service.yaml", &service("10.31.0.8"))?;
+    assert_eq!([reaches(7, ECHO), reaches(8, ECHO)], [false, true]);
+
+    assert!(root.pings(SERVER[0]) && root.pings("10.8.0.1"));
+    for closed in ["10.31.0.9", "2001:db8::2", "192.0.2.1"] {
+        assert!(!root.pings(closed), "{closed}");
+    }
+    assert_eq!(site.wgnode.drops("root", "closed_range")?, 3);
+    let said = site.wgnode.daemon()?.output();
+    for refused in
+        ["spec.peerCIDR: 10.9.0.0/24 is outside", "spec.routes: 172.17.0.0/24 is outside"]
+    {
+        assert!(said.contains(refused), "{said}");
+    }
     Ok(())
 }

@@ -8,7 +8,7 @@ use wgnode_abi::Counter;
 use wgnode_lab::manifest::{network, peer, peer_of};
 use wgnode_lab::netns::{self, Netns};
 use wgnode_lab::site::{self, ENDPOINT, GATEWAY, SERVER, Site};
-use wgnode_lab::traffic::{self, ECHO, Probe, Servers, exchange, udp};
+use wgnode_lab::traffic::{self, ECHO, Probe, Servers, WHO, exchange, udp};
 
 use crate::{eventually, maps};
 
@@ -120,5 +120,37 @@ fn a_site_behind_a_peer_and_the_nodes_side_reach_each_other() -> Result<()> {
     site.wgnode.reload("vpn.yaml", &office("172.16.5.0/24"))?;
     assert_eq!(probe.finish()?.lost, 0);
     assert!(!site.gateway.run("ip route")?.contains("172.20."));
+    Ok(())
+}
+
+#[test]
+fn peers_keep_their_addresses_where_the_network_says_so_and_isolation_keeps_them_apart()
+-> Result<()> {
+    let manifest = |fields| site::network(fields) + &peer("alice", "") + &peer("bob", "");
+    let site =
+        Site::start(&manifest("masquerade: {exclude: ['2001:db8::2']}, peerIsolation: true"))?;
+    site.watch_forwarding()?;
+    site.server.run(&format!("ip route add 10.8.0.0/24 via {}", GATEWAY[0]))?;
+    site.server.run(&format!("ip route add fd00:8::/64 via {}", GATEWAY[1]))?;
+    let (alice, bob) = (site.connect("alice")?, site.connect("bob")?);
+    let seen =
+        |family: usize| anyhow::Ok(traffic::seen_over_tcp(alice.host(), SERVER[family])?.ip());
+    assert_eq!([seen(0)?, seen(1)?], [GATEWAY[0], alice.addresses()[1]]);
+    assert!(bob.pings("10.8.0.1") && !alice.pings(bob.addresses()[0]));
+    assert_eq!(site.wgnode.drops("bob", "isolated")?, 1);
+
+    let old = udp(alice.host(), 0, (SERVER[0], WHO))?;
+    let translated = traffic::seen_over_udp(&old)?;
+    site.wgnode.reload("vpn.yaml", &manifest("masquerade: {enabled: false}"))?;
+    assert_eq!([seen(0)?, seen(1)?], alice.addresses());
+    assert_eq!(traffic::seen_over_udp(&old)?, translated, "an open flow goes on as it began");
+    assert!(alice.pings(bob.addresses()[0]));
+    site.server.run(&format!("ping -c 1 -W 5 {}", alice.addresses()[0]))?;
+    let socket = udp(alice.host(), 4000, (SERVER[0], ECHO))?;
+    wgnode_tests::until_direct(&site, 4000, || Ok(exchange(&socket, b"x").map(drop)?))?;
+
+    // Beyond the node no one could tell two such networks apart.
+    site.wgnode.reload("other.yaml", &network("other", "masquerade: {enabled: false}"))?;
+    assert!(site.wgnode.daemon()?.output().contains("only a masqueraded network can share a pool"));
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! The kernel's WireGuard. On a kernel that has none, these fail.
 
+mod upgrade;
+
 use std::collections::BTreeSet;
 
 use anyhow::Result;

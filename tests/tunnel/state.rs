@@ -1,7 +1,9 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 use anyhow::Result;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use wgnode_lab::client::setting;
 use wgnode_lab::manifest::{key, peer, secret};
 use wgnode_lab::site::{self, SERVER, Site};
@@ -89,4 +91,59 @@ fn a_state_folder_of_format_1_opens_whole() -> Result<()> {
     }
     assert!(site.connect("bob")?.pings(SERVER[0]));
     Ok(())
+}
+
+#[test]
+fn a_kill_at_any_moment_loses_no_key_that_was_handed_out() -> Result<()> {
+    let mut site = Site::start(&(site::network("") + &peer("p0", "")))?;
+    let (mut random, mut configs) = (fastrand::Rng::with_seed(5), vec![site.wgnode.config("p0")?]);
+    // A start takes an emulated kernel seconds.
+    let rounds =
+        if wgnode_lab::wait::scaled(Duration::from_secs(1)).as_secs() > 1 { 1 } else { 12 };
+    for round in 1..=rounds {
+        site.wgnode.write(&format!("{round}.yaml"), &peer(&format!("p{round}"), ""))?;
+        // The file is read between 150 and 300 ms from now.
+        std::thread::sleep(Duration::from_millis(random.u64(140..320)));
+        site.wgnode.daemon()?.kill()?;
+        let early = site.wgnode.config(&format!("p{round}"));
+        site.wgnode.start()?;
+        configs.push(early.or_else(|_| site.wgnode.config(&format!("p{round}")))?);
+        for (number, config) in configs.iter().enumerate() {
+            assert_eq!(site.wgnode.config(&format!("p{number}"))?, *config);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_full_disk_and_a_half_written_manifest_change_nothing_and_say_so() -> Result<()> {
+    let manifest = site::network("") + &peer("alice", "");
+    let mut site = Site::new(&manifest)?;
+    let disk = site.wgnode.state_dir();
+    fs::create_dir(&disk)?;
+    mount(Some("tmpfs"), &disk, Some("tmpfs"), MsFlags::empty(), Some("size=64k"))?;
+    let mut scenario = || {
+        site.wgnode.start()?;
+        let (alice, before, daemon) =
+            (site.connect("alice")?, fs::read(disk.join("state.json"))?, site.wgnode.daemon()?);
+        site.wgnode.write("vpn.yaml", &manifest[..manifest.len() - 9])?;
+        daemon.wait_for("what was last read from there stays in force", Duration::from_secs(30))?;
+
+        assert!(fs::write(disk.join("ballast"), [0; 1 << 16]).is_err());
+        site.wgnode.write("vpn.yaml", &(manifest.clone() + &peer("bob", "")))?;
+        daemon.wait_for("state.json: No space left on device", Duration::from_secs(30))?;
+        assert!(
+            fs::read(disk.join("state.json"))? == before
+                && site.wgnode.config("bob").is_err()
+                && alice.pings(SERVER[0])
+        );
+
+        fs::remove_file(disk.join("ballast"))?;
+        daemon.wait_for("2 peers", Duration::from_secs(30))?;
+        assert!(site.connect("bob")?.pings(SERVER[0]));
+        Ok(())
+    };
+    let outcome = scenario();
+    umount2(&disk, MntFlags::MNT_DETACH)?;
+    outcome
 }

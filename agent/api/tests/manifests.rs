@@ -109,7 +109,7 @@ fn a_mistake_in_a_field_is_that_objects_fault_and_quotes_no_value() {
         ),
     ] {
         let peer = peer_with(spec);
-        assert_eq!(peer.fault.unwrap().to_string(), fault);
+        assert_eq!(peer.fault.unwrap().to_string(), format!("{fault} (line 15)"));
         assert_eq!(peer.spec.wireguard_ref, "vpn", "it keeps its place in the network");
     }
 }
@@ -148,4 +148,21 @@ fn a_secrets_plain_entries_win_over_its_encoded_ones() {
     let text = "apiVersion: v1\nkind: Secret\nmetadata: {name: s}\ndata: {a: b25l, b: b25l, c: '!'}\nstringData: {b: two}";
     let secret = Manifest::parse(text.as_bytes()).unwrap().secrets.remove(0);
     assert_eq!(secret.entries.into_values().collect::<Vec<_>>(), [&b"one"[..], b"two", b""]);
+}
+
+#[test]
+fn a_mistake_has_its_line_in_a_list_and_after_empty_documents_in_any_encoding() {
+    let text = "---\n---\n# nothing\n---\nkind: List\nitems:\n- apiVersion: v1\n  kind: ConfigMap\n\
+        - apiVersion: vpn.wireguard-operator.io/v1alpha1\n  kind: WireguardPeer\n  metadata: {name: a}\n  spec:\n    \
+        wireguardRef: vpn\n    egressNetworkPolicies:\n    - {}\n    - to:\n        endport: 1\n";
+    let utf16: Vec<u8> = format!("\u{feff}{}", text.replace('\n', "\r\n"))
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    for bytes in [text.as_bytes(), &utf16] {
+        let fault = Manifest::parse(bytes).unwrap().peers.remove(0).fault.unwrap();
+        assert_eq!(fault.cause, "unknown field: did you mean endPort? (line 17)");
+    }
+    let former = refusal(&text.replace("vpn.wireguard-operator.io", "vpn.example.com"));
+    assert!(former.ends_with("write vpn.wireguard-operator.io/v1alpha1 (line 9)"), "{former}");
 }

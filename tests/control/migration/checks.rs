@@ -23,12 +23,6 @@ fn a_migration_that_would_cost_a_client_its_tunnel_is_refused() -> Outcome {
     let local = json!({"type": "NodePort", "externalTrafficPolicy": "Local"});
     for (kind, name, change, cause) in [
         (
-            NETWORK,
-            "office",
-            spec(json!({"tunnel": {"enabled": true, "dualMode": true}})),
-            "WebSocket",
-        ),
-        (
             PEER,
             "ann",
             spec(json!({"egressNetworkPolicies": rules})),

@@ -39,6 +39,15 @@ impl Gateway {
         Ok(Self { name: name.to_owned(), address, agent: node.agent(name)?, node })
     }
 
+    pub fn host(&self) -> &Netns {
+        &self.node.host
+    }
+
+    /// wgnode on the node, where it asks the agent itself.
+    pub fn json(&self, arguments: &str) -> Result<serde_json::Value> {
+        process::json(self.node.wgnode()?.args(arguments.split(' ')).args(["-o", "json"]))
+    }
+
     pub fn restart(&mut self) -> Result<()> {
         self.agent.terminate()?;
         self.agent = self.node.agent(&self.name)?;

@@ -1,7 +1,6 @@
 //! A cluster that one test has to itself, and the processes and hosts around it.
 
 mod gateway;
-mod objects;
 mod plane;
 mod tap;
 
@@ -12,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+pub use wgnode_lab::client::key_pair;
 use wgnode_lab::client::{Client, setting};
 use wgnode_lab::cluster::{Audit, Request, lan_address};
 use wgnode_lab::netns::Netns;
@@ -19,11 +19,10 @@ use wgnode_lab::process::{self, Daemon};
 use wgnode_lab::{paths, wait};
 
 pub use self::gateway::{Gateway, SERVER, SERVER_V6};
-pub use self::objects::*;
 use self::plane::Plane;
 pub use self::tap::Tap;
+pub use wgnode_lab::cluster::objects::*;
 
-pub const PATIENCE: Duration = Duration::from_secs(40);
 /// Longer than a Lease's renewal, which is the only thing that a settled system does.
 const QUIET: Duration = Duration::from_millis(2500);
 
@@ -65,10 +64,7 @@ impl Site {
     }
 
     pub fn wgnode_command(&self, line: &str) -> Result<Command> {
-        let control = &self.plane().control;
-        let mut command = wgnode(control.netns(), control.kubeconfig())?;
-        command.args(line.split(' '));
-        Ok(command)
+        self.plane().control.wgnode(line)
     }
 
     pub fn controller(&self) -> Result<Daemon> {
@@ -77,7 +73,7 @@ impl Site {
 
     pub fn controller_with(&self, kubeconfig: &Path) -> Result<Daemon> {
         let mut command = wgnode(self.plane().control.netns(), kubeconfig)?;
-        command.arg("controller");
+        command.args(["controller", "--metrics-address=off", "--image=wgnode:dev"]);
         Daemon::spawn("controller", command)
     }
 
@@ -85,11 +81,16 @@ impl Site {
     pub fn gateway(&self, name: &str) -> Result<Gateway> {
         let (host, number) = self.host(name)?;
         let address = lan_address(number);
-        let labels = json!({"vpn.wireguard-operator.io/gateway": "true", "name": name});
-        let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
-        let node = json!({"metadata": {"labels": labels}, "status": status});
-        self.objects("").create("Node", name, node)?;
+        self.plane().control.register(name, number, true)?;
         Gateway::start(name, host, address, self.plane().agent_config.clone())
+    }
+
+    /// A node that runs only kube-proxy, and the spec of a network that clients reach through it.
+    pub fn entrance(&self) -> Result<(Daemon, Value)> {
+        let (host, number) = self.host("entrance")?;
+        self.plane().control.register("entrance", number, false)?;
+        let spec = json!({"serviceType": "NodePort", "externalAddress": lan_address(number)});
+        Ok((self.plane().control.proxy_on(&host, "entrance")?, spec))
     }
 
     /// A stock client on a host of its own.
@@ -133,7 +134,7 @@ impl Site {
         })
     }
 
-    fn host(&self, label: &str) -> Result<(Netns, u8)> {
+    pub fn host(&self, label: &str) -> Result<(Netns, u8)> {
         let mut hosts = self.hosts.lock().unwrap();
         let number = u8::try_from(hosts.len() + 3)?;
         let host = self.plane().control.attach_host(label, number)?;
@@ -176,13 +177,6 @@ pub fn until_silent(client: &Client, address: &str) -> Result<()> {
     wait::until(&format!("silence from {address}"), PATIENCE, || {
         Ok((!client.pings(address)).then_some(()))
     })
-}
-
-/// A private key and its public key, from `wg`.
-pub fn key_pair() -> Result<(String, String)> {
-    let private = process::run(Command::new("wg").arg("genkey"))?;
-    let public = process::run_with_input(Command::new("wg").arg("pubkey"), &private)?;
-    Ok((private.trim().to_owned(), public.trim().to_owned()))
 }
 
 /// What a test returns. `?` panics on the spot, which names the line and, since the daemons are

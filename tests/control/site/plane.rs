@@ -7,9 +7,8 @@ use std::sync::{Mutex, Once, PoisonError};
 use anyhow::Result;
 use serde_json::{Value, json};
 use wgnode_lab::cluster::{Api, ControlPlane};
-use wgnode_lab::paths;
 
-use super::objects::{INSTALL, KINDS, NAMESPACES, collection};
+use super::{INSTALL, KINDS, NAMESPACES, collection};
 
 static IDLE: Mutex<Vec<Plane>> = Mutex::new(Vec::new());
 
@@ -44,11 +43,7 @@ impl Plane {
 
     fn start() -> Result<Self> {
         let control = ControlPlane::start()?;
-        for file in ["crds.yaml", "00-namespace.yaml", "rbac.yaml"] {
-            control
-                .apply(&std::fs::read_to_string(paths::workspace().join("deploy").join(file))?)?;
-        }
-        control.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
+        control.install()?;
         let api = Api::open(&control, control.kubeconfig())?;
         for name in NAMESPACES {
             api.request("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}))?;

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -98,6 +99,13 @@ impl Drop for Client {
             std::fs::remove_file(self.socket()).ok();
         }
     }
+}
+
+/// A private key and its public key, from `wg`.
+pub fn key_pair() -> Result<(String, String)> {
+    let private = process::run(Command::new("wg").arg("genkey"))?;
+    let public = process::run_with_input(Command::new("wg").arg("pubkey"), &private)?;
+    Ok((private.trim().to_owned(), public.trim().to_owned()))
 }
 
 /// The values of a setting in a client config.

@@ -9,6 +9,7 @@ pub mod image;
 pub mod manifest;
 pub mod netns;
 pub mod paths;
+pub mod plain;
 pub mod process;
 pub mod root;
 pub mod site;

@@ -62,3 +62,18 @@ fn lists_keep_their_spelling_and_the_forks_settings_have_their_places() {
     );
     assert_eq!(store.config(), expected("Address = 10.99.0.1\nDNS = 9.9.9.9,8.8.8.8", &peer));
 }
+
+#[test]
+fn a_tunnel_only_config_starts_wstunnel_and_points_at_it() {
+    let mut store = store(
+        json!({"address": "2001:db8::7", "mtu": "1300", "tunnel": {"enabled": true}}),
+        json!({}),
+    );
+    let interface = "Address = 10.8.0.2\nDNS = 1.1.1.1\nMTU = 1300\n\
+        PreUp = wstunnel client -L udp://127.0.0.1:51820:127.0.0.1:51820 wss://[2001:db8::7]:443 &\n\
+        PostDown = killall wstunnel || true";
+    assert_eq!(
+        store.config(),
+        expected(interface, "AllowedIPs = 0.0.0.0/0\nEndpoint = 127.0.0.1:51820")
+    );
+}

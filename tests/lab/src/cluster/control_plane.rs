@@ -2,26 +2,31 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{API_ADDRESS, API_PORT, LAN_PREFIX, SERVICE_RANGE, audit, credentials, lan_address};
+use super::{
+    API_ADDRESS, API_PORT, LAN_PREFIX, POD_RANGE, SERVICE_RANGE, audit, credentials, lan_address,
+};
 use crate::netns::{self, Netns};
 use crate::process::{self, Daemon};
-use crate::tools::{self, KUBERNETES};
-use crate::wait;
+use crate::tools::{self, HELM, KUBERNETES};
+use crate::vm::{Kernel, Machine, Vm};
+use crate::{paths, wait};
 
 /// The bridge in the control plane's namespace that forms the LAN.
-pub(super) const BRIDGE: &str = "lan";
+const BRIDGE: &str = "lan";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// An API server with RBAC and service account tokens, and no controllers: nothing collects garbage,
 /// runs pods or makes a namespace's default service account.
 #[derive(Debug)]
 pub struct ControlPlane {
+    api_server: Mutex<Option<Daemon>>,
     /// In the order to stop them.
     daemons: Vec<Daemon>,
     netns: Netns,
@@ -44,29 +49,17 @@ impl ControlPlane {
         let kubeconfig = credentials::kubeconfig(folder.path(), "admin", "default", &token)?;
         audit::write_policy(folder.path())?;
         let kubectl = KUBERNETES.program("kubectl")?;
-        let mut plane = Self { daemons: Vec::new(), netns, kubectl, kubeconfig, folder };
+        let mut plane = Self {
+            api_server: Mutex::default(),
+            daemons: Vec::new(),
+            netns,
+            kubectl,
+            kubeconfig,
+            folder,
+        };
 
         plane.spawn("etcd", "--data-dir etcd --unsafe-no-fsync --logger zap --log-level warn")?;
-        plane.spawn(
-            "kube-apiserver",
-            &format!(
-                "--etcd-servers http://127.0.0.1:2379
-                 --advertise-address {API_ADDRESS} --secure-port {API_PORT}
-                 --tls-cert-file server.crt --tls-private-key-file server.key
-                 --authorization-mode RBAC --token-auth-file tokens.csv
-                 --service-account-issuer https://kubernetes.default.svc
-                 --service-account-key-file accounts.key
-                 --service-account-signing-key-file accounts.key
-                 --service-cluster-ip-range {SERVICE_RANGE}
-                 --allow-privileged --kubelet-preferred-address-types InternalIP {}",
-                audit::FLAGS
-            ),
-        )?;
-        let alive = || plane.ensure_running();
-        wait::while_alive("the API server", START_TIMEOUT, alive, || {
-            plane.kubectl(&["get", "--raw", "/readyz"])?;
-            plane.kubectl(&["get", "service", "kubernetes"]).map(Some)
-        })?;
+        plane.start_api_server()?;
         Ok(plane)
     }
 
@@ -101,6 +94,96 @@ impl ControlPlane {
         command
     }
 
+    /// Applies `deploy/` as its kustomization says.
+    pub fn install(&self) -> Result<()> {
+        self.kubectl(&["apply", "-k", &paths::workspace().join("deploy").to_string_lossy()])?;
+        self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]).map(drop)
+    }
+
+    /// Runs helm as the administrator, in the checkout, with arguments split at whitespace.
+    pub fn helm(&self, arguments: &str) -> Result<String> {
+        let mut command = self.netns.command(HELM.program("helm")?);
+        command.env("KUBECONFIG", &self.kubeconfig).env("HOME", self.folder()).env("NO_PROXY", "*");
+        process::run(command.args(arguments.split_whitespace()).current_dir(paths::workspace()))
+    }
+
+    /// Runs wgnode as the administrator, with arguments split at whitespace.
+    pub fn wgnode(&self, arguments: &str) -> Result<Command> {
+        let mut command = self.netns.command(paths::wgnode()?);
+        command.env_clear().env("KUBECONFIG", &self.kubeconfig).args(arguments.split_whitespace());
+        Ok(command)
+    }
+
+    /// Kills the API server. Its data stay.
+    pub fn stop_api_server(&self) -> Result<()> {
+        self.api_server().take().map_or(Ok(()), |server| server.kill())
+    }
+
+    /// Starts it, and waits until it serves.
+    pub fn start_api_server(&self) -> Result<()> {
+        let flags = format!(
+            "--etcd-servers http://127.0.0.1:2379
+             --advertise-address {API_ADDRESS} --secure-port {API_PORT}
+             --tls-cert-file server.crt --tls-private-key-file server.key
+             --authorization-mode RBAC --token-auth-file tokens.csv
+             --service-account-issuer https://kubernetes.default.svc
+             --service-account-key-file accounts.key
+             --service-account-signing-key-file accounts.key
+             --service-cluster-ip-range {SERVICE_RANGE}
+             --allow-privileged --kubelet-preferred-address-types InternalIP {}",
+            audit::FLAGS
+        );
+        *self.api_server() = Some(self.component("kube-apiserver", &flags)?);
+        wait::while_alive(
+            "the API server",
+            START_TIMEOUT,
+            || self.ensure_running(),
+            || {
+                self.kubectl(&["get", "--raw", "/readyz"])?;
+                self.kubectl(&["get", "service", "kubernetes"]).map(|_| Some(()))
+            },
+        )
+    }
+
+    /// Makes etcd forget its history, so that no watch can go on from before now.
+    pub fn compact(&self) -> Result<()> {
+        let etcdctl = |arguments: &[&str]| {
+            process::run(
+                self.netns
+                    .command(KUBERNETES.program("etcdctl")?)
+                    .env("NO_PROXY", "*")
+                    .args(arguments),
+            )
+        };
+        let written: Value = serde_json::from_str(&etcdctl(&[
+            "put",
+            "/lab/compaction",
+            "now",
+            "--write-out=json",
+        ])?)?;
+        etcdctl(&["compact", &written["header"]["revision"].to_string()]).map(drop)
+    }
+
+    /// Runs kube-proxy natively on `host`, as that of the Node `name`.
+    pub fn proxy_on(&self, host: &Netns, name: &str) -> Result<Daemon> {
+        host.sysctl("net.ipv4.ip_forward", "1")?;
+        // It sends packets on by the link that they came from, and their senders must not learn that.
+        ["all", "eth0"].iter().try_for_each(|link| {
+            host.sysctl(&format!("net.ipv4.conf.{link}.send_redirects"), "0")
+        })?;
+        let mut command = host.command(KUBERNETES.program("kube-proxy")?);
+        // With these at 0 it leaves the sysctls alone that are the whole machine's.
+        let flags = "--conntrack-max-per-core 0 --conntrack-min 0 --oom-score-adj 0 --iptables-min-sync-period 0";
+        command.args(flags.split(' ')).args([
+            "--hostname-override",
+            name,
+            "--cluster-cidr",
+            POD_RANGE,
+        ]);
+        command.arg("--kubeconfig").arg(&self.kubeconfig).env("NO_PROXY", "*");
+        Daemon::spawn("kube-proxy", command)
+    }
+
     /// `kubectl apply` of YAML documents.
     pub fn apply(&self, yaml: &str) -> Result<String> {
         process::run_with_input(self.kubectl_command().args(["apply", "-f", "-"]), yaml)
@@ -123,6 +206,28 @@ impl ControlPlane {
         Ok(host)
     }
 
+    /// Boots a guest with the kernel's WireGuard, whose `eth0` is a port of the LAN and is down.
+    pub fn attach_guest(&self) -> Result<Vm> {
+        const TAP: &str = "guest";
+        self.netns.run(&format!("ip tuntap add {TAP} mode tap"))?;
+        self.netns.run(&format!("ip link set {TAP} master {BRIDGE} up"))?;
+        Machine { tap: Some((&self.netns, TAP)), ..Machine::new(Kernel::V6_12) }.boot()
+    }
+
+    /// Makes the Node object of a host on the LAN, as a kubelet would. Its name is a label too.
+    pub fn register(&self, name: &str, last_octet: u8, is_gateway: bool) -> Result<()> {
+        let labels =
+            json!({"vpn.wireguard-operator.io/gateway": is_gateway.to_string(), "name": name});
+        let status =
+            json!({"addresses": [{"type": "InternalIP", "address": lan_address(last_octet)}]});
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status});
+        process::run_with_input(
+            self.kubectl_command().args(["create", "-f", "-"]),
+            &node.to_string(),
+        )
+        .map(drop)
+    }
+
     /// Unplugs a host at once, so that its number is free for another.
     pub fn detach_host(&self, last_octet: u8) -> Result<()> {
         self.netns.run(&format!("ip link del host{last_octet}")).map(drop)
@@ -135,14 +240,22 @@ impl ControlPlane {
 
     /// Starts a component, with flags split at whitespace.
     pub(super) fn spawn(&mut self, program: &str, flags: &str) -> Result<()> {
+        self.daemons.insert(0, self.component(program, flags)?);
+        Ok(())
+    }
+
+    fn component(&self, program: &str, flags: &str) -> Result<Daemon> {
         let mut command = self.netns.command(KUBERNETES.program(program)?);
         command.args(flags.split_whitespace()).current_dir(self.folder()).env("NO_PROXY", "*");
-        self.daemons.insert(0, Daemon::spawn(program, command)?);
-        Ok(())
+        Daemon::spawn(program, command)
+    }
+
+    fn api_server(&self) -> MutexGuard<'_, Option<Daemon>> {
+        self.api_server.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fails if a component has exited.
     pub(super) fn ensure_running(&self) -> Result<()> {
-        self.daemons.iter().try_for_each(Daemon::ensure_running)
+        self.daemons.iter().chain(&*self.api_server()).try_for_each(Daemon::ensure_running)
     }
 }

@@ -64,6 +64,19 @@ impl Cluster {
         self.node.run(script)
     }
 
+    /// Restarts kube-proxy in nftables mode, and waits until its iptables rules have gone.
+    pub fn use_nftables(&self) -> Result<()> {
+        self.node_run(
+            "cd /run/node; kill -9 $(cat kube-proxy.pid); sed -i s/iptables/nftables/ kube-proxy.json
+             until [ -s exits ]; do sleep 0.1; done; : >exits
+             kube-proxy --config kube-proxy.json >/var/log/kube-proxy.log 2>&1 &",
+        )?;
+        self.wait_for("kube-proxy's new rules", || {
+            let rules = self.node_run("nft list table ip kube-proxy; iptables-save -t nat")?;
+            Ok(rules.contains(&API_SERVICE_ADDRESS.to_string()) && !rules.contains("KUBE-SERVICES"))
+        })
+    }
+
     /// The pods, the events, and the end of every log on the node.
     pub fn diagnostics(&self) -> String {
         let get = |args: &[&str]| self.kubectl(&[&["get", "-A", DIAGNOSIS_LIMIT], args].concat());

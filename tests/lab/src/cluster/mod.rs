@@ -13,6 +13,7 @@ mod control_plane;
 mod credentials;
 mod full;
 mod node;
+pub mod objects;
 
 use std::net::Ipv4Addr;
 

@@ -56,7 +56,7 @@ pub(super) const RUST_SOURCE: Tool =
 pub(crate) const KERNEL_6_1: Tool =
     Tool { name: "linux-6.1", programs: &[], source: Source::Kernel("linux-image-cloud-amd64") };
 
-pub(crate) const KERNEL_6_12: Tool = Tool {
+pub const KERNEL_6_12: Tool = Tool {
     name: "linux-6.12",
     programs: &[],
     source: Source::Kernel("linux-image-6.12-cloud-amd64"),
@@ -89,6 +89,7 @@ pub(crate) const KUBERNETES: Tool = Tool {
     name: "kubernetes-1.34",
     programs: &[
         "etcd",
+        "etcdctl",
         "kube-apiserver",
         "kube-controller-manager",
         "kube-proxy",
@@ -103,6 +104,21 @@ pub(crate) const KUBERNETES: Tool = Tool {
         "kubernetes-server=1.34",
     ]),
 };
+
+/// For the chart.
+pub const HELM: Tool =
+    Tool { name: "helm-3", programs: &["helm"], source: Source::Conda(&["kubernetes-helm=3"]) };
+
+/// For the metrics, the dashboard and the alerts.
+pub const PROMETHEUS: Tool = Tool {
+    name: "prometheus",
+    programs: &["prometheus", "promtool"],
+    source: Source::Unpacked(&["prometheus"]),
+};
+
+/// For the benchmark of whole tunnels. Unpacked, because installing it would start a server.
+pub const IPERF: Tool =
+    Tool { name: "iperf3", programs: &["iperf3"], source: Source::Unpacked(&["iperf3"]) };
 
 pub(crate) const CNI_PLUGINS: Tool =
     Tool { name: "cni-plugins", programs: &[], source: Source::Conda(&["cni-plugins"]) };

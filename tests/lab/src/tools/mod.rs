@@ -61,7 +61,7 @@ impl Tool {
     }
 
     /// A command for one of its programs that finds the libraries unpacked beside it.
-    pub(crate) fn command(&self, name: &str) -> Result<Command> {
+    pub fn command(&self, name: &str) -> Result<Command> {
         let mut command = Command::new(self.program(name)?);
         let libraries = self.folder()?.join("usr/lib/x86_64-linux-gnu");
         if libraries.is_dir() {

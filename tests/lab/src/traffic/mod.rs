@@ -67,6 +67,18 @@ pub fn seen_over_tcp(host: &Netns, server: IpAddr) -> Result<SocketAddr> {
     Ok(page.split_whitespace().last().unwrap_or_default().parse()?)
 }
 
+/// Fetches a page with curl.
+pub fn fetch(host: &Netns, url: &str) -> Result<String> {
+    crate::process::run(host.command("curl").args([
+        "-fsSg",
+        "--noproxy",
+        "*",
+        "--max-time",
+        "30",
+        url,
+    ]))
+}
+
 /// Sends a few bytes to an [`ECHO`] server and reads them back.
 pub fn echo(mut stream: &TcpStream) -> Result<()> {
     let mut answer = [0; 5];

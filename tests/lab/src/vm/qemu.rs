@@ -51,6 +51,9 @@ pub(super) fn emulator(
         options += &format!(" -chardev socket,id={name},path={name}");
         options += &format!(" -device virtserialport,chardev={name},nr={port}");
     }
+    if machine.counts_instructions {
+        options += " -icount shift=0,sleep=on";
+    }
     if let Some((_, tap)) = machine.tap {
         options += &format!(" -netdev tap,id=lan,ifname={tap},script=no,downscript=no");
         options += " -device virtio-net-pci,netdev=lan,romfile=";

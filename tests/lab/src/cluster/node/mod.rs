@@ -10,16 +10,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::control_plane::BRIDGE;
 use super::{API_ADDRESS, ControlPlane, LAN_PREFIX, POD_RANGE, lan_address};
 use crate::image;
 use crate::tools::{CNI_PLUGINS, CONTAINERD, KUBERNETES};
-use crate::vm::{Kernel, Machine, Vm, quote};
+use crate::vm::{Vm, quote};
 
 pub(super) const NAME: &str = "node-1";
 pub(super) const ADDRESS: Ipv4Addr = lan_address(2);
 
-const TAP: &str = "node";
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -35,13 +33,9 @@ impl Node {
         let folder = plane.folder().join("node");
         prepare(&folder, plane, images)?;
 
-        let lan = plane.netns();
-        lan.run(&format!("ip tuntap add {TAP} mode tap"))?;
-        lan.run(&format!("ip link set {TAP} master {BRIDGE} up"))?;
         // Pods keep their own address towards the API server, so its replies need this.
-        lan.run(&format!("ip route add {POD_RANGE} via {ADDRESS}"))?;
-        let node =
-            Self { vm: Machine { tap: Some((lan, TAP)), ..Machine::new(Kernel::V6_12) }.boot()? };
+        plane.netns().run(&format!("ip route add {POD_RANGE} via {ADDRESS}"))?;
+        let node = Self { vm: plane.attach_guest()? };
 
         let folder = String::from_utf8(quote(&folder))?;
         let start =

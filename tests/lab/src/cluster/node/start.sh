@@ -25,7 +25,11 @@ mount --make-rshared /
 
 : >exits
 start() {
-    { "$@" || echo "$1 exited with status $?" >>exits; } >"/var/log/$1.log" 2>&1 &
+    {
+        "$@" &
+        echo $! >"$1.pid"
+        wait $! || echo "$1 exited with status $?" >>exits
+    } >"/var/log/$1.log" 2>&1 &
 }
 
 start containerd --config containerd.toml --log-level warn

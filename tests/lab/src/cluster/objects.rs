@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
-use wgnode_lab::cluster::Api;
-use wgnode_lab::wait;
 
-use super::PATIENCE;
+use super::Api;
+use crate::wait;
 
+pub const PATIENCE: Duration = Duration::from_secs(40);
 pub const INSTALL: &str = "wgnode-system";
 /// The namespaces that tests may use.
 pub const NAMESPACES: [&str; 3] = ["default", "other", "kube-system"];
@@ -37,9 +37,12 @@ pub const KINDS: [(&str, &str, &str); 14] = [
     ("NetworkPolicy", "networking.k8s.io/v1", "networkpolicies"),
 ];
 
+/// The API server refuses what an unknown kind gives.
 fn version_and_plural(kind: &str) -> (&'static str, &'static str) {
-    let (_, version, plural) = KINDS.iter().find(|known| known.0 == kind).expect("a known kind");
-    (version, plural)
+    KINDS
+        .iter()
+        .find(|known| known.0 == kind)
+        .map_or(("unknown", "unknown"), |(_, version, plural)| (version, plural))
 }
 
 pub fn collection(kind: &str, namespace: &str) -> String {
@@ -220,7 +223,9 @@ pub fn text(value: &Value) -> &str {
 }
 
 pub fn entries(secret: &Value) -> BTreeMap<String, String> {
-    let decode = |value| String::from_utf8(STANDARD.decode(text(value)).unwrap()).unwrap();
+    let decode = |value| {
+        String::from_utf8_lossy(&STANDARD.decode(text(value)).unwrap_or_default()).into_owned()
+    };
     let data = secret["data"].as_object().into_iter().flatten();
     data.map(|(name, value)| (name.clone(), decode(value))).collect()
 }

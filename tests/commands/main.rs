@@ -1,0 +1,5 @@
+//! The troubleshooting commands and the metrics, against `wgnode up` with real clients.
+
+mod doctor;
+mod metrics;
+mod views;

@@ -1,0 +1,36 @@
+//! A gateway without wgnode: stock WireGuard on a site's node, for netfilter to be compared with.
+
+use anyhow::Result;
+
+use crate::client::{Client, key_pair};
+use crate::netns::Netns;
+use crate::site::{ENDPOINT, Site};
+
+/// It has the pools of [`crate::site::network`], and does no NAT by itself.
+pub struct PlainTunnel {
+    pub server: Client,
+    pub client: Client,
+}
+
+impl PlainTunnel {
+    /// `host` is the site's gateway, or a namespace to which that leads UDP port 51820.
+    pub fn connect(site: &Site, host: &Netns) -> Result<Self> {
+        let ((server_key, server_public), (client_key, client_public)) = (key_pair()?, key_pair()?);
+        for host in [&site.gateway, host] {
+            host.sysctl("net.ipv4.ip_forward", "1")?;
+            host.sysctl("net.ipv6.conf.all.forwarding", "1")?;
+        }
+        let server = format!(
+            "[Interface]\nPrivateKey = {server_key}\nListenPort = 51820\nAddress = 10.8.0.1, fd00:8::1\n\
+             [Peer]\nPublicKey = {client_public}\nAllowedIPs = 10.8.0.2, fd00:8::2\n"
+        );
+        let client = format!(
+            "[Interface]\nPrivateKey = {client_key}\nAddress = 10.8.0.2, fd00:8::2\n\
+             [Peer]\nPublicKey = {server_public}\nAllowedIPs = 0.0.0.0/0, ::/0\nEndpoint = {ENDPOINT}:51820\n"
+        );
+        Ok(Self {
+            server: Client::connect(host, &server)?,
+            client: Client::connect(&site.host("client")?, &client)?,
+        })
+    }
+}
