@@ -57,6 +57,11 @@ pub fn binary(built: &[Executable], name: &str) -> Result<PathBuf> {
     Ok(found.with_context(|| format!("Cargo built no program named {name}"))?.path.clone())
 }
 
+/// Builds `wgnode` quickly. A smaller selection would compile the dependencies again.
+pub fn debug_binary() -> Result<PathBuf> {
+    binary(&build(&mut command("build --locked --workspace --bins"))?, "wgnode")
+}
+
 /// Builds `wgnode` as it ships.
 pub fn release_binary() -> Result<PathBuf> {
     binary(&build(&mut command("build --release --locked --package wgnode"))?, "wgnode")

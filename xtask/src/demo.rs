@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use wgnode_lab::manifest::{self, peer};
-use wgnode_lab::process;
+
 use wgnode_lab::site::{ENDPOINT, GATEWAY, SERVER, Site};
 use wgnode_lab::traffic::{Probe, Transfer};
 
@@ -14,13 +14,7 @@ const GUESTS: usize = 100;
 const LEAST_TIME: Duration = Duration::from_secs(3);
 
 pub fn run() -> Result<()> {
-    let build = || {
-        cargo::binary(
-            &cargo::build(&mut cargo::command("build --locked --package wgnode"))?,
-            "wgnode",
-        )
-    };
-    privileged::after_build(build, show)
+    privileged::after_build(cargo::debug_binary, show)
 }
 
 fn step(title: &str) {
@@ -64,14 +58,7 @@ fn show() -> Result<()> {
 
     step(&format!("Fetching http://{server}/ from {}", laptop.addresses()[0]));
     let url = format!("http://{server}/");
-    let page = process::run(laptop.host().command("curl").args([
-        "-fsS",
-        "--noproxy",
-        "*",
-        "--max-time",
-        "10",
-        &url,
-    ]))?;
+    let page = wgnode_lab::traffic::fetch(laptop.host(), &url)?;
     indented(&page);
     ensure!(page.contains(&GATEWAY[0].to_string()), "the server did not see the gateway's address");
     let nat_rules = site

@@ -5,8 +5,10 @@ mod cargo;
 mod demo;
 mod ebpf;
 mod image;
+mod manifest;
 mod privileged;
 mod test;
+mod troubleshoot;
 mod vm;
 
 use std::path::PathBuf;
@@ -19,6 +21,22 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show networks, programs and peers
+    Status(troubleshoot::Args),
+    /// Check a node or a peer, and name each cause and its fix
+    Doctor(troubleshoot::Args),
+    /// Say what would happen to a peer's packet
+    Trace(troubleshoot::Args),
+    /// List the NAT's flows
+    Flows(troubleshoot::Args),
+    /// Follow dropped packets
+    Drops(troubleshoot::Args),
+    /// Write one archive for a bug report
+    Bundle(troubleshoot::Args),
+    /// Print what manifest files would change
+    Plan(troubleshoot::Args),
+    /// Print a peer's client config
+    Config(troubleshoot::Args),
     /// Show a gateway at work, in throwaway network namespaces
     Demo,
     /// Measure the cost of a packet beside netfilter's masquerade
@@ -27,6 +45,8 @@ enum Task {
     Test(test::Args),
     /// Compile the eBPF programs into the committed object
     BuildEbpf(ebpf::Args),
+    /// Render the chart into deploy/wgnode.yaml
+    Manifest,
     /// Write a container image archive of the release build
     Image(image::Args),
     /// Run a command as root in an emulated kernel that has WireGuard
@@ -42,6 +62,15 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Status(args) => troubleshoot::run("status", &args)?,
+        Task::Doctor(args) => troubleshoot::run("doctor", &args)?,
+        Task::Trace(args) => troubleshoot::run("trace", &args)?,
+        Task::Flows(args) => troubleshoot::run("flows", &args)?,
+        Task::Drops(args) => troubleshoot::run("drops", &args)?,
+        Task::Bundle(args) => troubleshoot::run("bundle", &args)?,
+        Task::Plan(args) => troubleshoot::run("plan", &args)?,
+        Task::Config(args) => troubleshoot::run("config", &args)?,
+        Task::Manifest => manifest::run()?,
         Task::Demo => demo::run()?,
         Task::Bench(args) => bench::run(&args)?,
         Task::Test(args) => test::run(&args)?,

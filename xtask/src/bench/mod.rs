@@ -1,59 +1,97 @@
-//! `cargo xtask bench`: what one packet costs a gateway, beside netfilter in the same run.
-//! docs/performance.md has the method.
+//! `cargo xtask bench`: what wgnode costs, beside its rivals in the same run. docs/performance.md has
+//! the method.
 
-mod devices;
+mod chart;
+mod instructions;
 mod packets;
 mod report;
-mod rig;
 mod rules;
+mod scale;
+mod tunnel;
 
-use anyhow::Result;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use wgnode_lab::tools;
+use wgnode_lab::vm::Kernel;
 
 use self::report::Report;
-use self::rig::{Path, Rig};
 use crate::{cargo, privileged};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How often each path is measured
+    /// The parts to run [default: all]
+    #[arg(value_name = "PART")]
+    parts: Vec<Part>,
+    /// How often each path's packets are measured
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
+    /// Draw the cost of a packet into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
+    /// What `instructions` runs in its guest
+    #[arg(long, hide = true)]
+    in_guest: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// The cost of a packet, without encryption
+    Packets,
+    /// iperf3 through a real tunnel, and the speed limits
+    Tunnel,
+    /// Instruction counts with the kernel's WireGuard, beside the nftables flowtable
+    Instructions,
+    /// 10,000 peers on a real API server: changes, memory and start-up
+    Scale,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum Format {
     Table,
     Json,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    privileged::after_build(cargo::release_binary, || {
-        eprintln!("==> Building {} gateways", Path::ALL.len());
-        let rigs = Path::ALL.map(Rig::build).into_iter().collect::<Result<Vec<_>>>()?;
-        // After the agents have started, which would inherit it.
-        stay_on_one_cpu()?;
+    if args.in_guest {
+        return instructions::in_guest();
+    }
+    let parts = if args.parts.is_empty() { Part::value_variants() } else { &args.parts };
+    let build = || {
+        for part in parts {
+            match part {
+                Part::Packets => {}
+                Part::Tunnel => tools::ensure([&tools::IPERF])?,
+                Part::Instructions => tools::ensure(Kernel::V6_12.tools())?,
+                Part::Scale => tools::ensure(Kernel::V6_12.tools().chain(tools::CONTROL_PLANE))?,
+            }
+        }
+        cargo::release_binary()
+    };
+    privileged::after_build(build, || {
         let mut report = Report::default();
-        for round in 1..=args.rounds {
-            eprintln!("==> Round {round} of {}", args.rounds);
-            for rig in &rigs {
-                report.add(rig.path, rig.measure()?);
+        for part in parts {
+            match part {
+                Part::Packets => packets::run(args.rounds, &mut report)?,
+                Part::Tunnel => tunnel::run(&mut report)?,
+                Part::Instructions => instructions::run(&mut report)?,
+                Part::Scale => scale::run(&mut report)?,
             }
         }
         match args.output {
             Format::Table => print!("{}", report.table()),
             Format::Json => println!("{:#}", report.json()),
         }
-        report.ensure_direct_path_is_cheaper()
+        if let Some(file) = &args.chart {
+            std::fs::write(file, chart::draw(&report.paths))?;
+        }
+        ensure!(
+            report.value("direct_vs_masquerade").is_none_or(|ratio| ratio > 1.0),
+            "the direct path is not cheaper than netfilter's masquerade"
+        );
+        Ok(())
     })
-}
-
-fn stay_on_one_cpu() -> Result<()> {
-    let (this_thread, mut one) = (Pid::from_raw(0), CpuSet::new());
-    let allowed = sched_getaffinity(this_thread)?;
-    one.set((0..CpuSet::count()).rfind(|cpu| allowed.is_set(*cpu) == Ok(true)).unwrap_or(0))?;
-    Ok(sched_setaffinity(this_thread, &one)?)
 }

@@ -1,32 +1,31 @@
-//! From samples to figures. Costs are net of the harness, and ratios are taken within a round.
+//! The figures of a run, and whether each target is met.
 
-use std::collections::BTreeMap;
+use serde_json::{Map, Value, json};
 
-use anyhow::{Result, ensure};
-use serde_json::{Value, json};
-
-use super::rig::{FLOWS, PACKETS, PEERS, Path, Sample};
-
-/// Each path's key in JSON, and its name in the table.
-const ROWS: [(Path, &str, &str); 6] = [
-    (Path::Forwarding, "forwarding", "Plain forwarding, no netfilter"),
-    (Path::Iptables, "iptables", "iptables MASQUERADE"),
-    (Path::Nftables, "nftables", "nftables masquerade"),
-    (Path::Direct, "direct", "wgnode, direct path"),
-    (Path::DirectWithPolicy, "direct_with_policy", "wgnode, direct path, with a policy"),
-    (Path::Kernel, "kernel_path", "wgnode, kernel's path"),
+const TARGETS: [(&str, Bound, f64); 8] = [
+    ("direct_vs_masquerade", Bound::AtLeast, 2.0),
+    ("direct_vs_forwarding", Bound::AtLeast, 1.0),
+    ("direct_vs_pod_1000", Bound::AtLeast, 15.0),
+    ("kernel_path_cost_vs_masquerade", Bound::AtMost, 1.1),
+    ("packet_cost_10000_vs_1", Bound::AtMost, 1.15),
+    ("change_vs_reload_10000", Bound::AtLeast, 100.0),
+    ("change_10000_vs_100", Bound::AtMost, 2.0),
+    ("agent_rss_mib_10000", Bound::AtMost, 64.0),
 ];
 
-#[derive(Default)]
-pub struct Report(BTreeMap<Path, Vec<Sample>>);
+#[derive(Clone, Copy, PartialEq)]
+enum Bound {
+    AtLeast,
+    AtMost,
+}
 
 /// The lower quartile, the median and the upper quartile.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Spread([f64; 3]);
+pub struct Spread(pub [f64; 3]);
 
 impl Spread {
-    fn of(values: impl Iterator<Item = f64>) -> Self {
-        let mut values: Vec<f64> = values.collect();
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<f64> = values.into_iter().collect();
         values.sort_by(f64::total_cmp);
         Self(
             [1, 2, 3]
@@ -34,127 +33,118 @@ impl Spread {
         )
     }
 
-    fn median(self) -> f64 {
+    /// Taken round by round, so that a slow moment of the machine cancels out.
+    pub fn of_ratios(over: &[f64], under: &[f64]) -> Self {
+        Self::of(over.iter().zip(under).map(|(over, under)| over / under))
+    }
+
+    pub fn median(self) -> f64 {
         self.0[1]
     }
 }
 
-impl Report {
-    pub fn add(&mut self, path: Path, sample: Sample) {
-        self.0.entry(path).or_default().push(sample);
+impl From<f64> for Spread {
+    fn from(value: f64) -> Self {
+        Self([value; 3])
     }
+}
 
-    fn samples(&self, path: Path) -> &[Sample] {
-        self.0.get(&path).map_or(&[], Vec::as_slice)
-    }
+/// What one path's packets cost, in nanoseconds.
+pub struct PathCost {
+    pub key: &'static str,
+    pub name: &'static str,
+    pub from_peer: f64,
+    pub reply: f64,
+    pub both: Spread,
+    /// The least share that arrived, in any round.
+    pub delivered: f64,
+}
 
-    /// For each round, the cost of a delivered packet in each direction. A path that drops packets
-    /// pays for them too.
-    fn costs(&self, path: Path) -> impl Iterator<Item = [f64; 2]> {
-        self.samples(path).iter().zip(self.samples(Path::Harness)).map(|(sample, harness)| {
-            [0, 1].map(|way| {
-                (sample.nanoseconds[way] - harness.nanoseconds[way])
-                    / sample.delivered[way].min(1.0)
-            })
+struct Figure {
+    key: String,
+    meaning: String,
+    spread: Spread,
+}
+
+impl Figure {
+    /// Its target in words, and whether that is met.
+    fn target(&self) -> Option<(String, bool)> {
+        let (_, bound, limit) = TARGETS.into_iter().find(|(key, ..)| *key == self.key)?;
+        Some(match bound {
+            Bound::AtLeast => (format!("at least {limit}"), self.spread.median() >= limit),
+            Bound::AtMost => (format!("at most {limit}"), self.spread.median() <= limit),
         })
     }
+}
 
-    fn sums(&self, path: Path) -> impl Iterator<Item = f64> {
-        self.costs(path).map(|[out, back]| out + back)
+#[derive(Default)]
+pub struct Report {
+    pub paths: Vec<PathCost>,
+    figures: Vec<Figure>,
+}
+
+impl Report {
+    pub fn add(&mut self, key: impl ToString, meaning: impl ToString, spread: impl Into<Spread>) {
+        let figure =
+            Figure { key: key.to_string(), meaning: meaning.to_string(), spread: spread.into() };
+        eprintln!("    {} = {:.2}", figure.key, figure.spread.median());
+        self.figures.push(figure);
     }
 
-    fn delivered(&self, path: Path) -> f64 {
-        self.samples(path).iter().flat_map(|sample| sample.delivered).fold(1.0, f64::min)
-    }
-
-    fn ratios(&self) -> [(&'static str, &'static str, Spread); 5] {
-        let is_faster = |a: &Path, b: &Path| {
-            Spread::of(self.sums(*a)).median().total_cmp(&Spread::of(self.sums(*b)).median())
-        };
-        let masquerade = std::cmp::min_by(Path::Iptables, Path::Nftables, is_faster);
-        let ratio = |over, under| {
-            Spread::of(self.sums(over).zip(self.sums(under)).map(|(over, under)| over / under))
-        };
-        [
-            (
-                "direct_vs_masquerade",
-                "The faster masquerade over the direct path",
-                ratio(masquerade, Path::Direct),
-            ),
-            (
-                "direct_vs_iptables",
-                "iptables MASQUERADE over the direct path",
-                ratio(Path::Iptables, Path::Direct),
-            ),
-            (
-                "direct_with_policy_vs_masquerade",
-                "The faster masquerade over it with a policy",
-                ratio(masquerade, Path::DirectWithPolicy),
-            ),
-            (
-                "direct_vs_forwarding",
-                "Plain forwarding over the direct path",
-                ratio(Path::Forwarding, Path::Direct),
-            ),
-            (
-                "kernel_path_cost_vs_masquerade",
-                "The kernel's path over iptables MASQUERADE",
-                ratio(Path::Kernel, Path::Iptables),
-            ),
-        ]
-    }
-
-    pub fn ensure_direct_path_is_cheaper(&self) -> Result<()> {
-        let [(_, _, ratio), ..] = self.ratios();
-        ensure!(ratio.median() > 1.0, "the direct path is not cheaper than netfilter's masquerade");
-        Ok(())
+    pub fn value(&self, key: &str) -> Option<f64> {
+        self.figures.iter().find(|figure| figure.key == key).map(|figure| figure.spread.median())
     }
 
     pub fn table(&self) -> String {
-        let mut text = format!(
-            "CPU time for one 64-byte packet, in ns, with no encryption: {PEERS} peers, {FLOWS} flows, median of {} rounds\n\n\
-             {:36} {:>9} {:>6} {:>6} {:>13} {:>10}\n",
-            self.samples(Path::Harness).len(),
-            "",
-            "From peer",
-            "Reply",
-            "Both",
-            "Quartiles",
-            "Delivered"
-        );
-        for (path, _, name) in ROWS {
-            let [out, back] =
-                [0, 1].map(|way| Spread::of(self.costs(path).map(|costs| costs[way])).median());
-            let Spread([low, both, high]) = Spread::of(self.sums(path));
-            let (quartiles, delivered) =
-                (format!("{low:.0} to {high:.0}"), 100.0 * self.delivered(path));
+        let mut text = String::new();
+        if !self.paths.is_empty() {
+            text += "CPU time for one 64-byte packet, in ns, with no encryption\n\n";
             text += &format!(
-                "{name:36} {out:9.0} {back:6.0} {both:6.0} {quartiles:>13} {delivered:9.1}%\n"
+                "{:44} {:>9} {:>6} {:>6} {:>15} {:>10}\n",
+                "", "From peer", "Reply", "Both", "Quartiles", "Delivered"
             );
         }
-        text += "\n";
-        for (_, name, Spread([low, median, high])) in self.ratios() {
-            text += &format!("{name:44} {median:5.2}  ({low:.2} to {high:.2})\n");
+        for PathCost {
+            name, from_peer, reply, both: Spread([low, both, high]), delivered, ..
+        } in &self.paths
+        {
+            let (quartiles, delivered) = (format!("{low:.0} to {high:.0}"), 100.0 * delivered);
+            text += &format!(
+                "{name:44} {from_peer:9.0} {reply:6.0} {both:6.0} {quartiles:>15} {delivered:9.1}%\n"
+            );
+        }
+        for figure in &self.figures {
+            let Figure { key, meaning, spread: Spread([low, median, high]) } = figure;
+            let spread =
+                if low == high { String::new() } else { format!(" ({low:.2} to {high:.2})") };
+            let target = figure.target().map(|(words, is_met)| {
+                format!("; target {words}: {}", if is_met { "met" } else { "MISSED" })
+            });
+            text += &format!(
+                "\n{key} = {median:.2}{spread}{}\n  {meaning}\n",
+                target.unwrap_or_default()
+            );
         }
         text
     }
 
     pub fn json(&self) -> Value {
-        let paths = ROWS.map(|(path, key, _)| {
-            let [out, back] =
-                [0, 1].map(|way| Spread::of(self.costs(path).map(|costs| costs[way])).median());
-            let Spread([low, both, high]) = Spread::of(self.sums(path));
-            let figures = json!({
-                "from_peer_ns": out, "reply_ns": back, "both_ns": both,
-                "both_quartiles_ns": [low, high], "delivered": self.delivered(path),
-            });
-            (key.to_owned(), figures)
+        let each = |value: &dyn Fn(&Figure) -> Option<Value>| -> Map<String, Value> {
+            self.figures
+                .iter()
+                .filter_map(|figure| Some((figure.key.clone(), value(figure)?)))
+                .collect()
+        };
+        let paths = self.paths.iter().map(|PathCost { key, from_peer, reply, both: Spread([low, both, high]), delivered, .. }| {
+            let figures = json!({"from_peer_ns": from_peer, "reply_ns": reply, "both_ns": both, "both_quartiles_ns": [low, high], "delivered": delivered});
+            ((*key).to_owned(), figures)
         });
-        let summary = self.ratios().map(|(key, _, ratio)| (key.to_owned(), json!(ratio.median())));
         json!({
-            "settings": {"peers": PEERS, "flows": FLOWS, "packets": PACKETS, "rounds": self.samples(Path::Harness).len()},
-            "paths": Value::Object(paths.into_iter().collect()),
-            "summary": Value::Object(summary.into_iter().collect()),
+            "paths": paths.collect::<Map<_, _>>(),
+            "summary": each(&|figure| Some(json!(figure.spread.median()))),
+            "meanings": each(&|figure| Some(json!(figure.meaning))),
+            "quartiles": each(&|Figure { spread: Spread([low, _, high]), .. }| (low != high).then(|| json!([low, high]))),
+            "targets": each(&|figure| figure.target().map(|(words, is_met)| json!({"target": words, "met": is_met}))),
         })
     }
 }
@@ -163,30 +153,21 @@ impl Report {
 mod tests {
     use super::*;
 
-    fn report(direct: Sample) -> Report {
+    #[test]
+    fn a_missed_target_is_reported_as_missed_and_so_is_a_figure_that_is_no_number() {
         let mut report = Report::default();
-        let whole = |cost| Sample { nanoseconds: [cost; 2], delivered: [1.0; 2] };
-        for (path, sample) in [
-            (Path::Harness, whole(100.0)),
-            (Path::Iptables, whole(700.0)),
-            (Path::Nftables, whole(500.0)),
-            (Path::Direct, direct),
-        ] {
-            report.add(path, sample);
-        }
-        report
-    }
-
-    #[test]
-    fn the_headline_is_net_of_the_harness_and_against_the_faster_baseline() {
-        let report = report(Sample { nanoseconds: [300.0; 2], delivered: [1.0; 2] });
-        assert_eq!(report.json()["summary"]["direct_vs_masquerade"], 2.0);
-        assert!(report.ensure_direct_path_is_cheaper().is_ok());
-    }
-
-    #[test]
-    fn a_path_cannot_win_by_dropping_packets() {
-        let report = report(Sample { nanoseconds: [150.0; 2], delivered: [1.0, 0.0] });
-        assert!(report.ensure_direct_path_is_cheaper().is_err());
+        report.add(
+            "direct_vs_masquerade",
+            "",
+            Spread::of_ratios(&[6.0, 9.0, 40.0], &[3.0, 3.0, 10.0]),
+        );
+        report.add("kernel_path_cost_vs_masquerade", "", 1.11);
+        report.add("change_10000_vs_100", "", Spread::of([]));
+        let json = report.json();
+        assert_eq!(json["summary"]["direct_vs_masquerade"], 3.0);
+        let met =
+            json["targets"].as_object().unwrap().iter().filter(|(_, target)| target["met"] == true);
+        assert!(met.map(|(key, _)| key).eq(["direct_vs_masquerade"]));
+        assert_eq!(report.table().matches("MISSED").count(), 2);
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use wgnode_lab::vm::Kernel;
 use wgnode_lab::{process, root, tools};
 
-use crate::{cargo, ebpf};
+use crate::{cargo, ebpf, manifest};
 use report::{Report, Row};
 use suite::Suite;
 use tier::{Place, Tier};
@@ -67,6 +67,7 @@ fn lint() -> Result<()> {
         cargo("clippy --locked --workspace --all-targets -- -D warnings"),
         ebpf::clippy(),
         ebpf::check(),
+        manifest::check(),
     ])
     .map(drop)
 }

@@ -13,20 +13,26 @@ use wgnode_lab::vm::Kernel;
 pub enum Tier {
     /// lint and unit, which need no root
     Quick,
-    /// rustfmt, clippy, and whether the eBPF object is stale
+    /// rustfmt, clippy, and whether the eBPF object or the one-file manifest is stale
     Lint,
     /// Every test outside the wgnode-tests package
     Unit,
     /// The eBPF programs, on every kernel
     Datapath,
+    /// The datapath beside iptables, with and without its direct path, and with 100,000 flows
+    Parity,
     /// Stock clients through a gateway, on every kernel
     Tunnel,
+    /// The troubleshooting commands, and the metrics in a real Prometheus
+    Commands,
     /// The kernel's WireGuard, on the emulated kernels
     Kernel,
     /// The controller and agents against an API server
     Control,
     /// The image on a Kubernetes node
     Cluster,
+    /// A short run of `cargo xtask chaos`
+    Chaos,
     /// The binary that `cargo install` gives
     Install,
 }
@@ -70,9 +76,7 @@ impl Tier {
             Self::Quick => Vec::new(),
             Self::Datapath | Self::Tunnel => [Place::Host].into_iter().chain(guests).collect(),
             Self::Kernel => guests.to_vec(),
-            Self::Lint | Self::Unit | Self::Control | Self::Cluster | Self::Install => {
-                vec![Place::Host]
-            }
+            _ => vec![Place::Host],
         }
     }
 }
@@ -82,10 +86,16 @@ impl Step {
     pub fn tools(self) -> Vec<&'static Tool> {
         let groups: &[&'static [Tool]] = match self.tier {
             Tier::Quick | Tier::Unit => &[],
-            Tier::Lint => &[tools::EBPF],
-            Tier::Datapath | Tier::Tunnel | Tier::Kernel => &[tools::NETWORK],
-            Tier::Control => &[tools::NETWORK, tools::CONTROL_PLANE],
-            Tier::Cluster => &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, tools::NODE],
+            Tier::Lint => &[tools::EBPF, &[tools::HELM]],
+            Tier::Datapath | Tier::Parity | Tier::Tunnel | Tier::Kernel => &[tools::NETWORK],
+            Tier::Commands => &[tools::NETWORK, &[tools::PROMETHEUS]],
+            Tier::Chaos => {
+                &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, &[tools::KERNEL_6_12]]
+            }
+            Tier::Control => &[tools::NETWORK, tools::CONTROL_PLANE, &[tools::HELM]],
+            Tier::Cluster => {
+                &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, tools::NODE, &[tools::HELM]]
+            }
             Tier::Install => &[tools::NETWORK, &[tools::GIT]],
         };
         let mut tools: Vec<_> = groups.iter().copied().flatten().collect();

@@ -56,6 +56,11 @@ pub fn make_sink(host: &Netns, device: &str) -> Result<()> {
     host.run(&format!("tc qdisc replace dev {device} root pfifo limit 0")).map(drop)
 }
 
+/// From now on, what is sent out of the device can be read from it.
+pub fn remove_sink(host: &Netns, device: &str) -> Result<()> {
+    host.run(&format!("tc qdisc replace dev {device} root pfifo limit 1000")).map(drop)
+}
+
 pub fn sunk(host: &Netns, device: &str) -> Result<u64> {
     let shown: serde_json::Value =
         serde_json::from_str(&host.run(&format!("tc -s -json qdisc show dev {device} root"))?)?;

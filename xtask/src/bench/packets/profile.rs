@@ -1,0 +1,32 @@
+//! Where the time goes: the kernel's own account of how long each program runs.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::loaded_programs;
+use aya::sys::{Stats, enable_stats};
+
+use super::load::Load;
+use super::race::race;
+
+/// Nanoseconds for a packet, by program. Reading the clock is part of each. Empty without tcx.
+pub fn profile(load: Load<'_>) -> Result<BTreeMap<String, f64>> {
+    let links = load.rig.wgnode.as_ref().context("it has no programs")?.bpf_dir().join("links");
+    let id = |file: std::fs::DirEntry| {
+        Some(FdLink::from(PinnedLink::from_pin(file.path()).ok()?).info().ok()?.program_id())
+    };
+    let ours: Vec<u32> = std::fs::read_dir(links)?.flatten().filter_map(id).collect();
+    let _counting = enable_stats(Stats::RunTime)?;
+    race(&[load], 3, 1)?;
+    let programs = loaded_programs()
+        .flatten()
+        .filter(|program| ours.contains(&program.id()) && program.run_count() > 0);
+    let cost = |program: aya::programs::ProgramInfo| {
+        (
+            program.name_as_str().unwrap_or_default().to_owned(),
+            program.run_time().as_nanos() as f64 / program.run_count() as f64,
+        )
+    };
+    Ok(programs.map(cost).collect())
+}

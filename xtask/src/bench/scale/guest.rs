@@ -1,0 +1,127 @@
+//! An agent with the kernel's WireGuard, and the reload that wireguard-operator does in its place.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use wgnode_lab::cluster::objects::{INSTALL, Objects, PEER};
+use wgnode_lab::cluster::{ControlPlane, lan_address};
+use wgnode_lab::manifest::key;
+use wgnode_lab::vm::Vm;
+use wgnode_lab::{paths, wait};
+
+use super::{PATIENCE, mebibytes, resident_mib};
+use crate::bench::report::Spread;
+use crate::bench::rules::{peer_address, pod_tables};
+
+const CHANGE_ROUNDS: usize = 11;
+const RELOAD_ROUNDS: usize = 3;
+const LOG: &str = "/run/agent.log";
+
+pub struct Guest(Vm);
+
+impl Guest {
+    pub fn start(plane: &ControlPlane) -> Result<Self> {
+        let (kubeconfig, wgnode) =
+            (plane.kubeconfig_for(INSTALL, "wgnode-agent")?, paths::wgnode()?);
+        plane.register("guest", 2, true)?;
+        let guest = Self(plane.attach_guest()?);
+        guest.run(&format!(
+            "ip address add {}/24 dev eth0 && ip link set eth0 up
+             KUBECONFIG='{}' WGNODE_LOG=wgnode=debug '{}' agent --node-name guest >>{LOG} 2>&1 &
+             echo $! >/run/agent.pid
+             until grep -q ready {LOG}; do kill -0 $! || exit; sleep 1; done",
+            lan_address(2),
+            kubeconfig.display(),
+            wgnode.display()
+        ))?;
+        Ok(guest)
+    }
+
+    fn run(&self, script: &str) -> Result<String> {
+        self.0.run(&format!("PATH=$PATH:/usr/sbin:/sbin\n{script}"), PATIENCE)
+    }
+
+    /// For each round, the mean of three changes, in seconds: a peer goes, comes back, and gets other
+    /// rules. The agent logs how long it took from each watch event until the kernel had it.
+    pub fn time_changes(&self, objects: Objects<'_>) -> Result<Vec<f64>> {
+        self.run(&format!(": >{LOG}"))?;
+        for round in 0..CHANGE_ROUNDS {
+            let (name, rules) = (
+                format!("p{round}"),
+                json!([{"action": "Accept", "to": {"port": fastrand::u16(1..)}}]),
+            );
+            for (place, change, reason) in [
+                (1, json!({"disabled": true}), "Disabled"),
+                (2, json!({"disabled": false}), "Programmed"),
+                (3, json!({"egressNetworkPolicies": rules}), "Programmed"),
+            ] {
+                objects.edit(PEER, &name, change)?;
+                objects.until_reason(PEER, &name, reason)?;
+                // Or the next change could share its pass.
+                wait::until("the agent", PATIENCE, || {
+                    Ok((self.passes()?.len() >= 3 * round + place).then_some(()))
+                })?;
+            }
+        }
+        let passes = self.passes()?;
+        ensure!(
+            passes.len() == 3 * CHANGE_ROUNDS,
+            "{} changes took {} passes",
+            3 * CHANGE_ROUNDS,
+            passes.len()
+        );
+        Ok(passes.chunks(3).map(|round| round.iter().sum::<f64>() / 3.0).collect())
+    }
+
+    fn passes(&self) -> Result<Vec<f64>> {
+        let log = self.run(&format!("cat {LOG}"))?;
+        let times = log.lines().filter_map(|line| line.split_once(r#"kind="peers" microseconds="#));
+        times.map(|(_, time)| Ok(time.trim().parse::<f64>()? / 1e6)).collect()
+    }
+
+    /// Its memory after a scrape and the next look for drift, and the most that it has had.
+    pub fn memory(&self) -> Result<(f64, f64)> {
+        let series =
+            self.run("curl -fsS --noproxy '*' 127.0.0.1:9586/metrics | grep -c ^wireguard_sent")?;
+        ensure!(series.trim() == "10000", "the agent exports {series} peers");
+        std::thread::sleep(Duration::from_secs(5));
+        let status = self.run("cat /proc/$(cat /run/agent.pid)/status")?;
+        Ok((resident_mib(&status)?, mebibytes(&status, "VmHWM:")?))
+    }
+
+    /// In seconds, with the agent stopped. Each reload changes one peer.
+    pub fn time_reloads(&self, peers: u32) -> Result<Spread> {
+        let folder = tempfile::tempdir()?;
+        for (name, peers) in [("0", peers), ("1", peers - 1)] {
+            let entries: String = (0..peers)
+                .map(|n| {
+                    format!("[Peer]\nPublicKey = {}\nAllowedIPs = {}/32\n", key(n), peer_address(n))
+                })
+                .collect();
+            std::fs::write(
+                folder.path().join(format!("{name}.conf")),
+                format!("[Interface]\nPrivateKey = {}\n{entries}", key("server")),
+            )?;
+            std::fs::write(folder.path().join(format!("{name}.rules")), pod_tables(peers))?;
+        }
+        let script = format!(
+            "kill -9 $(cat /run/agent.pid); cp -r '{}' /run/reload; cd /run/reload
+             unshare --net sh -ec 'ip link add wg0 up type wireguard
+                for round in $(seq 0 {RELOAD_ROUNDS}); do
+                    start=$(date +%s%N)
+                    wg syncconf wg0 $((round % 2)).conf; iptables-restore $((round % 2)).rules
+                    echo $(($(date +%s%N) - start))
+                done'",
+            folder.path().display()
+        );
+        // The first round fills an empty device.
+        let times = self
+            .run(&script)?
+            .lines()
+            .skip(1)
+            .map(|time| Ok(time.parse::<f64>()? / 1e9))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Spread::of(times))
+    }
+}
