@@ -21,7 +21,7 @@ fn status_flows_and_drops_show_each_peer_by_name_as_it_knows_itself() -> Result<
     let second = manifest::network("zoo", &format!("externalAddress: {ENDPOINT}"))
         + &peer_of("zoo", "bob", rules);
     let site = Site::start(
-        &(site::network("") + &peer("alice", "") + &peer("off", "disabled: true") + &second),
+        &(site::network("") + &peer("alice", "") + &peer("former", "disabled: true") + &second),
     )?;
     let (wgnode, bob) = (&site.wgnode, site.connect("bob")?);
     let socket = udp(bob.host(), 4000, (SERVER[0], ECHO))?;

@@ -31,7 +31,9 @@ impl Lab {
 
     fn echoing(&self, port: u16, to: IpAddr) -> Result<UdpSocket> {
         let socket = udp(self.alice.host(), port, (to, ECHO))?;
-        self.warm(port, || Ok(exchange(&socket, b"x").map(drop)?)).map(|()| socket)
+        // Beside a transfer, a full queue may take one.
+        let echo = || exchange(&socket, b"x").or_else(|_| exchange(&socket, b"x"));
+        self.warm(port, || Ok(echo().map(drop)?)).map(|()| socket)
     }
 }
 

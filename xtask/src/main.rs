@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod chaos;
 mod demo;
 mod ebpf;
 mod image;
@@ -39,8 +40,10 @@ enum Task {
     Config(troubleshoot::Args),
     /// Show a gateway at work, in throwaway network namespaces
     Demo,
-    /// Measure the cost of a packet beside netfilter's masquerade
+    /// Measure packets, tunnels and changes beside netfilter and wireguard-operator's way
     Bench(bench::Args),
+    /// Cause seeded faults in a cluster while clients send, and check what each leaves
+    Chaos(chaos::Args),
     /// Run the lints and the tests
     Test(test::Args),
     /// Compile the eBPF programs into the committed object
@@ -73,6 +76,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Manifest => manifest::run()?,
         Task::Demo => demo::run()?,
         Task::Bench(args) => bench::run(&args)?,
+        Task::Chaos(args) => chaos::run(&args)?,
         Task::Test(args) => test::run(&args)?,
         Task::BuildEbpf(args) => ebpf::run(&args)?,
         Task::Image(args) => image::run(&args)?,

@@ -109,7 +109,7 @@ fn a_mistake_in_a_field_is_that_objects_fault_and_quotes_no_value() {
         ),
     ] {
         let peer = peer_with(spec);
-        assert_eq!(peer.fault.unwrap().to_string(), format!("{fault} (line 15)"));
+        assert_eq!(peer.fault.unwrap().to_string(), format!("{fault} (line 4)"));
         assert_eq!(peer.spec.wireguard_ref, "vpn", "it keeps its place in the network");
     }
 }

@@ -13,7 +13,7 @@ use wgnode_lab::{process, root, tools};
 use crate::{cargo, ebpf, manifest};
 use report::{Report, Row};
 use suite::Suite;
-use tier::{Place, Tier};
+use tier::{Place, Step, Tier};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,9 +43,12 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if !tests.is_empty() {
         let suite = report.prepare("build", || Suite::build(&args.filter))?;
+        // Last, because it discards the release build that the guests run.
+        let (install, tests): (Vec<_>, Vec<_>) =
+            tests.into_iter().partition(|step| step.tier == Tier::Install);
+        let run = |step: &Step| Row::run(&step.to_string(), || suite.run(*step).map(Some));
         let run_on = |place: Place| -> Vec<Row> {
-            let steps = tests.iter().filter(|step| step.place == place);
-            steps.map(|step| Row::run(&step.to_string(), || suite.run(*step).map(Some))).collect()
+            tests.iter().filter(|step| step.place == place).map(run).collect()
         };
         report.add(run_on(Place::Host));
         // A guest keeps one of the host's processors busy, so the kernels run side by side.
@@ -55,6 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
                 report.add(guest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
             }
         });
+        report.add(install.iter().map(run));
     }
     report.finish()
 }

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use wgnode_lab::{paths, root};
+use wgnode_lab::{paths, process, root};
 
 use super::tier::{Place, Step, Tier};
 use super::{harness, install, report};
 use crate::cargo::{self, Executable};
+use crate::chaos::KINDS;
 use crate::image;
 
 /// A test binary that takes more seconds than this has hung.
@@ -42,7 +43,11 @@ impl<'a> Suite<'a> {
 
     /// Returns how many tests passed.
     pub fn run(&self, step: Step) -> Result<u32> {
-        let passed = if step.tier == Tier::Unit { self.unit()? } else { self.system(step)? };
+        let passed = match step.tier {
+            Tier::Unit => self.unit()?,
+            Tier::Chaos => chaos()?,
+            _ => self.system(step)?,
+        };
         ensure!(passed > 0 || !self.filter.is_empty(), "no test ran");
         Ok(passed)
     }
@@ -112,4 +117,11 @@ impl<'a> Suite<'a> {
             if let Place::Guest(kernel) = place { format!("[{kernel}] ") } else { String::new() };
         harness::run(&name, &prefix, command)
     }
+}
+
+/// Each kind of fault once, and each counts as a test.
+fn chaos() -> Result<u32> {
+    let mut command = Command::new(crate::executable()?);
+    process::run_visibly(command.args(["chaos", "--seed=1", &format!("--faults={KINDS}")]))?;
+    Ok(KINDS as u32)
 }

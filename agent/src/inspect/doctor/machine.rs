@@ -78,8 +78,8 @@ fn reverse_path(topology: &Topology, checks: &mut Checks) {
     match strict.zip(dropped.filter(|(_, count)| *count != "0")) {
         Some((link, (_, count))) => checks.warning(
             "rp-filter",
-            format!("rp_filter is strict on {}, and the node has dropped {count} packets that came by another way than their replies would take", link.name),
-            "if clients or replies come that way: sysctl -w net.ipv4.conf.all.rp_filter=2",
+            format!("rp_filter is strict on {}, and the node has dropped {count} packets that came by another way than their replies would take, which may be clients' or servers'", link.name),
+            "sysctl -w net.ipv4.conf.all.rp_filter=2",
         ),
         None => checks.ok("rp-filter", "it has dropped nothing"),
     }

@@ -21,6 +21,9 @@ use crate::kernel::links::port_in_use;
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
 const SOCKET_BUFFER: usize = 7 << 20;
+/// The sizes of a handshake's two messages.
+const INITIATION: usize = 148;
+const RESPONSE: usize = 92;
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
 /// A peer's endpoint until it connects: the discard port. gotatun's clock stands still for a peer
 /// that has none, so a first session more than three minutes later would expire at once.
@@ -68,7 +71,8 @@ impl UserspaceReader {
         let sessions = (peers.iter().filter(|entry| entry.peer.endpoint != Some(NOWHERE)))
             .map(|PeerStats { peer, stats, .. }| {
                 // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
-                let ago = stats.last_handshake.filter(|_| stats.rx_bytes > 0);
+                let has_data = stats.rx_bytes * RESPONSE != stats.tx_bytes * INITIATION;
+                let ago = stats.last_handshake.filter(|_| has_data && stats.rx_bytes > 0);
                 let session = Session {
                     endpoint: peer.endpoint,
                     handshake: ago.and_then(|ago| now.checked_sub(ago)),

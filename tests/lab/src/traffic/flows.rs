@@ -78,6 +78,11 @@ impl Probe {
 
     /// Returns once the first datagram has been answered.
     pub fn over(socket: UdpSocket) -> Result<Self> {
+        Self::paced(socket, patience() / 1000)
+    }
+
+    /// Like [`Self::over`], with this pause after each answer.
+    pub fn paced(socket: UdpSocket, pause: Duration) -> Result<Self> {
         let probe = Self(Background::spawn(move |state| {
             let mut tally = Tally::default();
             while state.goes_on() {
@@ -89,7 +94,7 @@ impl Probe {
                 }
                 *(if outcome.is_ok() { &mut tally.answered } else { &mut tally.lost }) += 1;
                 state.progress.store(tally.answered, Relaxed);
-                thread::sleep(patience() / 1000);
+                thread::sleep(pause);
             }
             Ok(tally)
         }));

@@ -1,7 +1,7 @@
 //! The echo and "who" servers, on threads of this process.
 
 use std::io::{Read, Write};
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::thread;
 
@@ -16,9 +16,14 @@ pub struct Servers(Vec<OwnedFd>);
 
 impl Servers {
     pub fn start(host: &Netns) -> Result<Self> {
+        Self::on(host, Ipv6Addr::UNSPECIFIED.into())
+    }
+
+    /// On one address only, from which datagrams are then answered whatever the route.
+    pub fn on(host: &Netns, address: IpAddr) -> Result<Self> {
         let mut sockets = Vec::new();
         for port in [ECHO, WHO] {
-            let address = (Ipv6Addr::UNSPECIFIED, port);
+            let address = (address, port);
             let (udp, tcp) =
                 host.enter(|| Ok((UdpSocket::bind(address)?, TcpListener::bind(address)?)))?;
             sockets.extend([udp.try_clone()?.into(), tcp.try_clone()?.into()]);

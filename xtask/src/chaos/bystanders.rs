@@ -1,0 +1,82 @@
+//! Clients that send all the time, and whose peers no fault is aimed at.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use wgnode_lab::client::Client;
+use wgnode_lab::traffic::{self, ECHO, Probe};
+use wgnode_lab::wait;
+
+/// The emulated kernel that carries them may be busy for seconds.
+const LOST_AFTER: Duration = Duration::from_secs(5);
+
+/// A stock client with the config that it was first given.
+pub struct User {
+    pub client: Client,
+    pub config: String,
+    pub server: IpAddr,
+}
+
+impl User {
+    /// Left alone, a client whose session was ended tries again after 15 s.
+    pub fn reconnect(&self) -> Result<()> {
+        wait::until("an answer through the tunnel", Duration::from_secs(60), || {
+            let is_answered = || self.client.pings(self.server);
+            Ok((is_answered() || self.client.configure(&self.config).is_ok() && is_answered())
+                .then_some(()))
+        })
+    }
+
+    fn probe(&self) -> Result<Probe> {
+        let socket = traffic::udp(self.client.host(), 0, (self.server, ECHO))?;
+        socket.set_read_timeout(Some(LOST_AFTER))?;
+        Probe::paced(socket, Duration::from_millis(20))
+    }
+}
+
+#[derive(Default)]
+pub struct Bystanders {
+    /// By network. One has no probe while its own gateway is being hit.
+    users: BTreeMap<&'static str, (User, Option<Probe>)>,
+    answered: u64,
+}
+
+impl Bystanders {
+    pub fn add(&mut self, network: &'static str, user: User) {
+        self.users.insert(network, (user, None));
+    }
+
+    /// What this network's bystander loses from now until the next check does not count.
+    pub fn excuse(&mut self, network: &str) -> Result<()> {
+        let probe = self.users.get_mut(network).and_then(|(_, probe)| probe.take());
+        probe.map_or(Ok(()), |probe| self.count(network, probe))
+    }
+
+    /// The excused must get through again, and the others must have lost nothing.
+    pub fn check(&mut self) -> Result<()> {
+        let mut ended = Vec::new();
+        for (network, (user, probe)) in &mut self.users {
+            match probe {
+                Some(probe) => probe.advance(2),
+                None => user.reconnect(),
+            }
+            .with_context(|| format!("the bystander of {network}"))?;
+            // The next begins before the last ends, so that no moment is left out.
+            ended.extend(probe.replace(user.probe()?).map(|probe| (*network, probe)));
+        }
+        ended.into_iter().try_for_each(|(network, probe)| self.count(network, probe))
+    }
+
+    fn count(&mut self, network: &str, probe: Probe) -> Result<()> {
+        let tally = probe.finish()?;
+        self.answered += tally.answered;
+        ensure!(tally.lost == 0, "the bystander of {network} lost {} datagrams", tally.lost);
+        Ok(())
+    }
+
+    pub fn answered(&self) -> u64 {
+        self.answered
+    }
+}

@@ -1,0 +1,166 @@
+//! What must hold after every fault. The kernel is read with `wg` and `ip`, not through wgnode.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use wgnode_lab::cluster::objects::{NETWORK, PEER, entries, is_ready, text};
+use wgnode_lab::wait;
+
+use super::gateways::NODES;
+use super::rig::Rig;
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A device's public key, and for each peer's its allowed IPs.
+type Devices = BTreeMap<String, BTreeMap<String, BTreeSet<String>>>;
+
+/// What each object was given, by its uid. It must never get anything else.
+pub struct Ledger {
+    given: BTreeMap<String, Vec<String>>,
+    /// How many programs a gateway has attached.
+    programs: Option<usize>,
+}
+
+struct Resources {
+    networks: Vec<Value>,
+    peers: Vec<Value>,
+    secrets: BTreeMap<String, BTreeMap<String, String>>,
+}
+
+impl Ledger {
+    pub fn open(rig: &mut Rig) -> Result<Self> {
+        let mut ledger = Self { given: BTreeMap::new(), programs: None };
+        ledger.check(rig).map(|()| ledger)
+    }
+
+    pub fn check(&mut self, rig: &mut Rig) -> Result<()> {
+        let resources =
+            wait::until("the resources to settle", PATIENCE, || Resources::settled(rig).map(Some))?;
+        self.enter(&resources)?;
+        for (node, _) in NODES {
+            wait::until(&format!("the kernel of {node}"), PATIENCE, || {
+                self.compare(rig, node, &resources).map(Some)
+            })?;
+        }
+        rig.controllers.iter().try_for_each(|controller| controller.ensure_running())?;
+        rig.bystanders.check()
+    }
+
+    fn enter(&mut self, resources: &Resources) -> Result<()> {
+        let mut held = BTreeSet::new();
+        for object in resources.networks.iter().chain(&resources.peers) {
+            let (name, spec) = (name(object), &object["spec"]);
+            let now = match spec["wireguardRef"].as_str() {
+                None => vec![resources.private_key(name)?, server_key(object).to_owned()],
+                Some(network) => vec![
+                    resources.private_key(&format!("{name}-peer"))?,
+                    text(&spec["publicKey"]).to_owned(),
+                    format!("{} in {network}", text(&spec["address"])),
+                ],
+            };
+            ensure!(
+                now.iter().all(|part| held.insert(part.clone())),
+                "{name} has another's key or address"
+            );
+            let uid = text(&object["metadata"]["uid"]).to_owned();
+            let first = self.given.entry(uid).or_insert_with(|| now.clone());
+            ensure!(*first == now, "the key or the address of {name} has changed");
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, rig: &Rig, node: &str, resources: &Resources) -> Result<()> {
+        let script =
+            "kill -0 $(cat pid); wg show all dump; echo --; ip route; echo --; echo bpf/links/*";
+        let shown = rig.gateways.run_on(node, script)?;
+        let [dump, routes, links] = shown.split("--\n").collect::<Vec<_>>()[..] else {
+            anyhow::bail!("the node printed {shown:?}");
+        };
+        let (found, wanted) = (devices(dump), resources.devices());
+        ensure!(found == wanted, "it has {found:#?}, and the resources say {wanted:#?}");
+
+        // One for each pool or its alias, and one for each site.
+        let sites = wanted.values().flat_map(|peers| peers.values()).map(|all| all.len() - 1);
+        let count = wanted.len() + sites.sum::<usize>();
+        ensure!(routes.matches(" dev wgn").count() == count, "{count} routes are due:\n{routes}");
+        let attached = links.split_whitespace().count();
+        ensure!(attached == *self.programs.get_or_insert(attached), "the programs are {links}");
+        Ok(())
+    }
+}
+
+impl Resources {
+    fn settled(rig: &Rig) -> Result<Self> {
+        let objects = rig.objects();
+        let (networks, peers) = (objects.list(NETWORK)?, objects.list(PEER)?);
+        let secrets = objects.list("Secret")?;
+        let secrets: BTreeMap<_, _> =
+            secrets.iter().map(|secret| (name(secret).to_owned(), entries(secret))).collect();
+        for object in networks.iter().chain(&peers) {
+            let (name, status) = (name(object), &object["status"]);
+            let is_seen = status["observedGeneration"] == object["metadata"]["generation"];
+            ensure!(is_seen && is_ready(object) != is_disabled(object), "{name} has {status}");
+        }
+        for peer in peers.iter().filter(|peer| !is_disabled(peer)) {
+            let configs = secrets.get(text(&peer["status"]["configSecret"]));
+            let config = configs.and_then(|configs| configs.get(name(peer)));
+            let key = secrets.get(&format!("{}-peer", name(peer))).map(|keys| &keys["privateKey"]);
+            ensure!(
+                config.zip(key).is_some_and(|(config, key)| config.contains(key)),
+                "{} has no config with its key",
+                name(peer)
+            );
+        }
+        Ok(Self { networks, peers, secrets })
+    }
+
+    fn private_key(&self, secret: &str) -> Result<String> {
+        let key = self.secrets.get(secret).and_then(|entries| entries.get("privateKey"));
+        key.cloned().with_context(|| format!("the Secret {secret} has no key"))
+    }
+
+    fn devices(&self) -> Devices {
+        let device = |network: &Value| {
+            let peers = self.peers.iter().filter(|peer| !is_disabled(peer));
+            let specs = peers.map(|peer| &peer["spec"]);
+            let peers = specs.filter(|spec| spec["wireguardRef"] == name(network)).map(|spec| {
+                let routes = spec["routes"].as_array().into_iter().flatten();
+                let prefixes = routes.map(|route| text(route).to_owned());
+                let own = format!("{}/32", text(&spec["address"]));
+                (text(&spec["publicKey"]).to_owned(), prefixes.chain([own]).collect())
+            });
+            (server_key(network).to_owned(), peers.collect())
+        };
+        self.networks.iter().map(device).collect()
+    }
+}
+
+/// In the dump, each device's line is followed by those of its peers.
+fn devices(dump: &str) -> Devices {
+    let (mut devices, mut current) = (Devices::new(), "");
+    for line in dump.lines() {
+        match line.split('\t').collect::<Vec<_>>()[..] {
+            [_, _, key, _, _] => current = key,
+            [_, key, _, _, prefixes, ..] => {
+                let prefixes = prefixes.split(',').map(str::to_owned).collect();
+                devices.entry(current.to_owned()).or_default().insert(key.to_owned(), prefixes);
+            }
+            _ => {}
+        }
+    }
+    devices
+}
+
+fn name(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+fn server_key(network: &Value) -> &str {
+    text(&network["status"]["accepted"]["publicKey"])
+}
+
+fn is_disabled(object: &Value) -> bool {
+    object["spec"]["disabled"] == true
+}
