@@ -103,7 +103,7 @@ pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
     let (mut params, mut all) = (params.limit(500), Vec::new());
     loop {
         let page = tokio::time::timeout(REQUEST_TIMEOUT, api.list(&params)).await;
-        let page = page.map_err(anyhow::Error::from).and_then(|page| Ok(page?));
+        let page = page.map_err(anyhow::Error::from).and_then(|page| page.map_err(plainly));
         let page = page.with_context(|| format!("listing {}", K::plural(&())))?;
         all.extend(page.items);
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -150,10 +150,25 @@ async fn send<K: Kind, T>(
             Err(Refusal { code: status.code, message: message.replace(char::is_control, " ") }
                 .into())
         }
-        Ok(answer) => answer.map_err(anyhow::Error::from),
+        Ok(answer) => answer.map_err(plainly),
         Err(_) => Err(anyhow::anyhow!("the API server did not answer")),
     };
     answer.with_context(|| format!("{verb} {} {id}", K::kind(&())))
+}
+
+/// Each layer of the client wraps a failure in words of its own, and only the innermost say anything.
+pub fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    let error = error.into();
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref());
+    match causes.next() {
+        Some(kube::Error::Api(status)) => {
+            anyhow::anyhow!(status.message.replace(char::is_control, " "))
+        }
+        Some(kube::Error::Service(_) | kube::Error::HyperError(_)) => {
+            anyhow::anyhow!("the API server cannot be reached: {}", error.root_cause())
+        }
+        _ => error,
+    }
 }
 
 /// A write that we refuse ourselves, to be reported like one that the API server refuses.

@@ -8,13 +8,16 @@ use kube::Api;
 use kube::runtime::watcher::{self, Event};
 use wgnode_api::ObjectId;
 
-use super::client::{Kind, version};
+use super::client::{Kind, plainly, version};
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A watch whose connection died without a word is noticed only when it should have ended, and no
+/// revocation arrives until then.
+const WATCH_SECONDS: u32 = 45;
 
 /// The watch's events, for ever. A failure is logged once, and tried again.
 pub fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> BoxStream<'static, Event<K>> {
-    let events = watcher::watcher(api, config).boxed();
+    let events = watcher::watcher(api, config.timeout(WATCH_SECONDS)).boxed();
     let next = |(mut events, mut is_failing): (
         BoxStream<'static, watcher::Result<Event<K>>>,
         bool,
@@ -30,8 +33,9 @@ pub fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> BoxStream<'static
                 Err(error) => {
                     if !std::mem::replace(&mut is_failing, true) {
                         tracing::warn!(
-                            "cannot watch {}, and will keep trying: {error}",
-                            K::plural(&())
+                            "cannot watch {}, and will keep trying: {}",
+                            K::plural(&()),
+                            plainly(error)
                         );
                     }
                     tokio::time::sleep(RETRY).await;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use wgnode_lab::cluster::lan_address;
 use wgnode_lab::cluster::objects::{NETWORK, PEER, entries, is_ready, text};
 use wgnode_lab::wait;
 
@@ -44,6 +45,7 @@ impl Ledger {
                 self.compare(rig, node, &resources).map(Some)
             })?;
         }
+        wait::until("kube-proxy", PATIENCE, || leads_to_the_gateways(rig).map(Some))?;
         rig.controllers.iter().try_for_each(|controller| controller.ensure_running())?;
         rig.bystanders.check()
     }
@@ -135,6 +137,19 @@ impl Resources {
         };
         self.networks.iter().map(device).collect()
     }
+}
+
+/// kube-proxy may take half a minute to watch again after the API server was away.
+fn leads_to_the_gateways(rig: &Rig) -> Result<()> {
+    let rules = rig.entrance.run("iptables -t nat -S")?;
+    for network in rig.objects().list(NETWORK)? {
+        let status = &network["status"];
+        let node = NODES.iter().find(|(node, _)| status["gateway"] == *node);
+        let address = lan_address(node.with_context(|| format!("no gateway in {status}"))?.1);
+        let target = format!("--to-destination {address}:{}", status["accepted"]["listenPort"]);
+        ensure!(rules.contains(&target), "it has no rule with {target}");
+    }
+    Ok(())
 }
 
 /// In the dump, each device's line is followed by those of its peers.

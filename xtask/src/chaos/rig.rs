@@ -27,6 +27,8 @@ pub struct Rig {
     pub victim: User,
     pub gateways: Gateways,
     pub controllers: Vec<Daemon>,
+    /// Where kube-proxy runs.
+    pub entrance: Netns,
     controller_config: PathBuf,
     _others: (Daemon, Servers, Netns),
     api: Api,
@@ -41,7 +43,8 @@ impl Rig {
         let objects = Objects { api: &api, namespace: "default" };
 
         plane.register("entrance", 3, false)?;
-        let proxy = plane.proxy_on(&plane.attach_host("entrance", 3)?, "entrance")?;
+        let entrance = plane.attach_host("entrance", 3)?;
+        let proxy = plane.proxy_on(&entrance, "entrance")?;
         let server = plane.attach_host("server", 4)?;
         server.add_address("lo", &format!("{SERVER}/32"))?;
         let servers = Servers::on(&server, SERVER)?;
@@ -70,6 +73,7 @@ impl Rig {
             victim,
             gateways,
             controllers,
+            entrance,
             controller_config,
             _others,
             api,

@@ -1,8 +1,11 @@
 //! What the end of this process means for the node.
 
+use std::time::Duration;
+
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
+use tokio::time::sleep;
 use wgnode_api::ObjectId;
 
 use super::Options;
@@ -32,15 +35,8 @@ impl Farewell {
     /// The signal may have outrun the watches.
     pub async fn ask(requests: &Requests, options: &Options, view: &View) -> Self {
         if let Some(name) = &options.daemon_set {
-            let is_gone = match requests
-                .get::<DaemonSet>(&ObjectId::new(&options.namespace, name))
-                .await
-            {
-                Ok(found) => found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()),
-                // Our role or our account has gone before us.
-                Err(error) => status_code(&error) == Some(403) || view.has_lost_daemon_set(),
-            };
-            if is_gone {
+            let id = ObjectId::new(&options.namespace, name);
+            if is_gone(requests, &id).await.unwrap_or(view.has_lost_daemon_set()) {
                 return Self::Uninstalled;
             }
         }
@@ -59,4 +55,20 @@ impl Farewell {
             Self::Restart
         }
     }
+}
+
+/// `None` if the API server does not say.
+async fn is_gone(requests: &Requests, daemon_set: &ObjectId) -> Option<bool> {
+    // An API server that has just started refuses everyone until it has read the roles.
+    for _ in 0..3 {
+        match requests.get::<DaemonSet>(daemon_set).await {
+            Ok(found) => {
+                return Some(found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()));
+            }
+            Err(error) if status_code(&error) == Some(403) => sleep(Duration::from_secs(1)).await,
+            Err(_) => return None,
+        }
+    }
+    // Our role has gone before us.
+    Some(true)
 }
