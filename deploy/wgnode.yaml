@@ -949,6 +949,11 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
+  # With the nodes, what no pool and no route may capture.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
@@ -1027,6 +1032,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch, delete]
+  # To learn why it is being stopped.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [wgnode-agent]
@@ -1111,6 +1120,7 @@ spec:
             - --alias-range=250.0.0.0/7
             - --log-format=text
           env:
+            - {name: WGNODE_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: WGNODE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: WGNODE_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -1196,3 +1206,31 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
+---
+# Deleting a definition deletes every peer, and its key with it. These two come last, so that
+# `kubectl delete` of the whole manifest is refused the definitions and removes the rest.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: wgnode-keep-definitions
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: safeguard}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [apiextensions.k8s.io]
+        apiVersions: ["*"]
+        resources: [customresourcedefinitions]
+        resourceNames: [wireguards.vpn.wireguard-operator.io, wireguardpeers.vpn.wireguard-operator.io]
+        operations: [DELETE]
+  validations:
+    - expression: "false"
+      message: "wgnode keeps this definition, since every VPN peer and its key would go with it"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: wgnode-keep-definitions
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: safeguard}
+spec:
+  policyName: wgnode-keep-definitions
+  validationActions: [Deny]

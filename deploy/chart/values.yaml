@@ -7,6 +7,8 @@ image:
 
 # The definitions stay when the release is uninstalled.
 installCRDs: true
+# While wgnode is installed, the API server refuses to delete them, for whatever tool asks.
+protectCRDs: true
 # Renders the release's namespace too, for tools that apply the output of `helm template`.
 createNamespace: false
 # text or json

@@ -57,12 +57,12 @@ fn spend(until: &mut u64, time: u64, burst: u64, now: u64) -> bool {
     true
 }
 
-/// Fails if the peer in `slot` has all the flows that it may have. The node's own have no quota.
+/// Fails if the peer in `slot`, or in slot 0 the node, has all the flows that it may have.
 #[inline(always)]
 pub fn room_for_a_flow(slot: u32) -> Result<(), Counter> {
     match (TERMS.get(slot), METERS.get(slot), ENDED.get(slot)) {
         (Some(terms), Some(meter), Some(ended))
-            if slot != 0 && meter.opened.saturating_sub(*ended) >= terms.flows =>
+            if meter.opened.saturating_sub(*ended) >= terms.flows =>
         {
             Err(Counter::OverQuota)
         }
@@ -72,10 +72,10 @@ pub fn room_for_a_flow(slot: u32) -> Result<(), Counter> {
 
 #[inline(always)]
 pub fn count_a_flow(slot: u32) {
-    if slot != 0
-        && let Some(meter) = entry(METERS.get_ptr_mut(slot))
-    {
+    if let Some(meter) = entry(METERS.get_ptr_mut(slot)) {
         maps::add(&mut meter.opened, 1);
+    }
+    if slot != 0 {
         maps::count(Counter::Opened);
     }
 }

@@ -1,7 +1,7 @@
 //! The flow table: finds flows, makes them, and follows their state.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use wgnode_abi::flow::{self, Flow, LINGER, NODE, Owner, PORTS, Tuple, Way};
+use wgnode_abi::flow::{self, Flow, NODE, Owner, PORTS, Tuple, Way};
 use wgnode_abi::{Counter, SECOND};
 
 use crate::family::Family;
@@ -58,7 +58,10 @@ pub fn open<A: Family>(
         }
         replace(key, old);
     }
-    limit::room_for_a_flow(slot)?;
+    // Over its quota the node still gets away from a port that a peer has.
+    if peer != NODE {
+        limit::room_for_a_flow(slot)?;
+    }
     let owner = Owner {
         address: key.source,
         port: key.source_port,
@@ -155,13 +158,12 @@ fn close<A: Family>(key: &Tuple<A>, flow: &Flow<A>) {
     }
 }
 
-/// Frees a port whose connection is over. Without this, short connections to one server would use
-/// up the ports long before they expire.
+/// Frees a port whose flow is spent.
 #[inline(always)]
 fn reclaim<A: Family>(reply: &Tuple<A>, now: u64) -> bool {
     let Some(owner) = owner(reply) else { return true };
     let Some(flow) = answered(owner, reply) else { return false };
-    let is_over = flow.is_closed() && flow.last_seen() + LINGER < now;
+    let is_over = flow.is_spent(reply.protocol, reply.source_port, now);
     if is_over {
         close(&owner.flow(reply), flow);
     }

@@ -1,7 +1,7 @@
 //! Where a peer may send, and where it keeps its address.
 
 use aya_ebpf::maps::lpm_trie::Key;
-use wgnode_abi::peer::{Purpose, RangeKey, flag};
+use wgnode_abi::peer::{Purpose, RangeKey, flag, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT};
 use wgnode_abi::{Counter, Peer};
 
@@ -20,9 +20,9 @@ pub struct Remembered<A> {
     destination: A,
 }
 
-/// Fails for what no rule can open.
+/// Fails for what no rule can open. `on_node` is the destination under its alias.
 #[inline(always)]
-pub fn guard<A: Family>(packet: &Packet<A>, peer: &Peer<A>) -> Result<(), Counter> {
+pub fn guard<A: Family>(packet: &Packet<A>, peer: &Peer<A>, on_node: &A) -> Result<(), Counter> {
     let purpose = match packet.kind {
         Kind::Ports if packet.tuple.destination_port == 53u16.to_be() => Purpose::Dns,
         Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => Purpose::Icmp,
@@ -34,20 +34,26 @@ pub fn guard<A: Family>(packet: &Packet<A>, peer: &Peer<A>) -> Result<(), Counte
         return Err(Counter::ClosedAddress);
     }
     // An IPv4 option can be a source route, which names a destination that is not looked at here.
-    let is_closed = peer.has(flag::HAS_CLOSED_RANGES)
-        && (A::VERSION == 4 && packet.has_options || !to.same(&peer.gateway) && is_in_range(0, to));
-    if is_closed { Err(Counter::ClosedRange) } else { Ok(()) }
+    if A::VERSION == 4 && packet.has_options && peer.has(flag::HAS_CLOSED_RANGES) {
+        return Err(Counter::ClosedRange);
+    }
+    match if to.same(&peer.gateway) { range::NONE } else { range_of(0, on_node) } {
+        range::NONE => Ok(()),
+        range::RESERVED => Err(Counter::ClosedAddress),
+        _ => Err(Counter::ClosedRange),
+    }
 }
 
 #[inline(always)]
 pub fn keeps_address<A: Family>(peer: &Peer<A>, to: &A) -> bool {
     peer.has(flag::UNMASQUERADED)
-        || peer.has(flag::HAS_EXCLUDED_RANGES) && is_in_range(peer.device, to)
+        || peer.has(flag::HAS_EXCLUDED_RANGES) && range_of(peer.device, to) != range::NONE
 }
 
 #[inline(never)]
-fn is_in_range<A: Family>(device: u32, address: &A) -> bool {
-    A::ranges().get(Key::new(RangeKey::<A>::BITS, RangeKey { device, address: *address })).is_some()
+fn range_of<A: Family>(device: u32, address: &A) -> u32 {
+    let key = Key::new(RangeKey::<A>::BITS, RangeKey { device, address: *address });
+    A::ranges().get(&key).copied().unwrap_or(range::NONE)
 }
 
 /// Looks the packet up in the compiled policy that starts at `table`.

@@ -137,3 +137,23 @@ fn a_rule_follows_its_service_while_no_controller_runs() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_route_cannot_capture_a_node_that_the_gateway_has_no_route_to() -> Outcome {
+    let site = Site::new()?;
+    let (objects, _controller, _gateway) = site.serve(json!({}))?;
+    let status = json!({"addresses": [{"type": "InternalIP", "address": "10.50.0.7"}]});
+    objects.create(
+        "Node",
+        "far",
+        json!({"spec": {"podCIDRs": ["10.60.0.0/24"]}, "status": status}),
+    )?;
+    for (name, route, cause) in
+        [("a", "10.50.0.0/24", "a node's address"), ("b", "10.60.0.0/16", "a node's pod range")]
+    {
+        objects.add_peer(name, json!({"routes": [route]}))?;
+        let status = objects.until_reason(PEER, name, "GatewayError")?["status"].take();
+        assert!(text(&status["message"]).contains(cause), "{status}");
+    }
+    Ok(())
+}

@@ -70,8 +70,13 @@ fn the_charts_settings_reach_the_controller_and_either_uninstall_keeps_the_keys(
             .contains(cause)
         );
     }
-    for probe in ["healthz", "readyz", "metrics"] {
-        wgnode_lab::traffic::fetch(plane.netns(), &format!("http://127.0.0.1:9586/{probe}"))?;
+    assert_eq!(in_namespace("kube-system").find("Service", "vpn-svc")?, None);
+    let idle = || Ok(std::net::TcpStream::connect("127.0.0.1:9586")?);
+    let _idle: Vec<_> = plane.netns().enter(|| (0..300).map(|_| idle()).collect())?;
+    let not_ready = r#"wgnode_network_ready{network="default/vpn"} 0"#;
+    for (path, answer) in [("healthz", "ok"), ("readyz", "ok"), ("metrics", not_ready)] {
+        let url = format!("http://127.0.0.1:9586/{path}");
+        assert!(wgnode_lab::traffic::fetch(plane.netns(), &url)?.contains(answer), "{path}");
     }
     let objects = in_namespace("default");
     objects.add_peer("laptop", json!({}))?;
@@ -108,6 +113,18 @@ fn the_charts_settings_reach_the_controller_and_either_uninstall_keeps_the_keys(
         "-l",
         "app.kubernetes.io/name=wgnode",
     ])?;
+    assert!(!is_installed()? && kept()? == before);
+
+    // Whoever forgets the label loses no key either.
+    plane.install()?;
+    let delete = |what: &[&str]| plane.kubectl(&[&["delete", "--wait=false"], what].concat());
+    let is_refused =
+        |what: &[&str]| delete(what).is_err_and(|e| e.to_string().contains("wgnode keeps"));
+    let definition = "crd/wireguardpeers.vpn.wireguard-operator.io";
+    wgnode_lab::wait::until("the safeguard", PATIENCE, || {
+        Ok(is_refused(&[definition, "--dry-run=server"]).then_some(()))
+    })?;
+    assert!(is_refused(&["-k", &manifest.with_file_name("").to_string_lossy()]));
     assert!(!is_installed()? && kept()? == before);
     Ok(())
 }

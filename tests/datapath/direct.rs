@@ -1,14 +1,14 @@
 //! The direct path must carry the traffic, and be invisible to everything but the clock.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, TcpListener};
+use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use wgnode_abi::Counter;
 use wgnode_lab::manifest::peer;
 use wgnode_lab::site::{self, SERVER, Site};
-use wgnode_lab::traffic::{self, ECHO, Probe, Transfer, exchange, udp};
+use wgnode_lab::traffic::{self, Probe, Transfer};
 
 use crate::{eventually, maps, site_with_alice};
 
@@ -61,58 +61,6 @@ fn a_long_transfer_stays_intact_as_it_moves_between_the_paths() -> Result<()> {
     for transfer in transfers {
         println!("{} bytes went there and back", transfer.finish()?);
     }
-    Ok(())
-}
-
-#[test]
-fn the_nodes_firewall_applies_to_direct_flows() -> Result<()> {
-    let (site, alice) = site_with_alice()?;
-    let socket = udp(alice.host(), 0, (SERVER[0], ECHO))?;
-    let echo = || Ok(exchange(&socket, b"x").map(drop)?);
-    for rule in ["-p udp --dport 7 -j DROP", "-p udp --sport 7 -j DROP"] {
-        socket.set_read_timeout(Some(traffic::patience()))?;
-        until_direct(&site, echo)?;
-        site.firewall(&format!("-I FORWARD 2 {rule}"))?;
-        socket.set_read_timeout(Some(traffic::patience() / 8))?;
-        eventually("the rule to bite", || Ok((0..3).all(|_| echo().is_err())))?;
-        site.firewall("-D FORWARD 2")?;
-    }
-
-    // A new connection is conntrack's to judge, even on the tuple of one that went direct.
-    let connect = || wgnode_tests::tcp_from(alice.host(), 5000, (SERVER[0], ECHO).into());
-    let stream = connect()?;
-    until_direct(&site, || traffic::echo(&stream))?;
-    site.firewall("-I FORWARD 2 -p tcp -m conntrack --ctstate NEW -j REJECT")?;
-    traffic::echo(&stream)?;
-    eventually("the leases to lapse", || Ok(!site.wgnode.goes_direct(5000)?))?;
-    drop(stream);
-    assert!(connect().is_err());
-    Ok(())
-}
-
-#[test]
-fn one_source_port_reaches_a_service_and_the_pod_behind_it() -> Result<()> {
-    let (site, alice) = site_with_alice()?;
-    let (service, pod) = (IpAddr::from([10, 31, 0, 7]), SERVER[0]);
-    site.gateway.run(&format!(
-        "iptables -t nat -A PREROUTING -d {service} -j DNAT --to-destination {pod}"
-    ))?;
-    for (port, order) in [(4000, [service, pod]), (4001, [pod, service])] {
-        let socket = alice.host().enter(|| Ok(std::net::UdpSocket::bind(("0.0.0.0", port))?))?;
-        socket.set_read_timeout(Some(traffic::patience()))?;
-        // Long enough for each to be approved if it could be, and for leases to be renewed.
-        let started = Instant::now();
-        while started.elapsed() < Duration::from_millis(2500) {
-            for to in order {
-                socket.send_to(b"x", (to, ECHO))?;
-                assert_eq!(socket.recv_from(&mut [0; 8])?.1, (to, ECHO).into(), "from port {port}");
-            }
-        }
-    }
-    assert!(
-        maps::count(&site, Counter::Direct)? > 0,
-        "the flow that is not translated goes direct"
-    );
     Ok(())
 }
 

@@ -126,3 +126,14 @@ fn a_narrow_path_that_sends_no_errors_does_not_hang_tcp() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_busy_server_of_the_nodes_leaves_the_table_to_the_peers() -> Result<()> {
+    let mut site = Site::new(&(site::network("") + &peer("alice", "")))?;
+    site.wgnode.flags = "--max-flows 64".to_owned();
+    site.wgnode.start()?;
+    let own = site.gateway.enter(|| Ok(UdpSocket::bind(("0.0.0.0", 15_000))?))?;
+    (1000..1100).try_for_each(|port| own.send_to(b"x", (SERVER[0], port)).map(drop))?;
+    assert!(site.connect("alice")?.pings(SERVER[0]));
+    Ok(())
+}

@@ -1,4 +1,5 @@
 use std::io::ErrorKind;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use wgnode_abi::Counter;
@@ -8,7 +9,7 @@ use wgnode_lab::traffic::{self, ECHO, Probe, Servers, WHO, exchange, udp};
 
 use wgnode_tests::{add_service, refusal, until_direct};
 
-use crate::maps;
+use crate::{eventually, maps};
 
 #[test]
 fn rules_are_applied_in_order_and_a_change_cuts_open_flows() -> Result<()> {
@@ -60,11 +61,11 @@ fn a_peer_reaches_neither_the_gateways_services_nor_another_network() -> Result<
 
     assert!(!alice.pings(bob.addresses()[0]));
     assert_eq!(maps::count(&site, Counter::OtherNetwork)?, 1);
-    let socket = udp(alice.host(), 0, ([10, 8, 0, 1], ECHO))?;
-    socket.set_read_timeout(Some(traffic::patience() / 4))?;
-    let before = maps::count(&site, Counter::ClosedAddress)?;
-    assert!(exchange(&socket, b"x").is_err());
-    assert!(maps::count(&site, Counter::ClosedAddress)? > before);
+    for node in ["10.8.0.1", "10.8.0.255", "10.9.0.1", "fd00:8::"] {
+        let before = site.wgnode.drops("alice", "closed_address")?;
+        udp(alice.host(), 0, (node.parse::<IpAddr>()?, ECHO))?.send(b"x")?;
+        eventually(node, || Ok(site.wgnode.drops("alice", "closed_address")? > before))?;
+    }
     Ok(())
 }
 

@@ -138,6 +138,11 @@ fn peers_keep_their_addresses_where_the_network_says_so_and_isolation_keeps_them
     assert_eq!([seen(0)?, seen(1)?], [GATEWAY[0], alice.addresses()[1]]);
     assert!(bob.pings("10.8.0.1") && !alice.pings(bob.addresses()[0]));
     assert_eq!(site.wgnode.drops("bob", "isolated")?, 1);
+    // Conntrack puts fragments together, and the kernel makes new ones.
+    for (count, to) in (1..).zip(bob.addresses()) {
+        udp(alice.host(), 0, (*to, ECHO))?.send(&[0; 1500])?;
+        eventually(&to.to_string(), || Ok(site.wgnode.drops("bob", "isolated")? > count))?;
+    }
 
     let old = udp(alice.host(), 0, (SERVER[0], WHO))?;
     let translated = traffic::seen_over_udp(&old)?;

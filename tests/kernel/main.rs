@@ -98,7 +98,7 @@ fn a_bystander_loses_nothing_while_1000_peers_are_added_changed_and_removed() ->
         "0 added, 1000 changed, 0 removed",
         "0 added, 0 changed, 1000 removed",
     ] {
-        assert!(log.lines().any(|line| line.ends_with(diff)), "{diff} is not in:\n{log}");
+        assert!(log.contains(&format!("peers: {diff} network=")), "{diff} is not in:\n{log}");
     }
     Ok(())
 }
@@ -161,9 +161,6 @@ fn a_device_with_5000_peers_reads_back_right() -> Result<()> {
     ))?;
     site.wgnode.start()?;
     let log = site.wgnode.daemon()?.output();
-    assert!(
-        log.lines().any(|line| line.ends_with("peers: 1 added, 1 changed, 1 removed")),
-        "{log}"
-    );
+    assert!(log.contains("peers: 1 added, 1 changed, 1 removed network="), "{log}");
     assert_holds_crowd(&site, 5000, 10)
 }

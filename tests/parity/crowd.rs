@@ -1,9 +1,13 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+use wgnode_lab::manifest::peer;
+use wgnode_lab::site::{self, SERVER, Site};
+use wgnode_lab::traffic;
 use wgnode_tests::programs::*;
 
 const FLOWS: u32 = 100_000;
@@ -44,6 +48,22 @@ fn of_100000_flows_that_two_cpus_open_at_once_none_is_crossed_or_lost() -> Resul
         assert!(taken.insert((node, server)), "flow {flow} has another's port");
         let answer = programs.run("wgn_from_ether", &frame(Protocol::Udp, server, node, &[]))?;
         assert_eq!(answer, (PASS, frame(Protocol::Udp, server, peer, &[])), "flow {flow}");
+    }
+    Ok(())
+}
+
+#[test]
+fn answered_dns_queries_give_their_ports_to_new_ones() -> Result<()> {
+    let site = Site::start(&(site::network("") + &peer("alice", "")))?;
+    site.server
+        .run(&format!("iptables -t nat -A PREROUTING -p udp -j DNAT --to {}:7", SERVER[0]))?;
+    let alice = site.connect("alice")?;
+    // Together they are more than one server has ports for.
+    for ports in [20_000..24_500, 30_000..34_500] {
+        for port in ports {
+            traffic::exchange(&traffic::udp(alice.host(), port, (SERVER[0], 53))?, b"?")?;
+        }
+        std::thread::sleep(Duration::from_nanos(wgnode_abi::flow::LINGER));
     }
     Ok(())
 }

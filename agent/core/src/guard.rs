@@ -4,6 +4,11 @@ use ipnetwork::IpNetwork;
 
 use crate::pool::{covers, overlaps};
 
+/// A node reaches these by its default route, so none of its own routes shows them.
+const METADATA: [&str; 4] = ["169.254.0.0/16", "168.63.129.16", "fd00:ec2::254", "fd20:ce::254"];
+/// Pools in 100.64.0.0/10 are too common to refuse for this one.
+const ALIBABA: &str = "100.100.100.200";
+
 /// Addresses that mean something on the node already.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Landmark {
@@ -32,7 +37,13 @@ pub fn conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
 
 /// The same for a peer's own prefix. A part of the node's subnet can only be a neighbour's.
 pub fn peer_conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
-    first_clash(prefix, landmarks, true)
+    metadata_clash(prefix, &[ALIBABA]).or_else(|| first_clash(prefix, landmarks, true))
+}
+
+fn metadata_clash(prefix: IpNetwork, services: &[&str]) -> Option<String> {
+    let mut services = services.iter().filter_map(|service| service.parse().ok());
+    let service: IpNetwork = services.find(|service| overlaps(prefix, *service))?;
+    Some(format!("{prefix} overlaps {service}, where a cloud's nodes get their credentials"))
 }
 
 fn first_clash(prefix: IpNetwork, landmarks: &[Landmark], guards_subnets: bool) -> Option<String> {
@@ -43,8 +54,10 @@ fn first_clash(prefix: IpNetwork, landmarks: &[Landmark], guards_subnets: bool) 
         }
         LandmarkKind::OnLink | LandmarkKind::Route => covers(prefix, landmark.prefix),
     };
-    let Landmark { prefix: other, description, .. } = landmarks.iter().find(clashes)?;
-    Some(format!("{prefix} overlaps {other}, {description}"))
+    metadata_clash(prefix, &METADATA).or_else(|| {
+        let Landmark { prefix: other, description, .. } = landmarks.iter().find(clashes)?;
+        Some(format!("{prefix} overlaps {other}, {description}"))
+    })
 }
 
 #[cfg(test)]
@@ -65,6 +78,11 @@ mod tests {
             ("10.8.0.0/24", "fd00::/8", Vital, false),
             ("192.0.2.128/25", "192.0.2.0/24", OnLink, true),
             ("192.0.2.7/32", "192.0.2.0/24", Route, false),
+            ("169.252.0.0/14", "0.0.0.0/0", Route, true),
+            ("168.63.129.16/32", "0.0.0.0/0", Route, true),
+            ("100.100.100.0/24", "0.0.0.0/0", Route, true),
+            ("fd00:ec2::/32", "::/0", Route, true),
+            ("fd20::/16", "::/0", Route, true),
         ] {
             let landmarks =
                 [Landmark { prefix: landmark.parse().unwrap(), kind, description: "x".into() }];

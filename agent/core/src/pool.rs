@@ -93,9 +93,14 @@ impl Pool {
         self.0.contains(address)
     }
 
-    /// Whether `address` is the pool's own, the gateway's or the broadcast address.
+    /// The pool's own address, the gateway's, and for IPv4 the broadcast address.
+    pub fn reserved(self) -> impl Iterator<Item = IpAddr> {
+        let broadcast = self.0.is_ipv4().then(|| self.0.broadcast());
+        [self.nth(0), self.gateway()].into_iter().chain(broadcast)
+    }
+
     pub fn reserves(self, address: IpAddr) -> bool {
-        self.contains(address) && !(self.nth(2)..=self.nth(self.last_host())).contains(&address)
+        self.reserved().any(|reserved| reserved == address)
     }
 
     /// The addresses that peers may hold, lowest first.

@@ -121,6 +121,9 @@ pub(super) enum Command {
         /// The DaemonSet that runs the agent; when it is deleted, the agent cleans the node
         #[arg(long, value_name = "NAME")]
         daemon_set: Option<String>,
+        /// The agent's pod; only when that is being replaced does a stop hold off the failover
+        #[arg(long, env = "WGNODE_POD_NAME", value_name = "NAME")]
+        pod: Option<String>,
         #[command(flatten)]
         install: Install,
         #[command(flatten)]

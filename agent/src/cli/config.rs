@@ -30,6 +30,9 @@ pub struct Options {
     /// The config that goes through the network's WebSocket tunnel
     #[arg(long)]
     tunnel: bool,
+    /// Ask the cluster even if this machine has a state folder
+    #[arg(long)]
+    cluster: bool,
     /// How to print it
     #[arg(short, long, value_enum, conflicts_with = "save")]
     output: Option<Format>,
@@ -39,6 +42,9 @@ pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
     let peer = PeerName::parse(&options.peer, options.namespace.as_deref())?;
     let usual = Path::new(DEFAULT_STATE_DIR);
     let config = match state_dir.as_deref().or(State::exists(usual).then_some(usual)) {
+        _ if options.cluster => {
+            Cluster::connect().await?.client_config(&peer, options.tunnel).await?
+        }
         Some(dir) => from_state(dir, &peer, options.tunnel)?,
         None => {
             Cluster::connect()

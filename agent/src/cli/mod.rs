@@ -74,11 +74,12 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Arguments::command(), "wgnode", &mut script);
             print(&String::from_utf8(script)?)?;
         }
-        Command::Agent { node_name, daemon_set, install, gateway } => {
+        Command::Agent { node_name, daemon_set, pod, install, gateway } => {
             let options = cluster::agent::Options {
                 node: node_name,
                 namespace: install.namespace,
                 daemon_set,
+                pod,
                 gateway,
             };
             cluster::agent::run(options, &places(install.metrics_address)).await?;

@@ -28,7 +28,7 @@ pub async fn run(
     if !errors.is_empty() {
         bail!(errors.join("\n"));
     }
-    let is_local = common.node.is_none() && (is_standalone || State::exists(state_dir));
+    let is_local = !common.is_remote() && (is_standalone || State::exists(state_dir));
     let cluster = if is_local { None } else { Cluster::connect().await.ok() };
     let (before, after) = match cluster {
         Some(cluster) => {

@@ -8,7 +8,7 @@ use kube::api::ListParams;
 use wgnode_api::{Wireguard, WireguardPeer};
 
 use super::client::list;
-use super::controller::conditions::{DEGRADED, holds};
+use super::controller::conditions::{DEGRADED, MANAGED, holds};
 use super::controller::service::{selector, tunnel_port, udp_port};
 use super::controller::slices::SERVICE_NAME;
 use super::lookup::Cluster;
@@ -111,7 +111,9 @@ impl Cluster {
 fn check_status(network: &Wireguard, checks: &mut Checks) {
     let (status, fix) =
         (&network.status, "do what the message says; `kubectl describe wireguard` has its history");
-    if status.observed_generation != network.metadata.generation {
+    if let Some(unmanaged) = status.conditions.iter().find(|condition| condition.type_ == MANAGED) {
+        checks.warning("resource", &unmanaged.message, fix);
+    } else if status.observed_generation != network.metadata.generation {
         checks.broken("controller", "the controller has not seen its latest spec", RESTART);
     } else if status.status != "ready" {
         checks.broken("resource", format!("it is {}: {}", status.status, status.message), fix);

@@ -47,7 +47,9 @@ impl Cluster {
         }
         let is_second = through_tunnel && network.as_ref().is_some_and(|record| record.dual_mode);
         let config = match (&peer.status.accepted, network) {
-            (Some(record), Some(network)) if !record.key_from_secret => {
+            (Some(record), Some(network))
+                if !record.key_from_secret && peer.status.config_secret.is_none() =>
+            {
                 let secret = record.preshared.then(|| id.sibling(peer_secret_name(&id.name)));
                 let key = match secret {
                     Some(secret) => Some(SecretKey::parse(

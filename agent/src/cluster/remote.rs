@@ -30,19 +30,20 @@ impl Cluster {
     /// The agent on `node`; or else those that the peer's packets go to; or else all.
     pub async fn agents(&self, node: Option<&str>, peer: Option<&PeerName>) -> Result<Vec<Agent>> {
         let (client, selected) = (&self.0.0, ListParams::default().labels(AGENT_SELECTOR));
-        let pods: Vec<Pod> = match list(Api::all(client.clone()), selected.clone()).await {
-            Ok(pods) => pods,
-            // Whoever is on call may have rights in wgnode's namespace only.
-            Err(_) => list(self.0.api(DEFAULT_NAMESPACE), selected).await?,
+        // A tenant can give a pod our labels, so other namespaces count only if ours has no agent.
+        let home = std::env::var("WGNODE_NAMESPACE").unwrap_or(DEFAULT_NAMESPACE.to_owned());
+        let pods: Vec<Pod> = match list(self.0.api(&home), selected.clone()).await {
+            Ok(pods) if !pods.is_empty() => pods,
+            at_home => list(Api::all(client.clone()), selected).await.or(at_home)?,
         };
-        let mut agents: Vec<Agent> = (pods
-            .into_iter()
-            .filter(|pod| pod.metadata.deletion_timestamp.is_none()))
-        .filter_map(|pod| {
-            let id = ObjectId::of(&pod.metadata);
-            Some(Agent { node: pod.spec?.node_name?, api: self.0.api(&id.namespace), pod: id })
-        })
-        .collect();
+        let mut agents: Vec<Agent> =
+            (pods.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()))
+                .filter_map(|pod| {
+                    let id = ObjectId::of(&pod.metadata);
+                    let node = pod.spec.filter(|spec| spec.host_network == Some(true))?.node_name?;
+                    Some(Agent { node, api: self.0.api(&id.namespace), pod: id })
+                })
+                .collect();
         agents.sort_by(|a, b| a.node.cmp(&b.node));
 
         let wanted = match (node, peer) {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use wgnode_abi::flow::Tuple;
-use wgnode_abi::peer::{Purpose, flag};
+use wgnode_abi::peer::{Purpose, flag, range};
 use wgnode_abi::{Counter, Peer, V4, V6, protocol};
 use wgnode_core::desired::Member;
 use wgnode_core::policy::Protocol;
@@ -134,15 +134,16 @@ impl Walk<'_> {
             _ => Purpose::Other,
         };
         let is_to_alias = alias.is_some_and(|alias| alias.range.contains(to.ip()));
+        let closure = match destination == peer.gateway {
+            true => range::NONE,
+            false => maps.range_of(0, A::from_ip(on_node(to.ip()))?),
+        };
         self.drop_if(
-            is_to_alias || peer.is_kept_from(destination, purpose),
+            is_to_alias || peer.is_kept_from(destination, purpose) || closure == range::RESERVED,
             "guard",
             Counter::ClosedAddress,
         )?;
-        let is_closed = peer.has(flag::HAS_CLOSED_RANGES)
-            && destination != peer.gateway
-            && maps.is_in_range(0, destination);
-        self.drop_if(is_closed, "guard", Counter::ClosedRange)?;
+        self.drop_if(closure == range::LISTED, "guard", Counter::ClosedRange)?;
 
         let protocol = self.transport.number(to.ip()).into();
         let packet = Tuple {
@@ -223,7 +224,8 @@ impl Walk<'_> {
             self.drop_if(device != peer.device, "tunnel", Counter::OtherNetwork)?;
             self.drop_if(receiver.has(flag::ISOLATED), "tunnel", Counter::Isolated)?;
         }
-        let is_excluded = peer.has(flag::HAS_EXCLUDED_RANGES) && maps.is_in_range(peer.device, to);
+        let is_excluded =
+            peer.has(flag::HAS_EXCLUDED_RANGES) && maps.range_of(peer.device, to) != range::NONE;
         if link.is_ours() || peer.has(flag::UNMASQUERADED) || is_excluded {
             self.trace.source = Some(own);
             self.step("source", format!("it keeps its address, {own}"));

@@ -1,9 +1,8 @@
 //! The WireGuard devices that this process serves, by network: makes, adopts and removes them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, UdpSocket};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rtnetlink::Handle;
 use wgnode_api::ObjectId;
 use wgnode_core::desired::{Network, device_name};
@@ -50,9 +49,8 @@ impl Devices {
             let ended = self.release(&network.id).await?;
             link = link.filter(|link| Some(link.index) != ended);
         }
-        let port = network.listen_port();
-        if link.is_none() && UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).is_err() {
-            bail!(links::port_in_use(port));
+        if link.is_none() {
+            links::try_port(network.listen_port())?;
         }
         let device = match self.open.remove(&network.id) {
             Some(device) => device,

@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, UdpSocket};
+
 use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
@@ -115,6 +118,17 @@ pub async fn configure(
         }
     }
     Ok(())
+}
+
+/// Fails if this process could not listen on the port.
+pub fn try_port(port: u16) -> Result<()> {
+    match UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).map_err(|error| error.kind()) {
+        Err(ErrorKind::PermissionDenied) => bail!(
+            "UDP port {port} needs CAP_NET_BIND_SERVICE: set a spec.agentListenPort above 1023"
+        ),
+        Err(_) => bail!(port_in_use(port)),
+        Ok(_) => Ok(()),
+    }
 }
 
 pub fn port_in_use(port: u16) -> String {

@@ -1,5 +1,6 @@
 //! Serves `/metrics`, and the kubelet's probes `/healthz` and `/readyz`.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::str::FromStr;
@@ -16,13 +17,15 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::{gateway, process};
 use crate::inspect::Inspector;
 
-/// Peers can reach this port, and must not be able to use up the agent's memory or descriptors.
+/// Peers can reach this port, and must not use up the agent's memory or descriptors. The oldest
+/// connection makes way for a new one, so that idle ones cannot fail the probes.
 const MOST_CONNECTIONS: usize = 64;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
@@ -63,14 +66,16 @@ pub async fn serve(Listen(address): Listen, inspector: Option<Inspector>) {
             Err(_) => sleep(RETRY).await,
         }
     };
-    let (room, turn) = (Arc::new(Semaphore::new(MOST_CONNECTIONS)), Arc::new(Mutex::new(())));
-    while let Ok(place) = Arc::clone(&room).acquire_owned().await {
+    let (mut open, turn) = (VecDeque::<JoinHandle<()>>::new(), Arc::new(Mutex::new(())));
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(RETRY).await;
             continue;
         };
         let (inspector, turn) = (inspector.clone(), Arc::clone(&turn));
-        tokio::spawn(async move {
+        open.retain(|connection| !connection.is_finished());
+        open.drain(..(open.len() + 1).saturating_sub(MOST_CONNECTIONS)).for_each(|old| old.abort());
+        open.push_back(tokio::spawn(async move {
             let service = service_fn(|request| {
                 respond(request.uri().path().to_owned(), inspector.as_ref(), &turn)
             });
@@ -78,8 +83,7 @@ pub async fn serve(Listen(address): Listen, inspector: Option<Inspector>) {
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), service);
             timeout(LONGEST_CONNECTION, connection).await.ok();
-            drop(place);
-        });
+        }));
     }
 }
 

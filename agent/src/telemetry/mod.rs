@@ -7,4 +7,4 @@ mod process;
 
 pub use self::http::{Listen, serve};
 pub use self::logging::{LogFormat, init_logging, recent_log};
-pub use self::process::{Pass, note_pass, set_ready};
+pub use self::process::{Pass, note_networks, note_pass, set_ready};

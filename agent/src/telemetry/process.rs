@@ -1,7 +1,7 @@
 //! The metrics that every role has: how its passes go.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Instant;
 
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntGaugeVec, Opts, Registry, Result};
@@ -16,6 +16,9 @@ static PASSES: LazyLock<Option<(HistogramVec, IntCounter)>> = LazyLock::new(|| {
     );
     times.ok().zip(IntCounter::new("wgnode_reconcile_errors_total", "Passes that failed.").ok())
 });
+
+/// Whether each network is ready, while this process is the leading controller.
+static NETWORKS: Mutex<Vec<(String, bool)>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy)]
 pub enum Pass {
@@ -43,6 +46,10 @@ pub fn note_pass(pass: Pass, started: Instant, has_succeeded: bool) {
     }
 }
 
+pub fn note_networks(networks: Vec<(String, bool)>) {
+    *NETWORKS.lock().unwrap_or_else(PoisonError::into_inner) = networks;
+}
+
 pub fn set_ready() {
     IS_READY.store(true, Ordering::Relaxed);
 }
@@ -56,6 +63,12 @@ pub(super) fn register(registry: &Registry) -> Result<()> {
         IntGaugeVec::new(Opts::new("wgnode_build_info", "The release that runs."), &["version"])?;
     build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
     registry.register(Box::new(build))?;
+    let help = "1 if the network's status is ready. Only the leading controller has it.";
+    let ready = IntGaugeVec::new(Opts::new("wgnode_network_ready", help), &["network"])?;
+    for (network, is_ready) in NETWORKS.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+        ready.with_label_values(&[network]).set((*is_ready).into());
+    }
+    registry.register(Box::new(ready))?;
     let Some((times, errors)) = PASSES.clone() else { return Ok(()) };
     registry.register(Box::new(times))?;
     registry.register(Box::new(errors))

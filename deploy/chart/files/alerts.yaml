@@ -8,13 +8,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot serve {{ $labels.network }} properly"
           description: Run `wgnode doctor` for the cause and its fix.
-      - alert: WgnodeNetworkWithoutGateway
-        expr: count by (network) (wgnode_network_healthy) unless count by (network) (wgnode_network_healthy{role!="standby"})
+      - alert: WgnodeNetworkNotReady
+        expr: wgnode_network_ready == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "The clients of {{ $labels.network }} are sent to no gateway that answers"
-          description: Run `wgnode doctor`, and see that the controller runs.
+          summary: "{{ $labels.network }} has no gateway that answers, or another fault"
+          description: Its status has the cause, and `wgnode doctor` shows it.
       - alert: WgnodeNatTableFilling
         expr: wgnode_nat_flows / wgnode_nat_capacity_flows > 0.8
         for: 10m

@@ -50,6 +50,7 @@ spec:
             {{- end }}
             {{- include "wgnode.args" . | nindent 12 }}
           env:
+            - {name: WGNODE_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: WGNODE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- include "wgnode.env" . | nindent 12 }}
           ports:

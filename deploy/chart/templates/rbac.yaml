@@ -21,6 +21,11 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
+  # With the nodes, what no pool and no route may capture.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
@@ -48,6 +53,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch, delete]
+  # To learn why it is being stopped.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [wgnode-agent]

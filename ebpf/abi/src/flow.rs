@@ -15,6 +15,9 @@ pub const NODE: u64 = 0;
 /// How long a closed TCP connection keeps its place from a flow that needs it.
 pub const LINGER: u64 = 2 * SECOND;
 
+/// The same for a DNS query that got no answer. Its resolver has given up by then (RFC 4787, REQ-5a).
+const DNS_PATIENCE: u64 = 10 * SECOND;
+
 /// RFC 5382, REQ-5: two hours and four minutes.
 pub const TCP_ESTABLISHED_SECONDS: u32 = 7440;
 
@@ -143,6 +146,16 @@ impl<A: Address> Flow<A> {
     pub fn is_closed(&self) -> bool {
         let (out, back) = (self.outbound_ended, self.inbound_ended);
         (out | back) & RESET != 0 || out & back & FIN != 0
+    }
+
+    /// Whether it has done its work, and may go before it expires if room is short. Otherwise short
+    /// connections and DNS queries would use up a server's ports, or a quota.
+    #[inline(always)]
+    pub fn is_spent(&self, ip_protocol: u32, server_port: u16, now: u64) -> bool {
+        let is_dns = ip_protocol == u32::from(protocol::UDP) && server_port == 53u16.to_be();
+        let is_waiting = is_dns && self.answered_at < self.sent_at;
+        (is_dns || self.is_closed())
+            && self.last_seen() + if is_waiting { DNS_PATIENCE } else { LINGER } < now
     }
 
     /// The idle times are those of RFC 4787 for UDP, RFC 5382 for TCP and RFC 5508 for ICMP.

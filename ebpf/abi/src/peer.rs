@@ -1,5 +1,5 @@
 //! What the programs know of peers. Each has an entry under each of its addresses, and a slot: its
-//! place in the arrays of terms and meters. Slot 0 is no peer's.
+//! place in the arrays of terms and meters. Slot 0 is the node's.
 
 use crate::{Address, MILLISECOND, SECOND};
 
@@ -40,7 +40,7 @@ pub mod flag {
     pub const UNMASQUERADED: u32 = 1 << 6;
     /// It keeps its address towards the ranges that are entered for its device.
     pub const HAS_EXCLUDED_RANGES: u32 = 1 << 7;
-    /// The ranges that are entered for no device are closed to it.
+    /// The install settings close some ranges.
     pub const HAS_CLOSED_RANGES: u32 = 1 << 8;
 }
 
@@ -118,6 +118,15 @@ impl Rate {
     pub fn time_for(&self, bytes: u32) -> u64 {
         (self.cost * u64::from(bytes)) >> 10
     }
+}
+
+/// The values in the map of ranges.
+pub mod range {
+    pub const NONE: u32 = 0;
+    /// The install settings close it or, under a device, that network excludes it from masquerade.
+    pub const LISTED: u32 = 1;
+    /// An address of a pool that leads to the node itself.
+    pub const RESERVED: u32 = 2;
 }
 
 /// A prefix in the map of ranges. The prefix length counts the device's bits too.

@@ -65,11 +65,20 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     if packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
-    let Some(peer) = peer_at(&packet.tuple.destination) else { return Ok(Action::Pass) };
-    *slot = peer.slot;
-    // The device tells who sent it even after a Service has changed its source.
-    let from = skb.arrived_on();
+    // The device tells who sent it even after a Service has changed its source. But the kernel forgets
+    // the device when it fragments again what conntrack has put together.
+    let from = match skb.arrived_on() {
+        0 if packet.piece != Piece::Whole => {
+            peer_at(&packet.tuple.source).map_or(0, |sender| sender.device)
+        }
+        device => device,
+    };
     let is_from_a_peer = is_tunnel(from);
+    let Some(peer) = peer_at(&packet.tuple.destination) else {
+        // One that gets no traffic may still be on the WireGuard device.
+        return if is_from_a_peer { Err(Counter::PeerGone) } else { Ok(Action::Pass) };
+    };
+    *slot = peer.slot;
     if is_from_a_peer && from != peer.device {
         return Err(Counter::OtherNetwork);
     }

@@ -38,7 +38,8 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     if alias.is_some_and(|alias| alias.reversed().covers(packet.tuple.destination)) {
         return Err(Counter::ClosedAddress);
     }
-    policy::guard(&packet, peer)?;
+    let aliased = alias.map(|alias| alias.apply(packet.tuple.destination));
+    policy::guard(&packet, peer, aliased.as_ref().unwrap_or(&packet.tuple.destination))?;
     if peer.policy != UNRESTRICTED && !policy::accepts(&packet, peer.policy) {
         drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
         return Ok(reject(skb, &packet, peer.slot));
@@ -141,11 +142,12 @@ fn is_an_answer<A: Family>(packet: &Packet<A>) -> bool {
 fn make_room<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), Counter> {
     let key = &packet.tuple;
     // What was translated on a VLAN or the like passes here again on the device beneath it.
-    if nat::owner(&key.reversed()).is_some_and(|owner| owner.uplink != skb.device()) {
+    let taken_on = nat::owner(&key.reversed()).map_or(0, |owner| owner.uplink);
+    if taken_on != 0 && taken_on != skb.device() {
         return Ok(());
     }
     // The node's packet is never dropped for want of an entry.
-    if nat::flow(key).is_none() {
+    if nat::flow(key).is_none() && (taken_on != 0 || limit::room_for_a_flow(0).is_ok()) {
         nat::open(key, NODE, 0, &key.source, skb.device()).ok();
     }
     nat::flow(key).map_or(Ok(()), |flow| translate(skb, packet, flow))

@@ -33,7 +33,7 @@ pub async fn findings(
     state_dir: &Path,
 ) -> Result<Vec<Finding>> {
     let mut checks = Checks::default();
-    let has_served = common.node.is_none() && State::exists(state_dir);
+    let has_served = !common.is_remote() && State::exists(state_dir);
     let place = match is_local || has_served {
         true => Socket::find(state_dir)?.map(Place::Here),
         false => Some(Place::find(common, state_dir).await?),
@@ -52,7 +52,7 @@ pub async fn findings(
                 Vec::new()
             })
         }
-        Some(nowhere @ Place::Nowhere(_)) if peer.is_some() || common.node.is_some() => {
+        Some(nowhere @ Place::Nowhere(_)) if peer.is_some() || common.is_remote() => {
             nowhere.targets(common, state_dir, &mut peer).await?
         }
         _ => {

@@ -42,7 +42,7 @@ pub enum Command {
         #[arg(long)]
         peer: Option<String>,
         /// Check this machine even if a cluster is at hand, as before an install
-        #[arg(long, conflicts_with = "node")]
+        #[arg(long, conflicts_with_all = ["node", "cluster"])]
         local: bool,
         #[command(flatten)]
         common: Common,
@@ -100,12 +100,19 @@ pub struct Common {
     /// Ask the gateway on this node, through the cluster
     #[arg(long, value_name = "NAME")]
     pub(super) node: Option<String>,
+    /// Ask the cluster even if wgnode runs, or has run, on this machine
+    #[arg(long)]
+    cluster: bool,
     /// How to print the result
     #[arg(short, long, value_enum, default_value = "table")]
     pub(super) output: Format,
 }
 
 impl Common {
+    pub(super) fn is_remote(&self) -> bool {
+        self.cluster || self.node.is_some()
+    }
+
     fn peer(&self, text: Option<&str>) -> Result<Option<PeerName>> {
         text.map(|text| PeerName::parse(text, self.namespace.as_deref())).transpose()
     }

@@ -44,7 +44,7 @@ pub enum Place {
 
 impl Place {
     pub async fn find(common: &Common, state_dir: &Path) -> Result<Self> {
-        if common.node.is_none()
+        if !common.is_remote()
             && let Some(socket) = Socket::find(state_dir)?
         {
             return Ok(Self::Here(socket));

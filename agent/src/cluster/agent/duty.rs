@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnetwork::IpNetwork;
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use kube::Api;
+use tokio::time::timeout;
 use wgnode_api::ObjectId;
 use wgnode_core::desired::Network;
 use wgnode_core::guard::{Landmark, LandmarkKind};
@@ -22,10 +24,14 @@ use crate::cluster::names;
 use crate::cluster::report::{GatewayReport, MOST_NAMED, ServedNetwork, marker};
 use crate::kernel::{self, Desired, Gateway, Role};
 
+const PATIENCE: Duration = Duration::from_secs(2);
+
 pub struct Duty {
     name: String,
     namespace: String,
-    landmarks: Vec<Landmark>,
+    /// As this process reaches it.
+    api_server: Option<IpAddr>,
+    service_ranges: Option<Vec<IpNetwork>>,
     own_address: Option<IpAddr>,
     addresses: Vec<IpAddr>,
     /// For each network, the marker of its record and the version of its keys.
@@ -36,23 +42,16 @@ pub struct Duty {
 
 impl Duty {
     pub async fn begin(
-        requests: &Requests,
         options: &Options,
         heartbeat: &Heartbeat,
         api_server: Option<IpAddr>,
     ) -> Self {
-        // The cluster tells its Service ranges from 1.33 on.
-        let listed = Api::<ServiceCIDR>::all(requests.0.clone()).list(&Default::default()).await;
-        let ranges = listed.into_iter().flatten().filter_map(|range| range.spec?.cidrs).flatten();
-        let services =
-            ranges.filter_map(|range| Some(vital(range.parse().ok()?, "the Service range")));
-        let api_server =
-            api_server.map(|address| vital(address.into(), "the API server's address"));
         let last = heartbeat.last_report().await.networks.into_iter();
         Self {
             name: options.node.clone(),
             namespace: options.namespace.clone(),
-            landmarks: services.chain(api_server).collect(),
+            api_server,
+            service_ranges: None,
             own_address: kernel::main_address().await.ok().flatten(),
             addresses: Vec::new(),
             sources: BTreeMap::new(),
@@ -60,10 +59,37 @@ impl Duty {
         }
     }
 
+    /// The cluster tells them from 1.33 on.
+    pub async fn learn_service_ranges(&mut self, requests: &Requests) {
+        if self.service_ranges.is_some() {
+            return;
+        }
+        let api = Api::<ServiceCIDR>::all(requests.0.clone());
+        let listed = match timeout(PATIENCE, api.list(&Default::default())).await {
+            Ok(Ok(listed)) => listed.items,
+            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Vec::new(),
+            _ => return,
+        };
+        let ranges = listed.into_iter().filter_map(|range| range.spec?.cidrs).flatten();
+        self.service_ranges = Some(ranges.filter_map(|range| range.parse().ok()).collect());
+    }
+
+    /// The node may reach any of these by its default route, and so have no route that shows them.
+    fn landmarks(&self, view: &View) -> Vec<Landmark> {
+        let services = self.service_ranges.iter().flatten().map(|r| vital(*r, "the Service range"));
+        let api_servers = (view.api_servers.values().flatten().chain(&self.api_server))
+            .map(|address| vital((*address).into(), "the API server's address"));
+        let nodes = view.nodes.values().flat_map(|node| {
+            let addresses = node.addresses.internal_first();
+            let pods = node.pod_ranges.iter().map(|range| vital(*range, "a node's pod range"));
+            addresses.map(|address| vital(address.into(), "a node's address")).chain(pods)
+        });
+        services.chain(api_servers).chain(nodes).collect()
+    }
+
     pub fn desired(&mut self, view: &View, node: &KnownNode) -> Desired {
-        let pod_ranges = node.pod_ranges.iter().map(|range| vital(*range, "this node's pod range"));
         let mut desired = Desired {
-            landmarks: self.landmarks.iter().cloned().chain(pod_ranges).collect(),
+            landmarks: self.landmarks(view),
             nodes: view.nodes.values().flat_map(|node| node.addresses.internal_first()).collect(),
             ..Desired::default()
         };
@@ -141,7 +167,10 @@ impl Duty {
     }
 
     pub fn report(&self, view: &View, gateway: &Gateway) -> GatewayReport {
-        let (mut refusals_left, mut connections_left) = (MOST_NAMED, MOST_NAMED);
+        // Each network has its own share, so that one's refusals cannot hide another's peers.
+        let refusing = gateway.report().values().filter(|applied| !applied.refused.is_empty());
+        let (share, mut connections_left) =
+            (MOST_NAMED.div_ceil(refusing.count().max(1)), MOST_NAMED);
         let networks = gateway.report().iter().filter_map(|(id, applied)| {
             let (record, keys_version) = self.sources.get(id)?.clone();
             let connected = view
@@ -164,11 +193,10 @@ impl Duty {
                 error: applied.error.clone(),
                 warning: applied.warning.clone(),
                 has_clients: self.has_clients.contains(id),
-                refused_more: applied.refused.len() > refusals_left,
-                refused: refused.take(refusals_left).collect(),
+                refused_more: applied.refused.len() > share,
+                refused: refused.take(share).collect(),
                 connected: connected.take(connections_left).collect(),
             };
-            refusals_left -= served.refused.len();
             connections_left -= served.connected.len();
             Some((id.clone(), served))
         });

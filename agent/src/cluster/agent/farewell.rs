@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::Api;
 use tokio::time::sleep;
 use wgnode_api::ObjectId;
@@ -16,6 +16,8 @@ use crate::cluster::client::{Requests, status_code};
 pub enum Farewell {
     /// Another agent will follow, and the kernel serves the tunnels meanwhile.
     Restart,
+    /// Its pod is not being replaced. The node may be about to reboot, so the Lease just runs out.
+    Unexplained,
     /// The node is about to stop, and its clients must be sent elsewhere now.
     Shutdown,
     Unlabelled,
@@ -51,6 +53,12 @@ impl Farewell {
             Self::Unlabelled
         } else if messages.any(|message| message.contains("node is shutting down")) {
             Self::Shutdown
+        } else if let Some(name) = &options.pod
+            && let Ok(Some(pod)) =
+                requests.get::<Pod>(&ObjectId::new(&options.namespace, name)).await
+            && pod.metadata.deletion_timestamp.is_none()
+        {
+            Self::Unexplained
         } else {
             Self::Restart
         }

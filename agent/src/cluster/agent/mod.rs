@@ -40,6 +40,7 @@ pub struct Options {
     pub namespace: String,
     /// The DaemonSet that runs this agent, if one does.
     pub daemon_set: Option<String>,
+    pub pod: Option<String>,
     pub gateway: kernel::Options,
 }
 
@@ -158,11 +159,10 @@ impl Agent {
     async fn program(&mut self) -> Result<()> {
         let duty = match self.duty.take() {
             Some(duty) => duty,
-            None => {
-                Duty::begin(&self.requests, &self.options, &self.heartbeat, self.api_server).await
-            }
+            None => Duty::begin(&self.options, &self.heartbeat, self.api_server).await,
         };
         let (duty, node) = (self.duty.insert(duty), self.view.node.clone().unwrap_or_default());
+        duty.learn_service_ranges(&self.requests).await;
         let desired = duty.desired(&self.view, &node);
         let demoted = duty.take_demotions(&self.view, &desired);
         self.gateway.set(desired);
@@ -189,10 +189,10 @@ impl Agent {
     /// Returns the watches, which go on.
     async fn leave(mut self, farewell: Farewell) -> Result<(BoxStream<'static, Change>, View)> {
         let has_served = self.duty.is_some();
-        if farewell != Farewell::Restart {
-            timeout(LAST_WORD, self.heartbeat.resign()).await.ok();
-        } else if has_served {
-            timeout(LAST_WORD, self.heartbeat.pause()).await.ok();
+        match farewell {
+            Farewell::Restart if has_served => _ = timeout(LAST_WORD, self.heartbeat.pause()).await,
+            Farewell::Restart | Farewell::Unexplained => {}
+            _ => _ = timeout(LAST_WORD, self.heartbeat.resign()).await,
         }
         if farewell == Farewell::Unlabelled && has_served {
             let node = self.options.node.clone();
@@ -206,7 +206,7 @@ impl Agent {
         let reason = match farewell {
             Farewell::Unlabelled => "this node is no longer a gateway",
             Farewell::Uninstalled => "wgnode is being uninstalled",
-            Farewell::Restart | Farewell::Shutdown => {
+            Farewell::Restart | Farewell::Unexplained | Farewell::Shutdown => {
                 self.gateway.close().await;
                 return Ok((self.changes, self.view));
             }

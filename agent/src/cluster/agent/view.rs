@@ -9,6 +9,7 @@ use futures::stream::BoxStream;
 use ipnetwork::IpNetwork;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Node, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Api;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{Config, Event};
@@ -29,6 +30,7 @@ pub enum Change {
     Keys(Box<Event<Secret>>),
     Node(Box<Event<Node>>),
     Service(Box<Event<Service>>),
+    ApiServers(Box<Event<EndpointSlice>>),
     DaemonSet(Box<Event<PartialObjectMeta<DaemonSet>>>),
 }
 
@@ -41,12 +43,12 @@ pub fn changes(requests: &Requests, options: &Options) -> BoxStream<'static, Cha
         watch(api, config).map(Box::new).map(wrap).boxed()
     }
     let (client, namespace) = (&requests.0, &options.namespace);
-    let nodes = if options.gateway.close_nodes { Config::default() } else { named(&options.node) };
     let always = [
         stream(Api::all(client.clone()), Config::default(), Change::Wireguard),
         stream(Api::all(client.clone()), Config::default(), Change::Peer),
         stream(requests.api(namespace), labelled(&names::role_selector(KEYS_ROLE)), Change::Keys),
-        stream(Api::all(client.clone()), nodes, Change::Node),
+        stream(Api::all(client.clone()), Config::default(), Change::Node),
+        stream(requests.api("default"), named("kubernetes"), Change::ApiServers),
         stream(Api::all(client.clone()), Config::default(), Change::Service),
     ];
     let own = options
@@ -83,7 +85,9 @@ pub struct View {
     pub nodes: Mirror<KnownNode>,
     /// Their cluster addresses.
     pub services: Mirror<Vec<IpAddr>>,
-    daemon_set: Mirror<()>,
+    pub api_servers: Mirror<Vec<IpAddr>>,
+    /// Whether it is being deleted.
+    daemon_set: Mirror<bool>,
     /// This node. Its networks last until the agent is stopped, also when the Node object has gone.
     pub node: Option<KnownNode>,
     /// The peers whose first handshake with new keys the controller waits for.
@@ -102,6 +106,7 @@ impl View {
             keys: Mirror::default(),
             nodes: Mirror::default(),
             services: Mirror::default(),
+            api_servers: Mirror::default(),
             daemon_set: Mirror::default(),
             node: None,
             outdated: BTreeSet::new(),
@@ -117,6 +122,7 @@ impl View {
             }
             Change::Keys(event) => !self.keys.apply(*event, gateway_keys).is_empty(),
             Change::Service(event) => differs(&mut self.services, *event, cluster_addresses),
+            Change::ApiServers(event) => differs(&mut self.api_servers, *event, endpoints),
             Change::Node(event) => {
                 // A node's status changes often, and mostly in ways that do not concern us.
                 let matters = differs(&mut self.nodes, *event, |node| known_node(node, &self.name));
@@ -129,7 +135,7 @@ impl View {
                 matters
             }
             Change::DaemonSet(event) => {
-                self.daemon_set.apply(*event, drop);
+                self.daemon_set.apply(*event, |own| own.metadata.deletion_timestamp.is_some());
                 false
             }
             Change::Peer(event) => {
@@ -172,6 +178,7 @@ impl View {
             && self.keys.is_whole()
             && self.nodes.is_whole()
             && self.services.is_whole()
+            && self.api_servers.is_whole()
     }
 
     pub fn take_work(&mut self) -> Option<Work> {
@@ -187,7 +194,7 @@ impl View {
     }
 
     pub fn has_lost_daemon_set(&self) -> bool {
-        self.daemon_set.is_whole() && self.daemon_set.values().next().is_none()
+        self.daemon_set.is_whole() && self.daemon_set.values().all(|is_going| *is_going)
     }
 }
 
@@ -219,11 +226,15 @@ fn cluster_addresses(service: Service) -> Vec<IpAddr> {
     all.iter().filter_map(|address| address.parse().ok()).collect()
 }
 
-/// Of other nodes, only the addresses matter.
+fn endpoints(slice: EndpointSlice) -> Vec<IpAddr> {
+    let all = slice.endpoints.into_iter().flatten().flat_map(|endpoint| endpoint.addresses);
+    all.filter_map(|address| address.parse().ok()).collect()
+}
+
+/// Other nodes' labels do not matter.
 fn known_node(mut node: Node, own_name: &str) -> KnownNode {
     let is_own = node.metadata.name.as_deref() == Some(own_name);
-    let ranges =
-        node.spec.take().and_then(|spec| spec.pod_cidrs).filter(|_| is_own).unwrap_or_default();
+    let ranges = node.spec.take().and_then(|spec| spec.pod_cidrs).unwrap_or_default();
     KnownNode {
         labels: node.metadata.labels.take().filter(|_| is_own).unwrap_or_default(),
         pod_ranges: ranges.iter().filter_map(|range| range.parse().ok()).collect(),

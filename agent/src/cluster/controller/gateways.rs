@@ -168,11 +168,16 @@ fn gateway(lease: &Lease, before: Option<&Gateway>, is_renewal: bool) -> Gateway
         Duration::try_from(Timestamp::now().duration_since(time.0)).unwrap_or_default()
     });
     let now = Instant::now();
+    // A new leader must not give a gateway that died with the last one a whole period more.
+    let most_counted = if before.is_none() { valid_for / 2 } else { Duration::ZERO };
+    let first_seen_at = age
+        .filter(|age| *age < valid_for + CLOCK_SKEW)
+        .and_then(|age| now.checked_sub(age.min(most_counted)));
     Gateway {
         node: spec.holder_identity.unwrap_or_default(),
         report: GatewayReport::of(lease),
         valid_for,
-        seen_at: (is_renewal || age.is_some_and(|age| age < valid_for + CLOCK_SKEW)).then_some(now),
+        seen_at: if is_renewal { Some(now) } else { first_seen_at },
         steady_since: before
             .filter(|before| before.is_alive())
             .map_or(now, |before| before.steady_since),

@@ -28,6 +28,7 @@ use anyhow::Result;
 use futures::StreamExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use wgnode_api::Wireguard;
 use wgnode_core::bounds::Bounds;
 
 use self::leader::Election;
@@ -66,6 +67,8 @@ pub async fn run(options: Options) -> Result<()> {
                 () = election.hold() => tracing::warn!("no longer leading"),
                 ended = work.join_next() => return anyhow::anyhow!("the controller stopped: {ended:?}"),
             }
+            work.shutdown().await;
+            telemetry::note_networks(Vec::new());
         }
     };
     let failure = tokio::select! {
@@ -118,6 +121,11 @@ async fn lead(requests: Requests, options: Options) {
                 result.as_ref().err().is_none_or(client::lost_race),
             );
             queue.done(id, result);
+            let networks = world.wireguards.iter();
+            let is_ready = |wireguard: &Wireguard| wireguard.status.status == "ready";
+            telemetry::note_networks(
+                networks.map(|(id, n)| (id.to_string(), is_ready(n))).collect(),
+            );
         }
     }
 }

@@ -112,7 +112,10 @@ async fn serve(
     // What the API server refuses goes into the status, and the rest of the pass goes on.
     let mut failure = None;
     let mut service = world.services.get(&names::service(&id)).cloned();
-    if let (Ok(settings), None) = (NetworkSettings::parse(&wireguard.spec), &wireguard.fault) {
+    if let (Ok(settings), None) = (NetworkSettings::parse(&wireguard.spec), &wireguard.fault)
+        && world.options.bounds.check_namespace(&id.namespace).is_ok()
+        && world.options.bounds.check_pools(&settings.pools).is_ok()
+    {
         match service::ensure(world, wireguard, &settings, may_cut_over).await {
             Ok(ensured) => service = Some(ensured),
             Err(error) => failure = Some(refusal(error)?),

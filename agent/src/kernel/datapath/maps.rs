@@ -10,7 +10,7 @@ use aya::{Ebpf, Pod};
 use ipnetwork::IpNetwork;
 use wgnode_abi::flow::{Flow, Tuple};
 use wgnode_abi::lease::Lease;
-use wgnode_abi::peer::{Meter, RangeKey, Terms};
+use wgnode_abi::peer::{Meter, RangeKey, Terms, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, UNRESTRICTED};
 use wgnode_abi::{self as abi, Address, Counter, DropKey, Drops, Peer, Uplink, V4, V6};
 use wgnode_core::alias::Alias;
@@ -163,8 +163,9 @@ impl<A: Address + Pod> FamilyMaps<A> {
         syscall::for_each(&self.peers, visit)
     }
 
-    pub fn is_in_range(&self, device: u32, address: A) -> bool {
-        self.ranges.get(&Key::new(RangeKey::<A>::BITS, RangeKey { device, address }), 0).is_ok()
+    pub fn range_of(&self, device: u32, address: A) -> u32 {
+        let key = Key::new(RangeKey::<A>::BITS, RangeKey { device, address });
+        self.ranges.get(&key, 0).unwrap_or(range::NONE)
     }
 
     pub fn uplink(&self, device: u32) -> Option<Uplink<A>> {

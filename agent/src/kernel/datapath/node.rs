@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Context, Result};
 use aya::Pod;
 use ipnetwork::IpNetwork;
-use wgnode_abi::peer::RangeKey;
+use wgnode_abi::peer::{RangeKey, range};
 use wgnode_abi::{self as abi, Address, Uplink, V4, V6};
 use wgnode_core::alias::Alias;
-use wgnode_core::pool::Family;
+use wgnode_core::pool::{Family, Pool};
 
 use super::pins::Pins;
 use super::table::{HashTable, PrefixTable, Table};
@@ -70,9 +70,14 @@ impl NodeTables {
                 .settings
                 .excluded
                 .iter()
-                .map(|prefix| (placement.device, *prefix))
+                .map(|prefix| (placement.device, *prefix, range::LISTED))
         });
-        let ranges: Vec<_> = closed.iter().map(|prefix| (0, *prefix)).chain(excluded).collect();
+        let held = untouched.iter().flat_map(|device| topology.addresses_on(*device));
+        let pools = (placements.iter().flat_map(|placement| placement.admitted.ranges.clone()))
+            .chain(held.filter_map(|address| Pool::new(address.subnet).ok()));
+        let reserved = pools.flat_map(Pool::reserved).map(|own| (0, own.into(), range::RESERVED));
+        let closed = closed.iter().map(|prefix| (0, *prefix, range::LISTED));
+        let ranges: Vec<_> = closed.chain(excluded).chain(reserved).collect();
         self.v4.apply(topology, &ranges, untouched)?;
         self.v6.apply(topology, &ranges, untouched)
     }
@@ -89,7 +94,7 @@ impl<A: Address + Pod> FamilyTables<A> {
     fn apply(
         &mut self,
         topology: &Topology,
-        ranges: &[(u32, IpNetwork)],
+        ranges: &[(u32, IpNetwork, u32)],
         untouched: &BTreeSet<u32>,
     ) -> Result<()> {
         let family = Family::of(A::default().ip());
@@ -104,9 +109,9 @@ impl<A: Address + Pod> FamilyTables<A> {
         self.uplinks.replace(wanted.collect(), |_| false).context("entering an uplink")?;
 
         let wanted: HashMap<_, _> = (ranges.iter())
-            .filter_map(|(device, prefix)| {
+            .filter_map(|(device, prefix, kind)| {
                 let key = RangeKey { device: *device, address: A::from_ip(prefix.ip())? };
-                Some(((RangeKey::<A>::DEVICE_BITS + u32::from(prefix.prefix()), key), 1))
+                Some(((RangeKey::<A>::DEVICE_BITS + u32::from(prefix.prefix()), key), *kind))
             })
             .collect();
         self.ranges

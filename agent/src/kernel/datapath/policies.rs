@@ -41,8 +41,14 @@ impl Policies {
 
     fn write(&mut self, rules: &[Rule]) -> Result<u64> {
         let compiled = compile(rules)?;
+        let mut added = Vec::new();
         for (bits, key, value) in compiled.entries {
-            self.map.set((bits, key), value).context("the node's policy map is full")?;
+            added.extend(self.map.get(&(bits, key)).is_none().then_some((bits, key)));
+            if let Err(error) = self.map.set((bits, key), value) {
+                // Half a policy would take the room of others' smaller ones.
+                added.iter().try_for_each(|key| self.map.remove(key))?;
+                return Err(error).context("the node's policy map is full");
+            }
         }
         Ok(compiled.root)
     }

@@ -62,7 +62,7 @@ impl Roster {
         Ok(Self {
             v4: FamilyTables::open(pins)?,
             v6: FamilyTables::open(pins)?,
-            slots: Slots::open(pins)?,
+            slots: Slots::open(pins, options.max_flows)?,
             policies: Policies::open(pins)?,
             departures,
             flows_per_peer: options.flows_per_peer.into(),

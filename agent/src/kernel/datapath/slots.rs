@@ -20,8 +20,10 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn open(pins: &Pins) -> Result<Self> {
-        let (map, mut held): (Array<MapData, Terms>, _) = (pins.map("terms")?, HashMap::new());
+    pub fn open(pins: &Pins, max_flows: u32) -> Result<Self> {
+        let (mut map, mut held): (Array<MapData, Terms>, _) = (pins.map("terms")?, HashMap::new());
+        // A busy server on one of the NAT's ports must leave the table to the peers.
+        map.set(0, Terms { flows: (max_flows / 4).into(), ..Terms::default() }, 0)?;
         syscall::for_each(&map, |slot, terms: Terms| {
             held.extend((terms.id != 0).then_some((terms.id, (slot, terms))))
         })?;

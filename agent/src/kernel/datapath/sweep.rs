@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use aya::maps::{self, Array, MapData};
-use wgnode_abi::flow::{Flow, LINGER, NODE, Owner, Tuple};
-use wgnode_abi::{DropKey, Drops, SECOND, V4, V6, protocol};
+use wgnode_abi::flow::{Flow, NODE, Owner, Tuple};
+use wgnode_abi::{DropKey, Drops, SECOND, V4, V6};
 
 use super::departures::Departures;
 use super::maps::{HasMaps, Maps};
@@ -20,8 +20,6 @@ const INTERVAL_WHEN_CROWDED: Duration = Duration::from_secs(1);
 /// A port with no flow is left by a kill between two removals, so it is rarely worth a search.
 const ROUNDS_BETWEEN_DEEP_CLEANS: u32 = 60;
 const ORPHAN_AGE_SECONDS: u32 = 5;
-/// When room is short. A resolver has given up by then (RFC 4787, REQ-5a).
-const DNS_IDLE: u64 = 10 * SECOND;
 
 /// How many flows each slot has.
 type Census = HashMap<u32, u64>;
@@ -33,6 +31,8 @@ pub struct Sweeper {
     ended: Array<MapData, u64>,
     drops: maps::HashMap<MapData, DropKey, Drops>,
     departures: Departures,
+    /// The slots that had flows at the last sweep.
+    occupied: Vec<u32>,
     /// The slots that have used half their quota.
     crowded: BTreeSet<u32>,
 }
@@ -46,6 +46,7 @@ impl Sweeper {
             ended: pins.map("ended")?,
             drops: pins.map("drops")?,
             departures,
+            occupied: Vec::new(),
             crowded: BTreeSet::new(),
         })
     }
@@ -62,7 +63,8 @@ impl Sweeper {
     }
 
     fn sweep(&mut self, is_deep: bool) -> Result<()> {
-        let mut census = Census::new();
+        // The programs may have taken a slot's last flows for others.
+        let mut census: Census = self.occupied.drain(..).map(|slot| (slot, 0)).collect();
         self.v4.expire(&self.maps, &self.crowded, &mut census)?;
         self.v6.expire(&self.maps, &self.crowded, &mut census)?;
         if is_deep {
@@ -75,7 +77,8 @@ impl Sweeper {
             self.forget_drops_of_departed()?;
         }
         self.crowded.clear();
-        for (slot, flows) in census.into_iter().filter(|(slot, _)| *slot != 0) {
+        for (slot, flows) in census {
+            self.occupied.extend((flows > 0).then_some(slot));
             if self.maps.flows_of(slot) != flows {
                 self.ended.set(slot, self.maps.opened(slot).saturating_sub(flows), 0)?;
             }
@@ -118,10 +121,7 @@ impl<A: HasMaps> Tables<A> {
         let (maps, time, is_crowded) = (A::maps(maps), now(), self.is_crowded);
         let peer_at = |address| maps.peer_at(address).map(|peer| peer.id);
         let is_over = |key: &Tuple<A>, flow: &Flow<A>, peer: Option<u64>| {
-            // Short connections would fill a quota long before they expire.
-            let is_dns = key.is(protocol::UDP) && key.destination_port == 53u16.to_be();
-            let is_spent = flow.is_closed() && flow.last_seen() + LINGER < time
-                || is_dns && flow.last_seen() + DNS_IDLE < time;
+            let is_spent = flow.is_spent(key.protocol, key.destination_port, time);
             flow.expires_at(key.protocol) < time
                 || flow.peer != NODE && peer != Some(flow.peer)
                 || is_spent && (is_crowded || crowded.contains(&flow.slot))

@@ -30,11 +30,12 @@ struct Resized<A: Address> {
 }
 
 impl Upgrade {
-    /// Unpins flow tables of another size, so that loading makes new ones.
+    /// Moves flow tables of another size aside, so that loading makes new ones. They stay pinned, in
+    /// case this process ends before it has copied them.
     pub fn begin(pins: &Pins, max_flows: u32) -> Result<Self> {
         Ok(Self {
-            v4: Resized::unpin(pins, max_flows)?,
-            v6: Resized::unpin(pins, max_flows)?,
+            v4: Resized::set_aside(pins, max_flows)?,
+            v6: Resized::set_aside(pins, max_flows)?,
             known: BTreeSet::new(),
         })
     }
@@ -72,15 +73,20 @@ impl Upgrade {
 }
 
 impl<A: Address> Resized<A> {
-    fn unpin(pins: &Pins, max_flows: u32) -> Result<Option<Self>> {
+    fn set_aside(pins: &Pins, max_flows: u32) -> Result<Option<Self>> {
         let paths = flow_maps::<A>().map(|name| pins.maps().join(name));
-        let [Ok(flows), Ok(ports)] = paths.each_ref().map(MapData::from_pin) else {
+        let aside = flow_maps::<A>().map(|name| pins.maps().join(format!("resized_{name}")));
+        for (path, aside) in paths.iter().zip(&aside) {
+            let size = MapData::from_pin(path).and_then(|map| Ok(map.info()?.max_entries()));
+            match size.is_ok_and(|size| size != max_flows) {
+                true if aside.exists() => fs::remove_file(path)?,
+                true => fs::rename(path, aside)?,
+                false => {}
+            }
+        }
+        let [Ok(flows), Ok(ports)] = aside.each_ref().map(MapData::from_pin) else {
             return Ok(None);
         };
-        if flows.info()?.max_entries() == max_flows {
-            return Ok(None);
-        }
-        paths.iter().try_for_each(fs::remove_file)?;
         Ok(Some(Self {
             flows: Map::HashMap(flows).try_into()?,
             ports: Map::HashMap(ports).try_into()?,

@@ -123,7 +123,12 @@ impl Gateway {
     }
 
     fn closed_ranges(&self, desired: &Desired, topology: &Topology) -> Vec<IpNetwork> {
-        let own = topology.addresses.iter().map(|address| address.subnet.ip());
+        let own = topology.addresses.iter().flat_map(|address| match address.subnet {
+            IpNetwork::V4(subnet) if subnet.prefix() < 31 => {
+                vec![subnet.ip().into(), subnet.broadcast().into()]
+            }
+            subnet => vec![subnet.ip()],
+        });
         let nodes = own.chain(desired.nodes.iter().copied()).filter(|_| self.options.close_nodes);
         nodes.map(IpNetwork::from).chain(self.options.closed_ranges.iter().copied()).collect()
     }

@@ -1,13 +1,13 @@
 //! WireGuard in this process, on a TUN device. It ends with the process.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use gotatun::device::configure::{PeerMut, PeerStats};
 use gotatun::device::uapi::UapiServer;
 use gotatun::device::{DefaultDeviceTransports, Device, DeviceBuilder, Peer};
@@ -16,7 +16,7 @@ use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
 use super::{Session, Sessions};
-use crate::kernel::links::port_in_use;
+use crate::kernel::links::try_port;
 
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
@@ -149,10 +149,8 @@ impl UserspaceDevice {
 
     pub async fn grant(&mut self, diff: &DeviceDiff) -> Result<()> {
         // gotatun closes its socket before it binds the next, so find out first if it can.
-        let taken = diff
-            .listen_port
-            .filter(|port| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, *port)).is_err());
-        let port = diff.listen_port.filter(|_| taken.is_none());
+        let tried = diff.listen_port.map_or(Ok(()), try_port);
+        let port = diff.listen_port.filter(|_| tried.is_ok());
         if port.is_some() || diff.private_key.is_some() {
             self.listen(port, diff.private_key.as_ref())
                 .await
@@ -176,7 +174,7 @@ impl UserspaceDevice {
                 self.modify(change.public_key, grant).await?;
             }
         }
-        taken.map_or(Ok(()), |port| Err(anyhow!(port_in_use(port))))
+        tried
     }
 
     async fn modify(&self, peer: PublicKey, change: impl FnOnce(&mut PeerMut)) -> Result<bool> {

@@ -1,0 +1,29 @@
+{{- if .Values.protectCRDs }}
+# Deleting a definition deletes every peer, and its key with it. These two come last, so that
+# `kubectl delete` of the whole manifest is refused the definitions and removes the rest.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: wgnode-keep-definitions
+  labels: {{ include "wgnode.labels" "safeguard" }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [apiextensions.k8s.io]
+        apiVersions: ["*"]
+        resources: [customresourcedefinitions]
+        resourceNames: [wireguards.vpn.wireguard-operator.io, wireguardpeers.vpn.wireguard-operator.io]
+        operations: [DELETE]
+  validations:
+    - expression: "false"
+      message: "wgnode keeps this definition, since every VPN peer and its key would go with it"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: wgnode-keep-definitions
+  labels: {{ include "wgnode.labels" "safeguard" }}
+spec:
+  policyName: wgnode-keep-definitions
+  validationActions: [Deny]
+{{- end }}
