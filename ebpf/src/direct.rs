@@ -69,22 +69,26 @@ pub fn attempt<A: Family>(skb: Skb, packet: &Packet<A>, way: Way, slot: &mut u32
     {
         *slot = lease.slot;
         limit::charge(terms, lease.slot, way, packet.length, now)?;
-        return send(skb, packet, lease);
+        return send(skb, packet, lease, way);
     }
     lease.arriving_on = device;
     Ok(Action::Pass)
 }
 
 #[inline(always)]
-fn send<A: Family>(skb: Skb, packet: &Packet<A>, lease: &mut Lease<A>) -> Outcome {
+fn send<A: Family>(skb: Skb, packet: &Packet<A>, lease: &mut Lease<A>, way: Way) -> Outcome {
     lease.packets = lease.packets.wrapping_add(1);
-    packet.forward_as(skb, &lease.leaves_as)?;
+    packet.forward_as(skb, &lease.leaves_as, way)?;
     // For a device without a link header the kernel takes off the one that the packet has.
     if lease.ethernet != 0 {
         if packet.start == 0 {
             skb.prepend(ETHERNET_HEADER)?;
         }
-        skb.store(0, &EthernetHeader::new(lease.macs, A::ETHER_TYPE), 0)?;
+        let header = EthernetHeader::new(lease.macs, A::ETHER_TYPE);
+        match way {
+            Way::Outbound => skb.overwrite(0, &header)?,
+            Way::Inbound => skb.store(0, &header, 0)?,
+        }
     }
     maps::count(Counter::Direct);
     Ok(skb.redirect(lease.to))

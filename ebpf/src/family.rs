@@ -1,7 +1,7 @@
 //! All that differs between IPv4 and IPv6. The rest of the programs is generic over it.
 
 use aya_ebpf::bindings::BPF_F_RECOMPUTE_CSUM;
-use wgnode_abi::flow::Tuple;
+use wgnode_abi::flow::{Tuple, Way};
 use wgnode_abi::{Address, Counter, V4, V6, protocol};
 
 use crate::maps::Tables;
@@ -28,7 +28,12 @@ pub trait Family: Address + Tables + Plain {
     fn set_address(skb: Skb, packet: &Packet<Self>, end: End, to: Self) -> Result<Sum, Counter>;
 
     /// Writes both addresses and both ports of a packet without options, and takes one hop off.
-    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>) -> Result<(), Counter>;
+    fn set_tuple(
+        skb: Skb,
+        packet: &Packet<Self>,
+        to: &Tuple<Self>,
+        way: Way,
+    ) -> Result<(), Counter>;
 
     fn icmp_header(source: Self, destination: Self, payload: u16) -> Self::Header;
 }
@@ -42,7 +47,7 @@ impl Family for V4 {
 
     #[inline(always)]
     fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()> {
-        let header: Ipv4Header = skb.load(packet.start)?;
+        let header: Ipv4Header = skb.header(packet.start)?;
         let header_length = u32::from(header.version_and_length & 0xf) * 4;
         let fragment = u16::from_be(header.fragment);
         packet.tuple.source = header.source;
@@ -87,10 +92,18 @@ impl Family for V4 {
     }
 
     #[inline(always)]
-    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>) -> Result<(), Counter> {
+    fn set_tuple(
+        skb: Skb,
+        packet: &Packet<Self>,
+        to: &Tuple<Self>,
+        way: Way,
+    ) -> Result<(), Counter> {
         let head = Ipv4Header::third_word(packet, 1, Sum::of_addresses(&packet.tuple, to));
         let words = [head, to.source.0[0], to.destination.0[0], to.ports()];
-        skb.store(packet.start + Ipv4Header::TIME_TO_LIVE, &words, 0)
+        match way {
+            Way::Outbound => skb.overwrite(packet.start + Ipv4Header::TIME_TO_LIVE, &words),
+            Way::Inbound => skb.store(packet.start + Ipv4Header::TIME_TO_LIVE, &words, 0),
+        }
     }
 
     #[inline(always)]
@@ -188,7 +201,7 @@ impl Family for V6 {
     }
 
     #[inline(always)]
-    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>) -> Result<(), Counter> {
+    fn set_tuple(skb: Skb, packet: &Packet<Self>, to: &Tuple<Self>, _: Way) -> Result<(), Counter> {
         let header = size_of::<Ipv6Header>() as u32;
         let [high, low] = ((packet.length - header) as u16).to_be_bytes();
         let head = [high, low, packet.tuple.protocol as u8, packet.hop_limit.wrapping_sub(1)];

@@ -38,8 +38,7 @@ pub fn owner<A: Family>(reply: &Tuple<A>) -> Option<&'static mut Owner<A>> {
 /// The flow that `reply` answers, if `owner` still has that port.
 #[inline(always)]
 pub fn answered<A: Family>(owner: &Owner<A>, reply: &Tuple<A>) -> Option<&'static mut Flow<A>> {
-    flow(&owner.flow(reply))
-        .filter(|flow| flow.port == reply.destination_port && flow.address.same(&reply.destination))
+    flow(&owner.flow(reply)).filter(|flow| flow.has_port_of(reply))
 }
 
 /// Makes the flow for `key`, in place of any that another peer or another uplink left there.
@@ -51,7 +50,6 @@ pub fn open<A: Family>(
     address: &A,
     uplink: u32,
 ) -> Result<(), Counter> {
-    let now = skb::now();
     if let Some(old) = flow(key) {
         if old.peer == peer && old.address.same(address) {
             return Ok(());
@@ -67,14 +65,13 @@ pub fn open<A: Family>(
         port: key.source_port,
         padding: 0,
         uplink,
-        taken_at: seconds(now),
+        taken_at: seconds(skb::now()),
     };
     // The node keeps its port if it can. A peer's socket gets the same port towards every
     // destination if it can, which NAT traversal needs (RFC 4787, REQ-1).
     let socket = maps::hash(peer as u32 ^ u32::from(key.source_port), key.source.words());
     let preferred = if peer == NODE { key.source_port } else { port_from(socket >> 8) };
-    let mut search =
-        Search { reply: key.reply_to(*address, preferred), owner, now, result: EEXIST };
+    let mut search = Search { reply: key.reply_to(*address, preferred), owner, result: EEXIST };
     skb::repeat(PROBES, &mut search, probe::<A>);
     match search.result {
         0 => {}
@@ -127,7 +124,6 @@ fn errno(result: Result<(), i32>) -> i32 {
 struct Search<A> {
     reply: Tuple<A>,
     owner: Owner<A>,
-    now: u64,
     result: i32,
 }
 
@@ -137,7 +133,7 @@ extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
     if search.result != EEXIST {
         return Repeat::Stop;
     }
-    if !reclaim(&search.reply, search.now) {
+    if !reclaim(&search.reply) {
         search.reply.destination_port = port_from(skb::random());
     }
     Repeat::Again
@@ -146,12 +142,11 @@ extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
 /// A frame of its own, since [`open`] has no stack to spare.
 #[inline(never)]
 fn replace<A: Family>(key: &Tuple<A>, old: &Flow<A>) {
-    close(key, old);
+    close(key, &key.reply_to(old.address, old.port));
 }
 
 #[inline(always)]
-fn close<A: Family>(key: &Tuple<A>, flow: &Flow<A>) {
-    let reply = key.reply_to(flow.address, flow.port);
+fn close<A: Family>(key: &Tuple<A>, reply: &Tuple<A>) {
     // Whoever removes the flow removes its port, so no one removes a port that has a new owner.
     if A::flows().remove(key).is_ok() {
         A::ports().remove(reply).ok();
@@ -160,12 +155,14 @@ fn close<A: Family>(key: &Tuple<A>, flow: &Flow<A>) {
 
 /// Frees a port whose flow is spent.
 #[inline(always)]
-fn reclaim<A: Family>(reply: &Tuple<A>, now: u64) -> bool {
+fn reclaim<A: Family>(reply: &Tuple<A>) -> bool {
     let Some(owner) = owner(reply) else { return true };
-    let Some(flow) = answered(owner, reply) else { return false };
-    let is_over = flow.is_spent(reply.protocol, reply.source_port, now);
+    let key = owner.flow(reply);
+    let is_over = flow(&key).is_some_and(|flow| {
+        flow.has_port_of(reply) && flow.is_spent(reply.protocol, reply.source_port, skb::now())
+    });
     if is_over {
-        close(&owner.flow(reply), flow);
+        close(&key, reply);
     }
     is_over
 }

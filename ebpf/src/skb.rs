@@ -1,7 +1,7 @@
 //! The kernel's packet buffer and helpers, behind safe names.
 //!
-//! All access goes through helpers. They reach headers outside the linear data, and a program that
-//! writes directly makes the kernel unshare every cloned packet, the node's own included.
+//! Helpers reach headers outside the linear data, and cost a few calls. A program that writes without
+//! them makes the kernel unshare every cloned packet, so only the one that sees none of the node's does.
 
 use core::mem::MaybeUninit;
 
@@ -15,6 +15,9 @@ use crate::Action;
 /// Left in the control block of a redirected packet. IP forwarding clears that word, and its first
 /// byte is there the length of the IP options, so no packet from outside can carry this value.
 const REDIRECTED: u32 = u32::from_ne_bytes(*b"wgn!");
+
+/// The verifier wants a bound on an offset into the packet.
+const LONGEST_HEADERS: u32 = 255;
 
 /// Integers and `repr(C)` collections of them.
 ///
@@ -79,6 +82,37 @@ impl Skb {
             (helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, size) == 0)
                 .then(|| value.assume_init())
         }
+    }
+
+    /// Where `T` lies at `offset`, if it is all in the linear data.
+    #[inline(always)]
+    fn place<T: Plain>(self, offset: u32) -> Option<*mut T> {
+        // SAFETY: the context is valid. The verifier turns these two fields into pointers.
+        let (data, end) = unsafe {
+            (
+                (&raw const (*self.0).data).read_volatile(),
+                (&raw const (*self.0).data_end).read_volatile(),
+            )
+        };
+        let at = data as usize + offset as usize;
+        (offset <= LONGEST_HEADERS && at + size_of::<T>() <= end as usize).then_some(at as *mut T)
+    }
+
+    /// Like [`Self::load`], for the headers that every packet has.
+    #[inline(always)]
+    pub fn header<T: Plain>(self, offset: u32) -> Option<T> {
+        // SAFETY: it is within the packet, and `Plain`. The kernel aligns the IP header, or runs on
+        // a processor that does not mind.
+        self.place::<T>(offset).map(|at| unsafe { at.read() }).or_else(|| self.load(offset))
+    }
+
+    /// Like [`Self::store`], for a packet that has just been decrypted.
+    #[inline(always)]
+    pub fn overwrite<T: Plain>(self, offset: u32, value: &T) -> Result<(), Counter> {
+        let Some(at) = self.place::<T>(offset) else { return self.store(offset, value, 0) };
+        // SAFETY: as in `header`.
+        unsafe { at.write(*value) };
+        Ok(())
     }
 
     #[inline(always)]

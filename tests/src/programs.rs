@@ -3,11 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
-use aya::maps::HashMap;
+use aya::maps::{Array, HashMap};
 use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use wgnode_abi::peer::Terms;
 use wgnode_abi::{Address, Peer, Uplink, V4, V6};
 
 pub const PASS: u32 = u32::MAX;
@@ -41,6 +42,8 @@ impl Programs {
         nix::mount::umount2(pins.path(), nix::mount::MntFlags::MNT_DETACH)?;
         let mut programs = Self(loaded?);
         names.iter().try_for_each(|name| anyhow::Ok(programs.program(name)?.load()?))?;
+        let mut terms: Array<_, Terms> = programs.0.map_mut("terms_1").unwrap().try_into()?;
+        terms.set(1, Terms { flows: u64::MAX, ..Terms::default() }, 0)?;
         programs.enter::<V4>(0)?;
         programs.enter::<V6>(1)?;
         Ok(programs)
@@ -61,7 +64,7 @@ impl Programs {
 
     fn enter<A: Address + aya::Pod>(&mut self, family: usize) -> Result<()> {
         let address = |text| A::from_ip(ip(text)).unwrap();
-        let peer = Peer { id: 1, device: DEVICE, mtu: 1420, ..Peer::default() };
+        let peer = Peer { id: 1, slot: 1, device: DEVICE, mtu: 1420, ..Peer::default() };
         let mut peers: HashMap<_, A, Peer<A>> =
             self.0.map_mut(&format!("peers{}_1", A::VERSION)).unwrap().try_into()?;
         peers.insert(address(PEER[family]), peer, 0)?;

@@ -132,6 +132,11 @@ impl<A: Address> Flow<A> {
     }
 
     #[inline(always)]
+    pub fn has_port_of(&self, reply: &Tuple<A>) -> bool {
+        self.port == reply.destination_port && self.address.same(&reply.destination)
+    }
+
+    #[inline(always)]
     pub fn last_seen(&self) -> u64 {
         self.sent_at.max(self.answered_at)
     }

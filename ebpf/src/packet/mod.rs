@@ -122,14 +122,14 @@ impl<A: Family> Packet<A> {
     fn read_transport(&mut self, skb: Skb) -> Option<Kind> {
         self.payload = self.transport + SHORT_TRANSPORT_HEADER;
         if self.tuple.is(protocol::TCP) && !self.is_quoted {
-            let header: TcpHeader = skb.load(self.transport)?;
+            let header: TcpHeader = skb.header(self.transport)?;
             (self.tuple.source_port, self.tuple.destination_port) =
                 (header.ports[0], header.ports[1]);
             self.tcp_flags = header.flags;
             self.payload = self.transport + u32::from(header.length >> 4) * 4;
             (header.length >> 4 >= 5).then_some(Kind::Ports)
         } else if self.tuple.is(protocol::TCP) || self.tuple.is(protocol::UDP) {
-            let [source, destination, _, _] = skb.load::<[u16; 4]>(self.transport)?;
+            let [source, destination, _, _] = skb.header::<[u16; 4]>(self.transport)?;
             (self.tuple.source_port, self.tuple.destination_port) = (source, destination);
             Some(Kind::Ports)
         } else if self.tuple.is(A::ICMP) {

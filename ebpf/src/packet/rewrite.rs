@@ -1,6 +1,7 @@
 //! Changes a packet's addresses and ports, and every checksum that covers them.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use wgnode_abi::flow::Way;
 use wgnode_abi::{Counter, protocol};
 
 use super::checksum::Sum;
@@ -26,8 +27,8 @@ impl<A: Family> Packet<A> {
 
     /// Gives a TCP or UDP packet without options a new tuple, and takes one hop off.
     #[inline(always)]
-    pub fn forward_as(&self, skb: Skb, to: &Tuple<A>) -> Result<(), Counter> {
-        A::set_tuple(skb, self, to)?;
+    pub fn forward_as(&self, skb: Skb, to: &Tuple<A>, way: Way) -> Result<(), Counter> {
+        A::set_tuple(skb, self, to, way)?;
         self.adjust(skb, Sum::of_addresses(&self.tuple, to), true)?;
         self.adjust(skb, Sum::of_change(&[self.tuple.ports()], &[to.ports()]), false)
     }

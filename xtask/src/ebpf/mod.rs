@@ -73,6 +73,8 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     let mut flags = vec![
         format!("-Clinker={}", BPF_LINKER.program("bpf-linker")?.display()),
         "-Clink-arg=--btf".to_owned(),
+        // With that expansion, zeroing a structure is a call to a loop over its bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
     ];
     for (folder, name) in neutral_names(&library)? {

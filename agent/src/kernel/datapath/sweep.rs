@@ -153,9 +153,7 @@ impl<A: HasMaps> Tables<A> {
     fn free_orphans(&mut self) -> Result<()> {
         let (seconds, mut orphans) = ((now() / SECOND) as u32, Vec::new());
         syscall::for_each(&self.ports, |reply: Tuple<A>, owner: Owner<A>| {
-            let has_port = |flow: Flow<A>| {
-                (flow.address, flow.port) == (reply.destination, reply.destination_port)
-            };
+            let has_port = |flow: Flow<A>| flow.has_port_of(&reply);
             if owner.taken_at + ORPHAN_AGE_SECONDS < seconds
                 && !self.flows.get(&owner.flow(&reply), 0).is_ok_and(has_port)
             {
