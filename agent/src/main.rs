@@ -5,6 +5,7 @@ mod cluster;
 mod entropy;
 mod inspect;
 mod kernel;
+mod memory;
 mod relay;
 mod signals;
 mod standalone;

@@ -7,6 +7,7 @@ use wgnode_lab::manifest::{self, peer};
 
 use wgnode_lab::site::{ENDPOINT, GATEWAY, SERVER, Site};
 use wgnode_lab::traffic::{Probe, Transfer};
+use wgnode_lab::wait;
 
 use crate::{cargo, privileged};
 
@@ -28,7 +29,7 @@ fn indented(text: &str) {
 fn show() -> Result<()> {
     let (server, manifest) = (
         SERVER[0],
-        manifest::network("vpn", &format!("externalAddress: {ENDPOINT}")) + &peer("laptop", ""),
+        manifest::network("vpn", &format!("externalAddress: {ENDPOINT}, dns: {}", SERVER[0])) + &peer("laptop", ""),
     );
     step("Making three hosts in network namespaces, with no route out");
     let mut site = Site::new(&manifest)?;
@@ -93,6 +94,17 @@ fn show() -> Result<()> {
         "{seen} of {packets} packets; the others took the direct path. {} were lost.",
         tally.lost
     ));
+
+    step("Running `wgnode status`");
+    indented(&site.wgnode.run("status")?);
+
+    step("Dropping forwarded packets as Docker does, and running `wgnode doctor --peer laptop`");
+    site.gateway.run("iptables -P FORWARD DROP")?;
+    let findings = wait::until("the finding", Duration::from_secs(20), || {
+        let said = site.wgnode.command("doctor --peer laptop").output()?;
+        Ok((!said.status.success()).then_some(said.stdout))
+    })?;
+    indented(&String::from_utf8(findings)?);
 
     step("Stopping wgnode, which ends a userspace device, and running `wgnode down`");
     site.wgnode.daemon()?.terminate()?;

@@ -56,6 +56,7 @@ impl Sweeper {
             let is_crowded = self.v4.is_crowded || self.v6.is_crowded || !self.crowded.is_empty();
             std::thread::sleep(if is_crowded { INTERVAL_WHEN_CROWDED } else { INTERVAL });
             self.departures.settle();
+            crate::memory::give_back();
             if let Err(error) = self.sweep(round % ROUNDS_BETWEEN_DEEP_CLEANS == 0) {
                 tracing::warn!("expired flows stay in the table for now: {error:#}");
             }
