@@ -1,6 +1,6 @@
 //! All that differs between IPv4 and IPv6. The rest of the programs is generic over it.
 
-use aya_ebpf::bindings::BPF_F_RECOMPUTE_CSUM;
+use aya_ebpf::bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM};
 use wgnode_abi::flow::{Tuple, Way};
 use wgnode_abi::{Address, Counter, V4, V6, protocol};
 
@@ -21,6 +21,8 @@ pub trait Family: Address + Tables + Plain {
 
     /// Reads the IP header at `packet.start`, and leaves `packet.transport` after it.
     fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()>;
+    /// [`Packet::read`], in the way that suits the verifier.
+    fn read(skb: Skb, packet: &mut Packet<Self>) -> bool;
     fn icmp_kind(icmp_type: u8) -> Kind;
 
     /// Writes one address. Returns by how much the header's bytes changed, which matters to an ICMP
@@ -46,8 +48,13 @@ impl Family for V4 {
     type Header = Ipv4Header;
 
     #[inline(always)]
+    fn read(skb: Skb, packet: &mut Packet<Self>) -> bool {
+        packet.read_inline(skb).is_some()
+    }
+
+    #[inline(always)]
     fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()> {
-        let header: Ipv4Header = skb.header(packet.start)?;
+        let header: Ipv4Header = skb.in_place(packet.start).or_else(|| skb.load(packet.start))?;
         let header_length = u32::from(header.version_and_length & 0xf) * 4;
         let fragment = u16::from_be(header.fragment);
         packet.tuple.source = header.source;
@@ -131,6 +138,11 @@ impl Family for V6 {
     const ICMP_COVERS_ADDRESSES: bool = true;
     const PORT_UNREACHABLE: [u8; 2] = [1, 4];
     type Header = Ipv6Header;
+
+    #[inline(always)]
+    fn read(skb: Skb, packet: &mut Packet<Self>) -> bool {
+        wgn_read_ipv6(skb.0, packet) != 0
+    }
 
     #[inline(always)]
     fn parse(skb: Skb, packet: &mut Packet<Self>) -> Option<()> {
@@ -222,4 +234,13 @@ impl Family for V6 {
             destination,
         }
     }
+}
+
+/// A global function, which the verifier checks by itself. Inlined, it would walk the rest of each
+/// program once for every chain of extension headers.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn wgn_read_ipv6(context: *mut __sk_buff, packet: *mut Packet<V6>) -> u32 {
+    // SAFETY: its one caller passes a reference. The verifier wants the check for null.
+    unsafe { packet.as_mut() }.and_then(|packet| packet.read_inline(Skb(context))).is_some().into()
 }

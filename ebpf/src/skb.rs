@@ -39,7 +39,7 @@ unsafe impl Plain for wgnode_abi::V4 {}
 unsafe impl Plain for wgnode_abi::V6 {}
 
 #[derive(Clone, Copy)]
-pub struct Skb(*mut __sk_buff);
+pub struct Skb(pub *mut __sk_buff);
 
 macro_rules! fields {
     ($($name:ident: $field:ident),* $(,)?) => {$(
@@ -98,19 +98,19 @@ impl Skb {
         (offset <= LONGEST_HEADERS && at + size_of::<T>() <= end as usize).then_some(at as *mut T)
     }
 
-    /// Like [`Self::load`], for the headers that every packet has.
+    /// Like [`Self::load`] without a call, if it is all in the linear data.
     #[inline(always)]
-    pub fn header<T: Plain>(self, offset: u32) -> Option<T> {
+    pub fn in_place<T: Plain>(self, offset: u32) -> Option<T> {
         // SAFETY: it is within the packet, and `Plain`. The kernel aligns the IP header, or runs on
         // a processor that does not mind.
-        self.place::<T>(offset).map(|at| unsafe { at.read() }).or_else(|| self.load(offset))
+        self.place::<T>(offset).map(|at| unsafe { at.read() })
     }
 
     /// Like [`Self::store`], for a packet that has just been decrypted.
     #[inline(always)]
     pub fn overwrite<T: Plain>(self, offset: u32, value: &T) -> Result<(), Counter> {
         let Some(at) = self.place::<T>(offset) else { return self.store(offset, value, 0) };
-        // SAFETY: as in `header`.
+        // SAFETY: as in `in_place`.
         unsafe { at.write(*value) };
         Ok(())
     }

@@ -29,7 +29,8 @@ fn indented(text: &str) {
 fn show() -> Result<()> {
     let (server, manifest) = (
         SERVER[0],
-        manifest::network("vpn", &format!("externalAddress: {ENDPOINT}, dns: {}", SERVER[0])) + &peer("laptop", ""),
+        manifest::network("vpn", &format!("externalAddress: {ENDPOINT}, dns: {}", SERVER[0]))
+            + &peer("laptop", ""),
     );
     step("Making three hosts in network namespaces, with no route out");
     let mut site = Site::new(&manifest)?;

@@ -20,18 +20,18 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    write(&args.tag, &args.output.clone().unwrap_or_else(default_output))
+    write(&cargo::release_binary()?, &args.tag, &args.output.clone().unwrap_or_else(default_output))
 }
 
 /// Builds the image with the default tag, and returns the archive's path.
-pub fn build() -> Result<PathBuf> {
+pub fn build(wgnode: &Path) -> Result<PathBuf> {
     let output = default_output();
-    write(DEFAULT_TAG, &output)?;
+    write(wgnode, DEFAULT_TAG, &output)?;
     Ok(output)
 }
 
-fn write(tag: &str, output: &Path) -> Result<()> {
-    image::write(&cargo::release_binary()?, tag, output)?;
+fn write(wgnode: &Path, tag: &str, output: &Path) -> Result<()> {
+    image::write(wgnode, tag, output)?;
     let megabytes = output.metadata()?.len() as f64 / 1e6;
     eprintln!("==> Wrote {tag} to {} ({megabytes:.1} MB)", output.display());
     Ok(())

@@ -1,6 +1,7 @@
-//! The half of `demo` and `bench` that needs root, which runs after the build.
+//! The half of `demo`, `bench` and `chaos` that needs root, which runs after the build.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use wgnode_lab::{process, root, tools};
@@ -19,10 +20,12 @@ pub fn after_build(
     }
     root::acquire()?;
     tools::ensure(tools::NETWORK)?;
-    let wgnode = build()?;
+    run_again(&build()?, std::env::args_os().skip(1))
+}
+
+/// Runs this program as root, for work that uses `wgnode` and builds nothing.
+pub fn run_again(wgnode: &Path, arguments: impl IntoIterator<Item = OsString>) -> Result<()> {
     let mut command =
         root::command("unshare", &[("WGNODE_BIN", wgnode.as_ref()), (INSIDE, "1".as_ref())])?;
-    process::run_visibly(
-        command.arg("--mount").arg(crate::executable()?).args(std::env::args_os().skip(1)),
-    )
+    process::run_visibly(command.arg("--mount").arg(crate::executable()?).args(arguments))
 }

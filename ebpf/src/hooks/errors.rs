@@ -13,7 +13,7 @@ use crate::{Action, Outcome, nat, policy};
 #[inline(never)]
 pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&Peer<A>>) -> Outcome {
     let mut quoted = error.quoted();
-    let is_sound = quoted.read(skb).is_some()
+    let is_sound = quoted.read_inline(skb).is_some()
         && quoted.has_flow()
         && quoted.tuple.source.same(&error.tuple.destination);
     let flow = if is_sound { nat::flow(&quoted.tuple.reversed()) } else { None };
@@ -43,7 +43,7 @@ fn is_beneath<A: Family>(skb: Skb, quoted: &Packet<A>) -> bool {
 #[inline(never)]
 pub fn inbound<A: Family>(skb: Skb, error: &Packet<A>) -> Outcome {
     let mut quoted = error.quoted();
-    if quoted.read(skb).is_none()
+    if quoted.read_inline(skb).is_none()
         || !quoted.has_flow()
         || !quoted.tuple.source.same(&error.tuple.destination)
     {

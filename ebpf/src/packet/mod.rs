@@ -10,7 +10,7 @@ use wgnode_abi::protocol;
 
 pub use self::headers::*;
 use crate::family::Family;
-use crate::skb::Skb;
+use crate::skb::{Plain, Skb};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -111,6 +111,12 @@ impl<A: Family> Packet<A> {
     /// too short to have addresses.
     #[inline(always)]
     pub fn read(&mut self, skb: Skb) -> Option<()> {
+        A::read(skb, self).then_some(())
+    }
+
+    /// The same with no call, for a function whose caller has left no stack for one.
+    #[inline(always)]
+    pub fn read_inline(&mut self, skb: Skb) -> Option<()> {
         A::parse(skb, self)?;
         if self.kind != Kind::Malformed && self.piece != Piece::Later {
             self.kind = self.read_transport(skb).unwrap_or(Kind::Malformed);
@@ -122,14 +128,14 @@ impl<A: Family> Packet<A> {
     fn read_transport(&mut self, skb: Skb) -> Option<Kind> {
         self.payload = self.transport + SHORT_TRANSPORT_HEADER;
         if self.tuple.is(protocol::TCP) && !self.is_quoted {
-            let header: TcpHeader = skb.header(self.transport)?;
+            let header: TcpHeader = self.transport_header(skb)?;
             (self.tuple.source_port, self.tuple.destination_port) =
                 (header.ports[0], header.ports[1]);
             self.tcp_flags = header.flags;
             self.payload = self.transport + u32::from(header.length >> 4) * 4;
             (header.length >> 4 >= 5).then_some(Kind::Ports)
         } else if self.tuple.is(protocol::TCP) || self.tuple.is(protocol::UDP) {
-            let [source, destination, _, _] = skb.header::<[u16; 4]>(self.transport)?;
+            let [source, destination, _, _] = self.transport_header::<[u16; 4]>(skb)?;
             (self.tuple.source_port, self.tuple.destination_port) = (source, destination);
             Some(Kind::Ports)
         } else if self.tuple.is(A::ICMP) {
@@ -141,6 +147,14 @@ impl<A: Family> Packet<A> {
         } else {
             Some(Kind::Other)
         }
+    }
+
+    /// In place only at a known offset: the verifier would walk all that follows once for each.
+    #[inline(always)]
+    fn transport_header<T: Plain>(&self, skb: Skb) -> Option<T> {
+        let is_usual = !self.has_options && !self.is_quoted;
+        let usual = self.start + size_of::<A::Header>() as u32;
+        is_usual.then(|| skb.in_place(usual)).flatten().or_else(|| skb.load(self.transport))
     }
 
     /// Whether its tuple can be a flow's.

@@ -6,8 +6,11 @@ mod report;
 mod suite;
 mod tier;
 
+use std::iter::from_fn;
+use std::panic::resume_unwind;
+use std::sync::Mutex;
+
 use anyhow::{Result, ensure};
-use wgnode_lab::vm::Kernel;
 use wgnode_lab::{process, root, tools};
 
 use crate::{cargo, ebpf, manifest};
@@ -42,25 +45,28 @@ pub fn run(args: &Args) -> Result<()> {
         report.add([Row::run("lint", || lint().map(|()| None))]);
     }
     if !tests.is_empty() {
-        let suite = report.prepare("build", || Suite::build(&args.filter))?;
-        // Last, because it discards the release build that the guests run.
-        let (install, tests): (Vec<_>, Vec<_>) =
-            tests.into_iter().partition(|step| step.tier == Tier::Install);
-        let run = |step: &Step| Row::run(&step.to_string(), || suite.run(*step).map(Some));
-        let run_on = |place: Place| -> Vec<Row> {
-            tests.iter().filter(|step| step.place == place).map(run).collect()
-        };
-        report.add(run_on(Place::Host));
-        // A guest keeps one of the host's processors busy, so the kernels run side by side.
-        std::thread::scope(|scope| {
-            for guest in Kernel::ALL.map(|kernel| scope.spawn(move || run_on(Place::Guest(kernel))))
-            {
-                report.add(guest.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            }
-        });
-        report.add(install.iter().map(run));
+        let installs = tests.iter().any(|step| step.tier == Tier::Install);
+        let suite = report.prepare("build", || Suite::build(&args.filter, installs))?;
+        if tests.iter().any(|step| step.needs_release()) {
+            report.prepare("release build", || suite.release().map(drop))?;
+        }
+        let run = |step: Step| Row::run(&step.to_string(), || suite.run(step).map(Some));
+        let (emulated, native): (Vec<_>, Vec<_>) = tests.into_iter().partition(|s| s.is_emulated());
+        report.add(native.into_iter().map(run));
+        report.add(two_at_a_time(emulated, run));
     }
     report.finish()
+}
+
+/// From the last, so that the cluster, which takes longest, starts at once.
+fn two_at_a_time(steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<Row> {
+    let waiting = Mutex::new(steps);
+    let next = || waiting.lock().ok()?.pop();
+    std::thread::scope(|scope| {
+        let lanes = [(); 2].map(|()| scope.spawn(|| from_fn(next).map(&run).collect::<Vec<_>>()));
+        let rows = lanes.map(|lane| lane.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        rows.into_iter().flatten().collect()
+    })
 }
 
 /// Runs every lint, so that one run shows all that is wrong.

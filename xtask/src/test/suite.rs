@@ -1,17 +1,19 @@
 //! The built test binaries, and how each tier runs its own.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
-use wgnode_lab::{paths, process, root};
+use anyhow::{Context, Result, anyhow, ensure};
+use wgnode_lab::{paths, root};
 
+use super::install::Installed;
 use super::tier::{Place, Step, Tier};
 use super::{harness, install, report};
 use crate::cargo::{self, Executable};
 use crate::chaos::KINDS;
-use crate::image;
+use crate::{image, privileged};
 
 /// A test binary that takes more seconds than this has hung.
 const TIME_LIMIT: &str = "1200";
@@ -23,13 +25,21 @@ pub struct Suite<'a> {
     system_tests: Vec<Executable>,
     unit_tests: Vec<Executable>,
     wgnode: PathBuf,
+    /// Whether `cargo install` is to make the release build, which saves compiling it twice.
+    installs: bool,
+    release: OnceLock<Result<Release, String>>,
     filter: &'a [String],
+}
+
+struct Release {
+    binary: PathBuf,
+    _installed: Option<Installed>,
 }
 
 impl<'a> Suite<'a> {
     /// Builds everything, whatever will run: a smaller selection of packages would unify features
     /// differently, and compile the dependencies again.
-    pub fn build(filter: &'a [String]) -> Result<Self> {
+    pub fn build(filter: &'a [String], installs: bool) -> Result<Self> {
         // Not `cargo test --no-run`, which builds no binary for a package without `tests/`.
         let built = cargo::build(&mut cargo::command("build --locked --workspace --bins --tests"))?;
         let wgnode = cargo::binary(&built, "wgnode")?;
@@ -38,14 +48,26 @@ impl<'a> Suite<'a> {
         tests.sort_by(|a, b| a.path.cmp(&b.path));
         let (system_tests, unit_tests) =
             tests.into_iter().partition(|test| test.package_folder == system_package);
-        Ok(Self { system_tests, unit_tests, wgnode, filter })
+        Ok(Self { system_tests, unit_tests, wgnode, installs, release: OnceLock::new(), filter })
+    }
+
+    /// wgnode as it ships, built when it is first needed.
+    pub fn release(&self) -> Result<&Path> {
+        let build = || {
+            let installed = self.installs.then(install::from_snapshot).transpose()?;
+            let binary = installed.as_ref().map(Installed::binary);
+            let binary = binary.map_or_else(cargo::release_binary, Ok)?;
+            anyhow::Ok(Release { binary, _installed: installed })
+        };
+        let release = self.release.get_or_init(|| build().map_err(|error| format!("{error:#}")));
+        release.as_ref().map(|release| &*release.binary).map_err(|error| anyhow!("{error}"))
     }
 
     /// Returns how many tests passed.
     pub fn run(&self, step: Step) -> Result<u32> {
         let passed = match step.tier {
             Tier::Unit => self.unit()?,
-            Tier::Chaos => chaos()?,
+            Tier::Chaos => chaos(self.release()?)?,
             _ => self.system(step)?,
         };
         ensure!(passed > 0 || !self.filter.is_empty(), "no test ran");
@@ -74,19 +96,13 @@ impl<'a> Suite<'a> {
         Ok(report::all(binaries.chain(examples))?.into_iter().sum())
     }
 
-    fn system(&self, Step { tier, place }: Step) -> Result<u32> {
+    fn system(&self, step @ Step { tier, place }: Step) -> Result<u32> {
         let name = tier.to_string();
         let test = self.system_tests.iter().find(|test| test.target == name);
         let test = test.with_context(|| format!("wgnode-tests has no test target named {name}"))?;
 
-        let installed = (tier == Tier::Install).then(install::from_snapshot).transpose()?;
-        let wgnode = match (&installed, place) {
-            (Some(installed), _) => installed.binary(),
-            // Emulated and unoptimised, it would take minutes to read a few thousand peers.
-            (None, Place::Guest(_)) => cargo::release_binary()?,
-            (None, Place::Host) => self.wgnode.clone(),
-        };
-        let image = (tier == Tier::Cluster).then(image::build).transpose()?;
+        let wgnode = if step.needs_release() { self.release()? } else { &self.wgnode };
+        let image = (tier == Tier::Cluster).then(|| image::build(wgnode)).transpose()?;
         let mut variables: Vec<(_, &OsStr)> = vec![
             ("WGNODE_BIN", wgnode.as_ref()),
             ("CARGO_MANIFEST_DIR", test.package_folder.as_ref()),
@@ -120,8 +136,8 @@ impl<'a> Suite<'a> {
 }
 
 /// Each kind of fault once, and each counts as a test.
-fn chaos() -> Result<u32> {
-    let mut command = Command::new(crate::executable()?);
-    process::run_visibly(command.args(["chaos", "--seed=1", &format!("--faults={KINDS}")]))?;
+fn chaos(wgnode: &Path) -> Result<u32> {
+    let arguments = ["chaos", "--seed=1", &format!("--faults={KINDS}")];
+    privileged::run_again(wgnode, arguments.map(Into::into))?;
     Ok(KINDS as u32)
 }

@@ -82,6 +82,16 @@ impl Tier {
 }
 
 impl Step {
+    /// Emulated and unoptimised, wgnode would take minutes to read a few thousand peers.
+    pub fn needs_release(self) -> bool {
+        self.is_emulated() || self.tier == Tier::Install
+    }
+
+    /// If so, it keeps one of the host's processors busy, and little more.
+    pub fn is_emulated(self) -> bool {
+        self.place != Place::Host || matches!(self.tier, Tier::Cluster | Tier::Chaos)
+    }
+
     /// All that must be installed for it.
     pub fn tools(self) -> Vec<&'static Tool> {
         let groups: &[&'static [Tool]] = match self.tier {
