@@ -103,3 +103,37 @@ fn a_node_that_loses_its_label_serves_until_it_has_handed_over() -> Outcome {
     assert!(!has_device()?);
     Ok(until_pings(&client, SERVER)?)
 }
+
+#[test]
+fn only_an_agent_whose_pod_is_being_replaced_asks_for_time() -> Outcome {
+    let site = Site::new()?;
+    let mut gateway = site.gateway("one")?;
+    site.plane().control.apply(
+        "{apiVersion: v1, kind: Pod, metadata: {name: agent, namespace: wgnode-system},
+          spec: {nodeName: one, serviceAccountName: wgnode-agent, containers: [{name: a, image: a}]}}",
+    )?;
+    let (leases, duration) = (site.objects(INSTALL), "/spec/leaseDurationSeconds");
+    for (is_replaced, seconds) in [(false, 7), (true, 120)] {
+        gateway.restart_with(&["--pod=agent"])?;
+        leases.until("Lease", "gateway-one", |lease| lease.pointer(duration) == Some(&json!(7)))?;
+        if is_replaced {
+            site.kubectl("delete pod agent -n wgnode-system --wait=false")?;
+        }
+        gateway.agent.terminate()?;
+        assert_eq!(leases.get("Lease", "gateway-one")?.pointer(duration), Some(&json!(seconds)));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_leader_fails_over_from_a_gateway_that_died_with_the_last() -> Outcome {
+    let site = Site::new()?;
+    let ([leader, _proxy], [first, _second], _client) = pair(&site)?;
+    let _follower = site.controller()?;
+    leader.kill()?;
+    first.agent.kill()?;
+    let started = Instant::now();
+    until_led_to(&site, "two")?;
+    println!("the slice named the standby after {:.1?}", started.elapsed());
+    Ok(())
+}

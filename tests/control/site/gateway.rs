@@ -36,7 +36,7 @@ impl Gateway {
         host.add_address("eth1", "2001:db8:1::1/64")?;
         server.add_address("eth0", "2001:db8:1::2/64")?;
         let node = Node { host, kubeconfig, folder: tempfile::tempdir()?, _server: server };
-        Ok(Self { name: name.to_owned(), address, agent: node.agent(name)?, node })
+        Ok(Self { name: name.to_owned(), address, agent: node.agent(name, &[])?, node })
     }
 
     pub fn host(&self) -> &Netns {
@@ -49,8 +49,12 @@ impl Gateway {
     }
 
     pub fn restart(&mut self) -> Result<()> {
+        self.restart_with(&[])
+    }
+
+    pub fn restart_with(&mut self, flags: &[&str]) -> Result<()> {
         self.agent.terminate()?;
-        self.agent = self.node.agent(&self.name)?;
+        self.agent = self.node.agent(&self.name, flags)?;
         Ok(())
     }
 }
@@ -63,9 +67,9 @@ impl Node {
         Ok(command)
     }
 
-    fn agent(&self, name: &str) -> Result<Daemon> {
+    fn agent(&self, name: &str, flags: &[&str]) -> Result<Daemon> {
         let mut command = self.wgnode()?;
-        command.args(["agent", "--node-name", name]);
+        command.args(["agent", "--node-name", name]).args(flags);
         let agent = Daemon::spawn(name, command)?;
         agent.wait_for("ready", PATIENCE)?;
         Ok(agent)
