@@ -1,4 +1,4 @@
-# No image is published. docs/kubernetes.md says how to build one and get it into a cluster.
+# No image is published. docs/install.md says how to build one and get it into a cluster.
 image:
   repository: wgnode
   tag: dev
