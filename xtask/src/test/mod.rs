@@ -9,6 +9,7 @@ mod tier;
 use std::iter::from_fn;
 use std::panic::resume_unwind;
 use std::sync::Mutex;
+use std::thread::ScopedJoinHandle;
 
 use anyhow::{Result, ensure};
 use wgnode_lab::{process, root, tools};
@@ -47,12 +48,21 @@ pub fn run(args: &Args) -> Result<()> {
     if !tests.is_empty() {
         let installs = tests.iter().any(|step| step.tier == Tier::Install);
         let suite = report.prepare("build", || Suite::build(&args.filter, installs))?;
-        if tests.iter().any(|step| step.needs_release()) {
-            report.prepare("release build", || suite.release().map(drop))?;
-        }
+        let needs_release = tests.iter().any(|step| step.needs_release());
         let run = |step: Step| Row::run(&step.to_string(), || suite.run(step).map(Some));
         let (emulated, native): (Vec<_>, Vec<_>) = tests.into_iter().partition(|s| s.is_emulated());
-        report.add(native.into_iter().map(run));
+        std::thread::scope(|scope| {
+            // The native tests mostly wait, and the build gets the time that they leave.
+            let release = needs_release.then(|| {
+                scope.spawn(|| {
+                    // SAFETY: it takes no pointer. On Linux it acts on this thread and its children.
+                    unsafe { libc::nice(19) };
+                    Row::run("release build", || suite.release().map(|_| None))
+                })
+            });
+            report.add(native.into_iter().map(run));
+            report.add(release.map(joined));
+        });
         report.add(two_at_a_time(emulated, run));
     }
     report.finish()
@@ -64,9 +74,12 @@ fn two_at_a_time(steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<Row>
     let next = || waiting.lock().ok()?.pop();
     std::thread::scope(|scope| {
         let lanes = [(); 2].map(|()| scope.spawn(|| from_fn(next).map(&run).collect::<Vec<_>>()));
-        let rows = lanes.map(|lane| lane.join().unwrap_or_else(|panic| resume_unwind(panic)));
-        rows.into_iter().flatten().collect()
+        lanes.into_iter().flat_map(joined).collect()
     })
+}
+
+fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Runs every lint, so that one run shows all that is wrong.
