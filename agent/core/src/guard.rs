@@ -4,8 +4,9 @@ use ipnetwork::IpNetwork;
 
 use crate::pool::{covers, overlaps};
 
-/// A node reaches these by its default route, so none of its own routes shows them.
-const METADATA: [&str; 4] = ["169.254.0.0/16", "168.63.129.16", "fd00:ec2::254", "fd20:ce::254"];
+/// A node reaches these by its default route, so none of its own routes shows them. The programs
+/// close the same addresses to peers' packets, in `wgnode_abi::Address::is_link_local_or_metadata`.
+const METADATA: [&str; 4] = ["169.254.0.0/16", "168.63.129.16", "fd00:ec2::/32", "fd20:ce::254"];
 /// Pools in 100.64.0.0/10 are too common to refuse for this one.
 const ALIBABA: &str = "100.100.100.200";
 
@@ -82,6 +83,7 @@ mod tests {
             ("168.63.129.16/32", "0.0.0.0/0", Route, true),
             ("100.100.100.0/24", "0.0.0.0/0", Route, true),
             ("fd00:ec2::/32", "::/0", Route, true),
+            ("fd00:ec2::23/128", "::/0", Route, true),
             ("fd20::/16", "::/0", Route, true),
         ] {
             let landmarks =
