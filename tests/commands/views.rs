@@ -114,6 +114,9 @@ fn trace_names_what_stops_a_packet_and_real_packets_agree() -> Result<()> {
 fn plan_prints_what_would_change_and_changes_nothing() -> Result<()> {
     let site = Site::start(&(site::network("") + &peer("alice", "") + &peer("bob", "")))?;
     assert_eq!(site.wgnode.run("plan -f manifests")?, "no changes\n");
+    let mut no_cluster = site.wgnode.command("plan -f manifests --cluster");
+    let no_cluster = no_cluster.env("KUBECONFIG", "missing").output()?;
+    assert!(!no_cluster.status.success() && no_cluster.stdout.is_empty(), "{no_cluster:?}");
     let (next, state) = (
         site.wgnode.manifests().with_file_name("next.yaml"),
         site.wgnode.state_dir().join("state.json"),

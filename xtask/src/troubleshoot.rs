@@ -22,8 +22,8 @@ pub struct Args {
 pub fn run(name: &str, args: &Args) -> Result<()> {
     let wgnode = cargo::debug_binary()?;
     let state_dir = std::env::var_os("WGNODE_STATE_DIR").unwrap_or("/var/lib/wgnode".into());
-    let is_remote =
-        args.arguments.iter().any(|word| word.as_encoded_bytes().starts_with(b"--node"));
+    let is_remote = (args.arguments.iter())
+        .any(|word| word == "--cluster" || word.as_encoded_bytes().starts_with(b"--node"));
     let needs_root = std::fs::read_dir(state_dir)
         .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
         && !is_remote;

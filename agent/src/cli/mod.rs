@@ -94,7 +94,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             cluster::controller::run(options).await?;
         }
         Command::Prepare { ipv6 } => {
-            kernel::mount_bpffs(&bpf_dir)?;
+            kernel::bpffs::provide(&bpf_dir)?;
             let families = [Some(Family::V4), ipv6.then_some(Family::V6)];
             families.into_iter().flatten().try_for_each(kernel::forwarding::enable)?;
         }

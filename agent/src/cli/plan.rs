@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use wgnode_api::manifest::Manifest;
 use wgnode_api::{Object, Spec};
 use wgnode_core::resolve::Surroundings;
@@ -23,13 +23,14 @@ pub async fn run(
     state_dir: &Path,
     is_standalone: bool,
 ) -> Result<ExitCode> {
-    let mut files = Files::new(paths);
-    let errors = files.load(files.snapshot());
-    if !errors.is_empty() {
-        bail!(errors.join("\n"));
-    }
-    let is_local = !common.is_remote() && (is_standalone || State::exists(state_dir));
-    let cluster = if is_local { None } else { Cluster::connect().await.ok() };
+    let files = Files::read(paths)?;
+    let cluster = if common.is_remote() {
+        Some(Cluster::connect().await?)
+    } else if is_standalone || State::exists(state_dir) {
+        None
+    } else {
+        Cluster::connect().await.ok()
+    };
     let (before, after) = match cluster {
         Some(cluster) => {
             in_cluster(&cluster, files.manifests().clone(), common.namespace.as_deref()).await?

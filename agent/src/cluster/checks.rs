@@ -15,8 +15,12 @@ use super::lookup::Cluster;
 use super::names;
 use crate::inspect::Checks;
 
-const RESTART: &str =
-    "see that the controller runs: kubectl -n wgnode-system logs deployment/wgnode-controller";
+fn controller_fix() -> String {
+    let namespace = names::install_namespace();
+    format!(
+        "see that the controller runs: kubectl -n {namespace} logs deployment/wgnode-controller"
+    )
+}
 
 impl Cluster {
     /// Checks the peer's network, or else every network in `namespace`, or else in the cluster.
@@ -35,8 +39,11 @@ impl Cluster {
             peer.filter(|peer| matches!(peer.status.status.as_str(), "" | "pending"))
         {
             let cause = format!("it is not ready: {}", peer.status.message);
-            let fix =
-                if peer.status.status.is_empty() { RESTART } else { "provide what it waits for" };
+            let fix = if peer.status.status.is_empty() {
+                controller_fix()
+            } else {
+                "provide what it waits for".to_owned()
+            };
             checks.about(format!("WireguardPeer {}", peer.id())).broken("resource", cause, fix);
         }
         for network in &networks {
@@ -52,7 +59,7 @@ impl Cluster {
     async fn check_service(&self, network: &Wireguard, checks: &mut Checks) -> Result<()> {
         let id = names::service(&network.id());
         let Some(service) = self.0.get::<Service>(&id).await? else {
-            checks.broken("service", format!("Service {id} does not exist"), RESTART);
+            checks.broken("service", format!("Service {id} does not exist"), controller_fix());
             return Ok(());
         };
         let patch = |change: &str| {
@@ -93,13 +100,17 @@ impl Cluster {
             endpoints.filter_map(|endpoint| endpoint.node_name.as_deref()).collect();
         let gateway = network.status.gateway.as_str();
         if nodes.is_empty() {
-            let fix = if gateway.is_empty() { "give the network a gateway" } else { RESTART };
+            let fix = if gateway.is_empty() {
+                "give the network a gateway".to_owned()
+            } else {
+                controller_fix()
+            };
             checks.broken("endpoints", format!("Service {id} has no endpoint"), fix);
         } else if udp_port(&service).is_some() && !nodes.contains(&gateway) {
             checks.broken(
                 "endpoints",
                 format!("Service {id} leads to {}, and the gateway is {gateway}", nodes.join(", ")),
-                RESTART,
+                controller_fix(),
             );
         } else if checks.len() == before {
             checks.ok("service", format!("Service {id} leads to {}", nodes.join(", ")));
@@ -114,7 +125,11 @@ fn check_status(network: &Wireguard, checks: &mut Checks) {
     if let Some(unmanaged) = status.conditions.iter().find(|condition| condition.type_ == MANAGED) {
         checks.warning("resource", &unmanaged.message, fix);
     } else if status.observed_generation != network.metadata.generation {
-        checks.broken("controller", "the controller has not seen its latest spec", RESTART);
+        checks.broken(
+            "controller",
+            "the controller has not seen its latest spec",
+            controller_fix(),
+        );
     } else if status.status != "ready" {
         checks.broken("resource", format!("it is {}: {}", status.status, status.message), fix);
     } else if holds(&status.conditions, DEGRADED) {

@@ -87,3 +87,8 @@ pub fn migration(wireguard: &Wireguard) -> Option<&str> {
 pub fn is_rolled_back(wireguard: &Wireguard) -> bool {
     migration(wireguard) == Some(ROLLED_BACK)
 }
+
+/// Where a command on someone's laptop takes wgnode to be installed.
+pub fn install_namespace() -> String {
+    std::env::var("WGNODE_NAMESPACE").unwrap_or_else(|_| DEFAULT_NAMESPACE.to_owned())
+}

@@ -12,7 +12,7 @@ use wgnode_api::{ObjectId, Wireguard};
 
 use super::client::list;
 use super::lookup::Cluster;
-use super::names::{AGENT_SELECTOR, DEFAULT_NAMESPACE, GATEWAY_LABEL};
+use super::names::{self, AGENT_SELECTOR, GATEWAY_LABEL};
 use crate::inspect::PeerName;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,7 +31,7 @@ impl Cluster {
     pub async fn agents(&self, node: Option<&str>, peer: Option<&PeerName>) -> Result<Vec<Agent>> {
         let (client, selected) = (&self.0.0, ListParams::default().labels(AGENT_SELECTOR));
         // A tenant can give a pod our labels, so other namespaces count only if ours has no agent.
-        let home = std::env::var("WGNODE_NAMESPACE").unwrap_or(DEFAULT_NAMESPACE.to_owned());
+        let home = names::install_namespace();
         let pods: Vec<Pod> = match list(self.0.api(&home), selected.clone()).await {
             Ok(pods) if !pods.is_empty() => pods,
             at_home => list(Api::all(client.clone()), selected).await.or(at_home)?,

@@ -5,6 +5,7 @@
 
 mod admission;
 mod alarm;
+pub mod bpffs;
 pub mod datapath;
 mod devices;
 mod down;
@@ -27,7 +28,6 @@ use wgnode_core::desired::Network;
 use wgnode_core::guard::Landmark;
 
 pub use self::admission::Admitted;
-pub use self::datapath::mount_bpffs;
 pub use self::down::down;
 pub use self::gateway::{Gateway, Inventory, PeerChanges, Window};
 pub use self::links::{OVERHEAD, uplink_mtu};

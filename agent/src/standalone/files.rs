@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use wgnode_api::manifest::{MAX_BYTES, Manifest};
 
 use super::Manifests;
@@ -26,6 +26,14 @@ pub struct Files {
 impl Files {
     pub fn new(paths: Vec<PathBuf>) -> Self {
         Self { paths, manifests: BTreeMap::new(), loaded: Ok(BTreeMap::new()) }
+    }
+
+    /// Fails unless every file can be read.
+    pub fn read(paths: Vec<PathBuf>) -> Result<Self> {
+        let mut files = Self::new(paths);
+        let errors = files.load(files.snapshot());
+        ensure!(errors.is_empty(), errors.join("\n"));
+        Ok(files)
     }
 
     pub fn manifests(&self) -> &Manifests {

@@ -33,11 +33,7 @@ struct Source {
 
 pub async fn up(paths: Vec<PathBuf>, places: &Places, options: kernel::Options) -> Result<()> {
     let mut stop = Stop::listen()?;
-    let mut files = Files::new(paths);
-    let errors = files.load(files.snapshot());
-    if !errors.is_empty() {
-        bail!(errors.join("\n"));
-    }
+    let files = Files::read(paths)?;
     if files.manifests().values().all(|manifest| manifest.wireguards.is_empty()) {
         bail!("the manifests hold no Wireguard; to remove what is running, use `wgnode down`");
     }

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::target::{Place, Target, agents};
 use super::{Common, tables};
+use crate::cluster::names::install_namespace;
 use crate::inspect::model::{Finding, Level};
 use crate::inspect::{Checks, PeerName, Question, Socket, before_install};
 use crate::standalone::State;
@@ -47,7 +48,10 @@ pub async fn findings(
             };
             cluster.check(common.namespace.as_deref(), object.as_ref(), &mut checks).await?;
             agents(&cluster, common, &mut peer).await.unwrap_or_else(|error| {
-                let fix = "see `kubectl -n wgnode-system get pods -o wide`; `--local` checks this machine instead";
+                let fix = format!(
+                    "see `kubectl -n {} get pods -o wide`; `--local` checks this machine instead",
+                    install_namespace()
+                );
                 checks.about("the cluster".to_owned()).broken("agent", format!("{error:#}"), fix);
                 Vec::new()
             })

@@ -34,7 +34,7 @@ impl Gateway {
     }
 
     /// After an outage of the API server all Leases are stale, and the first to be renewed must not
-    /// take the others' networks. So a successor must have lived through a whole Lease period.
+    /// take the others' networks. So a successor must have lived through half a Lease period.
     fn can_take_over(&self) -> bool {
         self.is_alive()
             && self.seen_at.is_some_and(|seen| seen >= self.steady_since + self.valid_for / 2)

@@ -31,7 +31,7 @@ pub use self::attach::{HookState, Hooks};
 use self::departures::Departures;
 pub use self::maps::{HasMaps, Maps};
 use self::node::NodeTables;
-pub use self::pins::{Pins, mount_bpffs};
+pub use self::pins::Pins;
 use self::roster::Roster;
 use self::upgrade::Upgrade;
 use super::topology::Topology;
