@@ -68,8 +68,10 @@ pub fn run(args: &Args) -> Result<()> {
     report.finish()
 }
 
-/// From the last, so that the cluster, which takes longest, starts at once.
-fn two_at_a_time(steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<Row> {
+/// The longest first, so that both lanes end at about the same time.
+fn two_at_a_time(mut steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<Row> {
+    let shortest_first = [Tier::Tunnel, Tier::Chaos, Tier::Kernel, Tier::Datapath, Tier::Cluster];
+    steps.sort_by_key(|step| shortest_first.iter().position(|tier| *tier == step.tier));
     let waiting = Mutex::new(steps);
     let next = || waiting.lock().ok()?.pop();
     std::thread::scope(|scope| {

@@ -129,6 +129,10 @@ impl<'a> Suite<'a> {
             }
         }
         command.arg(&test.path).args(self.filter).current_dir(&test.package_folder);
+        if tier == Tier::Tunnel && place != Place::Host {
+            // The state folder is the same on every kernel.
+            command.args(["--skip", "state::"]);
+        }
         let prefix =
             if let Place::Guest(kernel) = place { format!("[{kernel}] ") } else { String::new() };
         harness::run(&name, &prefix, command)
