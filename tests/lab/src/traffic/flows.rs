@@ -1,5 +1,6 @@
 //! Traffic that goes on in the background while a scenario does its worst.
 
+use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, TcpStream, UdpSocket};
 use std::sync::Arc;
@@ -62,7 +63,7 @@ impl<T> Drop for Background<T> {
 }
 
 /// Numbered datagrams to an echo server, each after the answer to the last. So none is lost to a
-/// full queue on a slow machine, and one that is lost was dropped.
+/// full queue on a slow machine, and one that is lost was dropped: a late answer counts too.
 pub struct Probe(Background<Tally>);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,19 +85,23 @@ impl Probe {
     /// Like [`Self::over`], with this pause after each answer.
     pub fn paced(socket: UdpSocket, pause: Duration) -> Result<Self> {
         let probe = Self(Background::spawn(move |state| {
-            let mut tally = Tally::default();
-            while state.goes_on() {
-                let number = (tally.answered + tally.lost).to_be_bytes();
+            let (mut sent, mut unanswered) = (0u64, HashSet::new());
+            let receive = |unanswered: &mut HashSet<u64>| {
                 let mut answer = [0xff; 8];
-                let mut outcome = socket.send(&number);
-                while outcome.is_ok() && answer != number {
-                    outcome = socket.recv(&mut answer);
+                socket.recv(&mut answer).map(|_| unanswered.remove(&u64::from_be_bytes(answer)))
+            };
+            while state.goes_on() {
+                unanswered.insert(sent);
+                if socket.send(&sent.to_be_bytes()).is_ok() {
+                    while unanswered.contains(&sent) && receive(&mut unanswered).is_ok() {}
                 }
-                *(if outcome.is_ok() { &mut tally.answered } else { &mut tally.lost }) += 1;
-                state.progress.store(tally.answered, Relaxed);
+                sent += 1;
+                state.progress.store(sent - unanswered.len() as u64, Relaxed);
                 thread::sleep(pause);
             }
-            Ok(tally)
+            while !unanswered.is_empty() && receive(&mut unanswered).is_ok() {}
+            let lost = unanswered.len() as u64;
+            Ok(Tally { answered: sent - lost, lost })
         }));
         probe.advance(1).map(|()| probe)
     }
@@ -189,4 +194,33 @@ fn receive(mut stream: &TcpStream, state: &State) -> Result<u64> {
         state.progress.store(received, Relaxed);
     }
     Ok(received)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_datagram_is_lost_if_it_is_never_answered_and_not_if_late() -> Result<()> {
+        let (server, client) = (UdpSocket::bind("127.0.0.1:0")?, UdpSocket::bind("127.0.0.1:0")?);
+        client.connect(server.local_addr()?)?;
+        server.connect(client.local_addr()?)?;
+        client.set_read_timeout(Some(Duration::from_millis(500)))?;
+        server.set_read_timeout(Some(patience()))?;
+        thread::spawn(move || {
+            let mut datagram = [0; 8];
+            while server.recv(&mut datagram).is_ok() {
+                let answers = match u64::from_be_bytes(datagram) {
+                    1 | 2 => vec![],
+                    3 => vec![2, 3],
+                    number => vec![number],
+                };
+                answers.into_iter().for_each(|number| _ = server.send(&number.to_be_bytes()));
+            }
+        });
+        let probe = Probe::over(client)?;
+        probe.advance(5)?;
+        assert_eq!(probe.finish()?.lost, 1);
+        Ok(())
+    }
 }
