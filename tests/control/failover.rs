@@ -54,6 +54,12 @@ fn clients_move_to_the_standby_when_their_gateway_is_cut_off_and_do_not_move_bac
     println!("the slice named the standby after {:.1?}", started.elapsed());
     until_pings(&client, SERVER)?;
     println!("the client worked again after {:.1?}", started.elapsed());
+    let events = site.objects("default").list("Event")?;
+    let moves = events.iter().filter(|event| event["reason"] == "GatewayChanged");
+    assert_eq!(
+        moves.map(|event| &event["message"]).collect::<Vec<_>>(),
+        ["its clients are now sent to two, and no longer to one"]
+    );
 
     first.host().run("iptables -F")?;
     first.agent.wait_for("ending its sessions here", PATIENCE * 2)?;

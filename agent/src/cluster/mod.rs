@@ -10,5 +10,6 @@ pub mod migrate;
 mod mirror;
 pub mod names;
 mod nodes;
+mod pulse;
 pub mod remote;
 mod report;

@@ -8,15 +8,15 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
 use wgnode_api::ObjectId;
 
 use super::Options;
 use crate::cluster::client::{Requests, status_code};
 use crate::cluster::names::{self, GATEWAY_ROLE, ROLE_LABEL};
+use crate::cluster::pulse::{RENEW_EVERY, RETRY_AFTER, VALID};
 use crate::cluster::report::{ANNOTATION, GatewayReport};
 
-const RENEW_EVERY: Duration = Duration::from_secs(2);
-const VALID_SECONDS: i32 = 7;
 /// Time for the next agent's image to be pulled, during which the kernel serves the tunnels alone.
 const RESTART_SECONDS: i32 = 120;
 /// The least time between two writes, however fast peers change.
@@ -38,7 +38,7 @@ impl Heartbeat {
     pub async fn run(self, mut reports: watch::Receiver<Option<GatewayReport>>) {
         let mut is_failing = false;
         loop {
-            let report = reports.borrow_and_update().clone();
+            let (started, report) = (Instant::now(), reports.borrow_and_update().clone());
             if let Some(report) = report {
                 let renewed = self.renew(&report).await;
                 if let (Err(error), false) = (&renewed, is_failing) {
@@ -46,8 +46,9 @@ impl Heartbeat {
                 }
                 is_failing = renewed.is_err();
             }
-            tokio::time::sleep(PACE).await;
-            if let Ok(Err(_)) = tokio::time::timeout(RENEW_EVERY - PACE, reports.changed()).await {
+            let next = started + if is_failing { RETRY_AFTER } else { RENEW_EVERY };
+            sleep(PACE).await;
+            if let Ok(Err(_)) = timeout_at(next, reports.changed()).await {
                 return;
             }
         }
@@ -63,7 +64,7 @@ impl Heartbeat {
             },
             "spec": {
                 "holderIdentity": self.node,
-                "leaseDurationSeconds": VALID_SECONDS,
+                "leaseDurationSeconds": VALID.as_secs(),
                 "renewTime": MicroTime(Timestamp::now()),
             },
         });

@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Client, Resource};
-use wgnode_api::{CONFIG_OUTDATED, Object, Spec};
+use wgnode_api::{CONFIG_OUTDATED, Object, Spec, Wireguard};
 
 use super::conditions::{DEGRADED, MANAGED, READY, STALLED};
 use crate::cluster::names::MANAGER;
@@ -47,20 +47,37 @@ impl Events {
                 continue;
             }
             told.push(message);
-            match type_ {
-                EventType::Warning => tracing::warn!("{} {}: {message}", S::KIND, object.id()),
-                EventType::Normal => tracing::info!("{} {}: {message}", S::KIND, object.id()),
-            }
-            let note = Some(message[..message.floor_char_boundary(NOTE_BYTES)].to_owned());
-            let event = Event {
-                type_,
-                reason: reason.clone(),
-                note,
-                action: "Reconcile".to_owned(),
-                secondary: None,
-            };
-            // The status has it all, so an Event that is lost is not tried again.
-            self.0.publish(&event, &object.object_ref(&())).await.ok();
+            self.tell(object, type_, reason, message).await;
         }
+    }
+
+    pub async fn announce_move(&self, wireguard: &Wireguard, to: &str) {
+        let from = &wireguard.status.gateway;
+        if !from.is_empty() && !to.is_empty() && from != to {
+            let message = format!("its clients are now sent to {to}, and no longer to {from}");
+            self.tell(wireguard, EventType::Warning, "GatewayChanged", &message).await;
+        }
+    }
+
+    async fn tell<S: Spec>(
+        &self,
+        object: &Object<S>,
+        type_: EventType,
+        reason: &str,
+        message: &str,
+    ) {
+        match type_ {
+            EventType::Warning => tracing::warn!("{} {}: {message}", S::KIND, object.id()),
+            EventType::Normal => tracing::info!("{} {}: {message}", S::KIND, object.id()),
+        }
+        let event = Event {
+            type_,
+            reason: reason.to_owned(),
+            note: Some(message[..message.floor_char_boundary(NOTE_BYTES)].to_owned()),
+            action: "Reconcile".to_owned(),
+            secondary: None,
+        };
+        // The status has it all, so an Event that is lost is not tried again.
+        self.0.publish(&event, &object.object_ref(&())).await.ok();
     }
 }

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use wgnode_api::ObjectId;
 
 use crate::cluster::mirror::Mirror;
+use crate::cluster::pulse::Pulse;
 use crate::cluster::report::{GatewayReport, ServedNetwork};
 
 /// A Lease seen for the first time is judged by its own time, with this much room for a wrong clock.
@@ -22,22 +23,16 @@ const PLACEMENT: Duration = Duration::from_secs(1);
 pub struct Gateway {
     pub node: String,
     pub report: GatewayReport,
-    valid_for: Duration,
-    /// When its last renewal was seen, and since when the renewals have come without a gap.
-    seen_at: Option<Instant>,
-    steady_since: Instant,
+    pulse: Pulse,
 }
 
 impl Gateway {
     pub fn is_alive(&self) -> bool {
-        self.seen_at.is_some_and(|seen| seen.elapsed() < self.valid_for)
+        self.pulse.is_alive(Instant::now())
     }
 
-    /// After an outage of the API server all Leases are stale, and the first to be renewed must not
-    /// take the others' networks. So a successor must have lived through half a Lease period.
     fn can_take_over(&self) -> bool {
-        self.is_alive()
-            && self.seen_at.is_some_and(|seen| seen >= self.steady_since + self.valid_for / 2)
+        self.pulse.is_steady(Instant::now())
     }
 
     pub fn network(&self, id: &ObjectId) -> Option<&ServedNetwork> {
@@ -173,13 +168,10 @@ fn gateway(lease: &Lease, before: Option<&Gateway>, is_renewal: bool) -> Gateway
     let first_seen_at = age
         .filter(|age| *age < valid_for + CLOCK_SKEW)
         .and_then(|age| now.checked_sub(age.min(most_counted)));
+    let seen_at = if is_renewal { Some(now) } else { first_seen_at };
     Gateway {
         node: spec.holder_identity.unwrap_or_default(),
         report: GatewayReport::of(lease),
-        valid_for,
-        seen_at: if is_renewal { Some(now) } else { first_seen_at },
-        steady_since: before
-            .filter(|before| before.is_alive())
-            .map_or(now, |before| before.steady_since),
+        pulse: Pulse::after(before.map(|before| before.pulse), valid_for, seen_at, now),
     }
 }

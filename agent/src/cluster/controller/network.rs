@@ -310,6 +310,7 @@ async fn write_status(
             .events
             .announce(wireguard, &wireguard.status.conditions, &status.conditions, true)
             .await;
+        world.events.announce_move(wireguard, &status.gateway).await;
     }
     Ok(())
 }
