@@ -92,6 +92,24 @@ fn an_outage_of_the_api_server_and_a_restart_of_the_agent_cause_no_failover() ->
     Ok(())
 }
 
+/// As when one of several API servers loses power.
+#[test]
+fn connections_that_die_without_a_word_cause_no_failover() -> Outcome {
+    let site = Site::new()?;
+    let (_daemons, [first, _second], _client) = pair(&site)?;
+    let slice = || site.objects("default").get("EndpointSlice", "vpn-svc-ipv4");
+    let (before, sockets) = (slice()?, first.host().run("ss -Htn state established")?);
+    let own_ends = sockets.lines().filter_map(|line| line.split_whitespace().nth(2));
+    let ports: Vec<_> = own_ends.filter_map(|end| end.rsplit(':').next()).collect();
+    assert!(!ports.is_empty());
+    for port in ports {
+        first.host().run(&format!("iptables -A OUTPUT -p tcp --sport {port} -j DROP"))?;
+    }
+    std::thread::sleep(Duration::from_secs(9));
+    assert_eq!(slice()?, before);
+    Ok(())
+}
+
 #[test]
 fn a_node_that_loses_its_label_serves_until_it_has_handed_over() -> Outcome {
     let site = Site::new()?;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::future::select_all;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -21,6 +22,8 @@ use crate::cluster::report::{ANNOTATION, GatewayReport};
 const RESTART_SECONDS: i32 = 120;
 /// The least time between two writes, however fast peers change.
 const PACE: Duration = Duration::from_millis(100);
+const ATTEMPTS: u32 = 5;
+const NEXT_ATTEMPT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Heartbeat {
@@ -40,7 +43,7 @@ impl Heartbeat {
         loop {
             let (started, report) = (Instant::now(), reports.borrow_and_update().clone());
             if let Some(report) = report {
-                let renewed = self.renew(&report).await;
+                let renewed = self.renew_despite_dead_connections(&report).await;
                 if let (Err(error), false) = (&renewed, is_failing) {
                     tracing::warn!("{error:#}; the tunnels go on");
                 }
@@ -52,6 +55,18 @@ impl Heartbeat {
                 return;
             }
         }
+    }
+
+    /// A connection to an API server that has lost power just falls silent, and the pool may hold
+    /// several. So one that is slow is not waited for alone: another is tried beside it.
+    async fn renew_despite_dead_connections(&self, report: &GatewayReport) -> Result<()> {
+        let attempts = (0..ATTEMPTS).map(|number| {
+            Box::pin(async move {
+                sleep(number * NEXT_ATTEMPT).await;
+                self.renew(report).await
+            })
+        });
+        select_all(attempts).await.0
     }
 
     async fn renew(&self, report: &GatewayReport) -> Result<()> {
