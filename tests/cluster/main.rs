@@ -135,7 +135,7 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
 
     // A new agent takes over the tunnel, the programs and the flows.
     let (probe, transfer) =
-        (Probe::start(&laptop, outside_address)?, Transfer::start(&laptop, second_node::SERVICE)?);
+        (Probe::start(&laptop, outside_address)?, Transfer::gentle(&laptop, second_node::SERVICE)?);
     for step in ["restart", "status"] {
         cluster.kubectl(&["-n", "wgnode-system", "rollout", step, "daemonset/wgnode-agent"])?;
     }

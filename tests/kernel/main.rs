@@ -125,7 +125,7 @@ fn killing_and_restarting_wgnode_loses_no_packet() -> Result<()> {
         }
         // With no agent, leases run out and new flows start; policy holds.
         probe.advance(300)?;
-        let transfer = Transfer::start(alice.host(), SERVER[1])?;
+        let transfer = Transfer::gentle(alice.host(), SERVER[1])?;
         transfer.advance(100_000)?;
         transfer.finish()?;
         assert!(!alice.pings(SERVER[0]));

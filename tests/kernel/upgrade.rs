@@ -14,7 +14,7 @@ fn an_upgrade_keeps_open_flows_or_says_that_it_cannot_and_is_never_without_polic
     let mut site =
         crate::start(&peer("alice", "egressNetworkPolicies: [{action: Accept, protocol: TCP}]"))?;
     let alice = site.connect("alice")?;
-    let transfer = Transfer::start(alice.host(), SERVER[0])?;
+    let transfer = Transfer::gentle(alice.host(), SERVER[0])?;
     let (forbidden, is_done) =
         (site.server.enter(|| Ok(UdpSocket::bind((SERVER[0], 9))?))?, AtomicBool::new(false));
     let intruder = udp(alice.host(), 0, (SERVER[0], 9))?;

@@ -127,10 +127,20 @@ pub struct Transfer(Background<u64>);
 impl Transfer {
     /// Returns once data flows.
     pub fn start(host: &Netns, server: IpAddr) -> Result<Self> {
+        Self::paced(host, server, PERIOD, Duration::ZERO)
+    }
+
+    /// One that fills no queue, where a [`Probe`] would lose datagrams that the gateway has delivered,
+    /// and that leaves an emulated machine time for other work.
+    pub fn gentle(host: &Netns, server: IpAddr) -> Result<Self> {
+        Self::paced(host, server, 4000, Duration::from_millis(100))
+    }
+
+    fn paced(host: &Netns, server: IpAddr, block: usize, pause: Duration) -> Result<Self> {
         let stream = tcp(host, (server, ECHO))?;
         let transfer = Self(Background::spawn(move |state| {
             thread::scope(|scope| {
-                let sender = scope.spawn(|| send(&stream, state));
+                let sender = scope.spawn(|| send(&stream, state, block, pause));
                 let received =
                     receive(&stream, state).inspect_err(|_| state.stop.store(true, Relaxed))?;
                 let sent = sender.join().map_err(|_| anyhow!("the sender panicked"))??;
@@ -160,7 +170,7 @@ impl Transfer {
 /// A prime, so that no segment lost or repeated leaves the stream looking right.
 const PERIOD: usize = 65_521;
 /// Left to itself TCP queues megabytes, which an emulated machine takes a minute to work off.
-const IN_FLIGHT: u64 = 200_000;
+const BLOCKS_IN_FLIGHT: u64 = 3;
 
 fn pattern() -> Vec<u8> {
     (0..2 * PERIOD)
@@ -168,15 +178,16 @@ fn pattern() -> Vec<u8> {
         .collect()
 }
 
-fn send(mut stream: &TcpStream, state: &State) -> Result<u64> {
+fn send(mut stream: &TcpStream, state: &State, block: usize, pause: Duration) -> Result<u64> {
     let (pattern, mut sent) = (pattern(), 0);
     while state.goes_on() {
-        if sent > state.progress.load(Relaxed) + IN_FLIGHT {
+        if sent > state.progress.load(Relaxed) + BLOCKS_IN_FLIGHT * block as u64 {
             thread::sleep(Duration::from_millis(1));
             continue;
         }
-        stream.write_all(&pattern[..PERIOD])?;
-        sent += PERIOD as u64;
+        stream.write_all(&pattern[(sent % PERIOD as u64) as usize..][..block])?;
+        sent += block as u64;
+        thread::sleep(pause);
     }
     stream.shutdown(Shutdown::Write)?;
     Ok(sent)
