@@ -42,6 +42,11 @@ pub fn run_visibly(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// The same with all its output on standard error, so that ours stays fit for a script to read.
+pub fn run_as_progress(command: &mut Command) -> Result<()> {
+    run_visibly(command.stdout(std::io::stderr()))
+}
+
 /// The command line, for messages.
 pub fn describe(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());

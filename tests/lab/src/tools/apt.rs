@@ -6,13 +6,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::process::{run, run_visibly};
+use crate::process::{run, run_as_progress};
 use crate::root;
 
 /// Installs packages on the machine, and never removes one to make room.
 pub(super) fn install(packages: &[&str]) -> Result<()> {
     let install = || {
-        run_visibly(
+        run_as_progress(
             as_root("apt-get")?
                 .args(["install", "-y", "-q", "--no-install-recommends", "--no-remove"])
                 .args(["-o", "DPkg::Lock::Timeout=300"])
@@ -23,7 +23,7 @@ pub(super) fn install(packages: &[&str]) -> Result<()> {
     with_fresh_lists(|| {
         // After an interrupted install, apt refuses all work until this has run.
         if !run(Command::new("dpkg").arg("--audit")).is_ok_and(|faults| faults.is_empty()) {
-            run_visibly(as_root("dpkg")?.args(["--configure", "--pending"]))?;
+            run_as_progress(as_root("dpkg")?.args(["--configure", "--pending"]))?;
         }
         install()
     })
@@ -51,7 +51,7 @@ pub(super) fn unpack_behind(metapackage: &str, folder: &Path) -> Result<()> {
 
 fn download_into(packages: &[&str], folder: &Path) -> Result<()> {
     let downloads = tempfile::tempdir_in(folder)?;
-    run_visibly(
+    run_as_progress(
         Command::new("apt-get")
             // Run by root, apt would warn that its download user cannot write to our folder.
             .args(["download", "-q", "-o", "APT::Sandbox::User=root"])
@@ -69,7 +69,7 @@ fn with_fresh_lists(attempt: impl Fn() -> Result<()>) -> Result<()> {
     attempt().or_else(|_| {
         eprintln!("==> Updating apt's package lists, to try again");
         // One unreachable source fails the update, though it may not be one that we need.
-        if let Err(error) = run_visibly(as_root("apt-get")?.args(["update", "-q"])) {
+        if let Err(error) = run_as_progress(as_root("apt-get")?.args(["update", "-q"])) {
             eprintln!("warning: {error:#}");
         }
         attempt()

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use super::catalog::{BPF_LINKER_VERSION, BUSYBOX, KMOD, LLVM_PREFIX, RUST_VERSION};
 use super::{Source, Tool, apt, on_machine};
 use crate::paths;
-use crate::process::{run, run_visibly};
+use crate::process::{run, run_as_progress};
 
 /// Keeps other installs out until the result is dropped or this process ends.
 pub(super) fn lock() -> Result<File> {
@@ -41,7 +41,7 @@ pub(super) fn install(tool: &Tool) -> Result<()> {
         }
         Source::RustLibrary => {
             fs::remove_dir_all(&staging)?;
-            return run_visibly(Command::new("rustup").args(["component", "add", "rust-src"]));
+            return run_as_progress(Command::new("rustup").args(["component", "add", "rust-src"]));
         }
         Source::BpfLinker => bpf_linker(&folder, &staging.join("build"))?,
     }
@@ -70,7 +70,7 @@ fn kernel(metapackage: &str, folder: &Path) -> Result<()> {
 fn conda(packages: &[&str], folder: &Path) -> Result<()> {
     // micromamba insists on making the folder itself.
     fs::remove_dir(folder)?;
-    run_visibly(
+    run_as_progress(
         Command::new("micromamba")
             .args(["create", "--yes", "--override-channels", "--channel", "conda-forge"])
             .arg("--prefix")
@@ -80,7 +80,7 @@ fn conda(packages: &[&str], folder: &Path) -> Result<()> {
 }
 
 fn bpf_linker(folder: &Path, build: &Path) -> Result<()> {
-    run_visibly(
+    run_as_progress(
         Command::new("cargo")
             .args(["install", "bpf-linker", "--version", BPF_LINKER_VERSION, "--locked"])
             .args(["--no-default-features", "--features", "llvm-22", "--root"])
