@@ -1,15 +1,19 @@
 //! wgnode makes Kubernetes nodes, or any Linux machine, WireGuard VPN gateways.
 
+mod admin;
+mod agent;
 mod cli;
-mod cluster;
+mod controller;
 mod entropy;
 mod inspect;
-mod kernel;
+mod kube;
 mod memory;
+mod node;
 mod relay;
 mod signals;
 mod standalone;
 mod telemetry;
+mod text;
 
 use std::process::ExitCode;
 

@@ -2,7 +2,7 @@
 
 /// glibc keeps what is freed in the middle of its heaps, and a listing or a scrape of thousands of
 /// peers frees more than the process otherwise holds.
-pub fn give_back() {
+pub fn trim() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and locks the heaps itself.
     unsafe {

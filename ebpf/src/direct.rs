@@ -6,7 +6,7 @@
 
 use wgnode_abi::flow::{Tuple, Way};
 use wgnode_abi::lease::{LEASE, Lease, Nomination};
-use wgnode_abi::{Counter, MILLISECOND, Peer, SECOND};
+use wgnode_abi::{Counter, MILLISECOND, PeerEntry, SECOND};
 
 use crate::family::Family;
 use crate::maps::{self, ACTIVITY, TERMS, entry};
@@ -97,7 +97,7 @@ fn send<A: Family>(skb: Skb, packet: &Packet<A>, lease: &mut Lease<A>, way: Way)
 /// At the WireGuard hooks, for a packet on the kernel's path that the peer may send or get. It is
 /// as the peer knows it.
 #[inline(never)]
-pub fn allowed<A: Family>(skb: Skb, packet: &Packet<A>, peer: &Peer<A>, way: Way) {
+pub fn allowed<A: Family>(skb: Skb, packet: &Packet<A>, peer: &PeerEntry<A>, way: Way) {
     if !is_ordinary(packet) {
         return;
     }

@@ -1,8 +1,8 @@
 //! What a peer may use: speed, flows and answers to rejected packets.
 
 use wgnode_abi::flow::Way;
-use wgnode_abi::peer::{Terms, flag};
-use wgnode_abi::{Address, Counter, MILLISECOND, Peer, SECOND};
+use wgnode_abi::peer::{PeerLimits, flag};
+use wgnode_abi::{Address, Counter, MILLISECOND, PeerEntry, SECOND};
 
 use crate::maps::{self, ENDED, METERS, TERMS, entry};
 use crate::skb;
@@ -12,7 +12,7 @@ const BETWEEN_REJECTIONS: u64 = 10 * MILLISECOND;
 
 /// On the kernel's path, where only a peer with a limit pays for looking it up.
 #[inline(always)]
-pub fn police<A: Address>(peer: &Peer<A>, way: Way, bytes: u32) -> Result<(), Counter> {
+pub fn police<A: Address>(peer: &PeerEntry<A>, way: Way, bytes: u32) -> Result<(), Counter> {
     match peer.has(flag::LIMITED).then(|| TERMS.get(peer.slot)).flatten() {
         Some(terms) => charge(terms, peer.slot, way, bytes, skb::now()),
         None => Ok(()),
@@ -20,7 +20,13 @@ pub fn police<A: Address>(peer: &Peer<A>, way: Way, bytes: u32) -> Result<(), Co
 }
 
 #[inline(always)]
-pub fn charge(terms: &Terms, slot: u32, way: Way, bytes: u32, now: u64) -> Result<(), Counter> {
+pub fn charge(
+    terms: &PeerLimits,
+    slot: u32,
+    way: Way,
+    bytes: u32,
+    now: u64,
+) -> Result<(), Counter> {
     let rate = way.pick(&terms.upload, &terms.download);
     if rate.cost != 0
         && let Some(meter) = entry(METERS.get_ptr_mut(slot))

@@ -6,9 +6,9 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::lease::{Approval, Lease};
-use wgnode_abi::peer::{Meter, RangeKey, Terms};
+use wgnode_abi::peer::{Meter, PeerLimits, RangeKey};
 use wgnode_abi::policy::PolicyKey;
-use wgnode_abi::{Alias, Counter, DropKey, Drops, Peer, Uplink, V4, V6, maps as size};
+use wgnode_abi::{Alias, Counter, DropKey, Drops, PeerEntry, Uplink, V4, V6, maps as size};
 
 use crate::direct::{ACTIVITY_CELLS, Activity};
 use crate::policy::{REMEMBERED, Remembered};
@@ -24,8 +24,8 @@ pub struct Fragments<A> {
 
 /// The maps that each family has of its own.
 pub trait Tables: Sized + 'static {
-    fn peers() -> &'static HashMap<Self, Peer<Self>>;
-    fn sites() -> &'static LpmTrie<Self, Peer<Self>>;
+    fn peers() -> &'static HashMap<Self, PeerEntry<Self>>;
+    fn sites() -> &'static LpmTrie<Self, PeerEntry<Self>>;
     fn ranges() -> &'static LpmTrie<RangeKey<Self>, u32>;
     fn aliases() -> &'static HashMap<u32, Alias<Self>>;
     fn uplinks() -> &'static HashMap<u32, Uplink<Self>>;
@@ -60,9 +60,9 @@ const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
 macro_rules! tables {
     ($a:ty, $v:literal, $flow_flags:expr) => {
         impl Tables for $a {
-            table!(peers, concat!("peers", $v, "_1"), HashMap<$a, Peer<$a>>,
+            table!(peers, concat!("peers", $v, "_1"), HashMap<$a, PeerEntry<$a>>,
                 HashMap::pinned(size::PEERS, ON_DEMAND));
-            table!(sites, concat!("sites", $v, "_1"), LpmTrie<$a, Peer<$a>>,
+            table!(sites, concat!("sites", $v, "_1"), LpmTrie<$a, PeerEntry<$a>>,
                 LpmTrie::pinned(size::SITES, ON_DEMAND));
             table!(aliases, concat!("aliases", $v, "_1"), HashMap<u32, Alias<$a>>,
                 HashMap::pinned(size::UPLINKS, ON_DEMAND));
@@ -102,7 +102,7 @@ pub static POLICY: LpmTrie<PolicyKey, u64> = LpmTrie::pinned(size::POLICY, ON_DE
 pub static TUNNELS: HashMap<u32, u32> = HashMap::pinned(size::UPLINKS, ON_DEMAND);
 
 #[map(name = "terms_1")]
-pub static TERMS: Array<Terms> = Array::pinned(size::PEERS, 0);
+pub static TERMS: Array<PeerLimits> = Array::pinned(size::PEERS, 0);
 
 #[map(name = "meters_1")]
 pub static METERS: Array<Meter> = Array::pinned(size::PEERS, 0);

@@ -3,7 +3,7 @@
 use aya_ebpf::maps::lpm_trie::Key;
 use wgnode_abi::peer::{Purpose, RangeKey, flag, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT};
-use wgnode_abi::{Counter, Peer};
+use wgnode_abi::{Counter, PeerEntry};
 
 use crate::family::Family;
 use crate::maps::{self, POLICY, entry};
@@ -22,7 +22,11 @@ pub struct Remembered<A> {
 
 /// Fails for what no rule can open. `on_node` is the destination under its alias.
 #[inline(always)]
-pub fn guard<A: Family>(packet: &Packet<A>, peer: &Peer<A>, on_node: &A) -> Result<(), Counter> {
+pub fn guard<A: Family>(
+    packet: &Packet<A>,
+    peer: &PeerEntry<A>,
+    on_node: &A,
+) -> Result<(), Counter> {
     let purpose = match packet.kind {
         Kind::Ports if packet.tuple.destination_port == 53u16.to_be() => Purpose::Dns,
         Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => Purpose::Icmp,
@@ -45,7 +49,7 @@ pub fn guard<A: Family>(packet: &Packet<A>, peer: &Peer<A>, on_node: &A) -> Resu
 }
 
 #[inline(always)]
-pub fn keeps_address<A: Family>(peer: &Peer<A>, to: &A) -> bool {
+pub fn keeps_address<A: Family>(peer: &PeerEntry<A>, to: &A) -> bool {
     peer.has(flag::UNMASQUERADED)
         || peer.has(flag::HAS_EXCLUDED_RANGES) && range_of(peer.device, to) != range::NONE
 }

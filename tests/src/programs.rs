@@ -8,8 +8,8 @@ use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use wgnode_abi::peer::Terms;
-use wgnode_abi::{Address, Peer, Uplink, V4, V6};
+use wgnode_abi::peer::PeerLimits;
+use wgnode_abi::{Address, PeerEntry, Uplink, V4, V6};
 
 pub const PASS: u32 = u32::MAX;
 pub const DROP: u32 = 2;
@@ -42,8 +42,8 @@ impl Programs {
         nix::mount::umount2(pins.path(), nix::mount::MntFlags::MNT_DETACH)?;
         let mut programs = Self(loaded?);
         names.iter().try_for_each(|name| anyhow::Ok(programs.program(name)?.load()?))?;
-        let mut terms: Array<_, Terms> = programs.0.map_mut("terms_1").unwrap().try_into()?;
-        terms.set(1, Terms { flows: u64::MAX, ..Terms::default() }, 0)?;
+        let mut terms: Array<_, PeerLimits> = programs.0.map_mut("terms_1").unwrap().try_into()?;
+        terms.set(1, PeerLimits { flows: u64::MAX, ..PeerLimits::default() }, 0)?;
         programs.enter::<V4>(0)?;
         programs.enter::<V6>(1)?;
         Ok(programs)
@@ -64,8 +64,8 @@ impl Programs {
 
     fn enter<A: Address + aya::Pod>(&mut self, family: usize) -> Result<()> {
         let address = |text| A::from_ip(ip(text)).unwrap();
-        let peer = Peer { id: 1, slot: 1, device: DEVICE, mtu: 1420, ..Peer::default() };
-        let mut peers: HashMap<_, A, Peer<A>> =
+        let peer = PeerEntry { id: 1, slot: 1, device: DEVICE, mtu: 1420, ..PeerEntry::default() };
+        let mut peers: HashMap<_, A, PeerEntry<A>> =
             self.0.map_mut(&format!("peers{}_1", A::VERSION)).unwrap().try_into()?;
         peers.insert(address(PEER[family]), peer, 0)?;
         let mut uplinks: HashMap<_, u32, Uplink<A>> =

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnetwork::IpNetwork;
 
-use crate::guard::{Landmark, conflict};
+use crate::guard::{ReservedPrefix, conflict};
 use crate::pool::Pool;
 
 /// Where aliases come from unless the install settings say otherwise. Reserved for future use by
@@ -22,7 +22,7 @@ pub struct Alias {
 
 impl Alias {
     /// The first free range of the block.
-    pub fn choose(pool: Pool, block: IpNetwork, landmarks: &[Landmark]) -> Option<Self> {
+    pub fn choose(pool: Pool, block: IpNetwork, reserved: &[ReservedPrefix]) -> Option<Self> {
         let (IpAddr::V4(first), IpNetwork::V4(prefix)) = (block.ip(), pool.prefix()) else {
             return None;
         };
@@ -32,7 +32,7 @@ impl Alias {
             Pool::new(IpNetwork::new(Ipv4Addr::from_bits(start).into(), prefix.prefix()).ok()?).ok()
         });
         ranges
-            .find(|range| conflict(range.prefix(), landmarks).is_none())
+            .find(|range| conflict(range.prefix(), reserved).is_none())
             .map(|range| Self { pool, range })
     }
 

@@ -12,15 +12,15 @@ const ALIBABA: &str = "100.100.100.200";
 
 /// Addresses that mean something on the node already.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Landmark {
+pub struct ReservedPrefix {
     pub prefix: IpNetwork,
-    pub kind: LandmarkKind,
+    pub kind: ReservedKind,
     /// Completes the sentence "it overlaps PREFIX, ...".
     pub description: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LandmarkKind {
+pub enum ReservedKind {
     /// An address of the node or of a router, the API server, or a pod or Service range.
     Vital,
     /// What another network has on the node.
@@ -31,14 +31,19 @@ pub enum LandmarkKind {
     Route,
 }
 
+#[deprecated = "renamed to `ReservedPrefix`"]
+pub type Landmark = ReservedPrefix;
+#[deprecated = "renamed to `ReservedKind`"]
+pub use ReservedKind as LandmarkKind;
+
 /// Why the node cannot route the pool `prefix` into a tunnel, if there is a reason.
-pub fn conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
-    first_clash(prefix, landmarks, false)
+pub fn conflict(prefix: IpNetwork, reserved: &[ReservedPrefix]) -> Option<String> {
+    first_clash(prefix, reserved, false)
 }
 
 /// The same for a peer's own prefix. A part of the node's subnet can only be a neighbour's.
-pub fn peer_conflict(prefix: IpNetwork, landmarks: &[Landmark]) -> Option<String> {
-    metadata_clash(prefix, &[ALIBABA]).or_else(|| first_clash(prefix, landmarks, true))
+pub fn peer_conflict(prefix: IpNetwork, reserved: &[ReservedPrefix]) -> Option<String> {
+    metadata_clash(prefix, &[ALIBABA]).or_else(|| first_clash(prefix, reserved, true))
 }
 
 fn metadata_clash(prefix: IpNetwork, services: &[&str]) -> Option<String> {
@@ -47,23 +52,27 @@ fn metadata_clash(prefix: IpNetwork, services: &[&str]) -> Option<String> {
     Some(format!("{prefix} overlaps {service}, where a cloud's nodes get their credentials"))
 }
 
-fn first_clash(prefix: IpNetwork, landmarks: &[Landmark], guards_subnets: bool) -> Option<String> {
-    let clashes = |landmark: &&Landmark| match landmark.kind {
-        LandmarkKind::Vital | LandmarkKind::Network => overlaps(prefix, landmark.prefix),
-        LandmarkKind::OnLink if guards_subnets && landmark.prefix.prefix() > 0 => {
+fn first_clash(
+    prefix: IpNetwork,
+    reserved: &[ReservedPrefix],
+    guards_subnets: bool,
+) -> Option<String> {
+    let clashes = |landmark: &&ReservedPrefix| match landmark.kind {
+        ReservedKind::Vital | ReservedKind::Network => overlaps(prefix, landmark.prefix),
+        ReservedKind::OnLink if guards_subnets && landmark.prefix.prefix() > 0 => {
             overlaps(prefix, landmark.prefix)
         }
-        LandmarkKind::OnLink | LandmarkKind::Route => covers(prefix, landmark.prefix),
+        ReservedKind::OnLink | ReservedKind::Route => covers(prefix, landmark.prefix),
     };
     metadata_clash(prefix, &METADATA).or_else(|| {
-        let Landmark { prefix: other, description, .. } = landmarks.iter().find(clashes)?;
+        let ReservedPrefix { prefix: other, description, .. } = reserved.iter().find(clashes)?;
         Some(format!("{prefix} overlaps {other}, {description}"))
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::LandmarkKind::*;
+    use super::ReservedKind::*;
     use super::*;
 
     #[test]
@@ -86,10 +95,13 @@ mod tests {
             ("fd00:ec2::23/128", "::/0", Route, true),
             ("fd20::/16", "::/0", Route, true),
         ] {
-            let landmarks =
-                [Landmark { prefix: landmark.parse().unwrap(), kind, description: "x".into() }];
+            let reserved = [ReservedPrefix {
+                prefix: landmark.parse().unwrap(),
+                kind,
+                description: "x".into(),
+            }];
             let check = if prefix.starts_with("10.8") { conflict } else { peer_conflict };
-            let found = check(prefix.parse().unwrap(), &landmarks);
+            let found = check(prefix.parse().unwrap(), &reserved);
             assert_eq!(found.is_some(), clash, "{prefix} and {landmark}, {kind:?}");
         }
     }

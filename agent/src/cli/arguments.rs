@@ -7,9 +7,9 @@ use clap::{Args, Parser, Subcommand};
 
 use super::config;
 use super::troubleshoot::{self, Common};
-use crate::cluster::{self, names::DEFAULT_NAMESPACE};
-use crate::kernel;
+use crate::kube::names::DEFAULT_NAMESPACE;
 use crate::telemetry::{Listen, LogFormat};
+use crate::{admin, node};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -75,7 +75,7 @@ pub(super) enum Command {
         )]
         metrics_address: Listen,
         #[command(flatten)]
-        gateway: kernel::Options,
+        gateway: node::Options,
     },
     /// Validate manifest files; needs no root and changes nothing
     #[command(after_help = "Example:\n  wgnode check -f manifests/")]
@@ -97,7 +97,7 @@ pub(super) enum Command {
     Troubleshoot(troubleshoot::Command),
     /// Take one Wireguard over from wireguard-operator; safe to repeat and to interrupt
     #[command(after_help = "Example:\n  wgnode migrate -n vpn office --dry-run")]
-    Migrate(cluster::migrate::Options),
+    Migrate(admin::migrate::Options),
     /// Remove wgnode's devices, programs and maps from this machine; the keys stay
     #[command(after_help = "Example:\n  sudo wgnode down")]
     Down,
@@ -127,7 +127,7 @@ pub(super) enum Command {
         #[command(flatten)]
         install: Install,
         #[command(flatten)]
-        gateway: kernel::Options,
+        gateway: node::Options,
     },
     /// Give out keys, addresses, configs and Services (the Deployment's role)
     #[command(after_help = "Example:\n  wgnode controller --allowed-namespaces team-a,team-b")]
@@ -138,7 +138,7 @@ pub(super) enum Command {
         #[arg(long)]
         image: Option<String>,
         #[command(flatten)]
-        bounds: kernel::BoundsOptions,
+        bounds: node::BoundsOptions,
     },
     /// Mount the BPF file system and turn forwarding on (the DaemonSet's init container)
     #[command(after_help = "Example:\n  sudo wgnode prepare --ipv6")]

@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::{count, print};
+use super::print;
 use crate::standalone::{Files, State, resolve_all};
+use crate::text::count;
 
 /// With `state_dir`, the manifests are checked against the keys and addresses given out so far.
 pub fn run(paths: Vec<PathBuf>, state_dir: Option<&Path>) -> Result<ExitCode> {

@@ -10,7 +10,7 @@ use qrcode::render::unicode::Dense1x2;
 use qrcode::{EcLevel, QrCode};
 
 use super::{DEFAULT_STATE_DIR, Format, print, print_json};
-use crate::cluster::lookup::Cluster;
+use crate::admin::lookup::Cluster;
 use crate::inspect::PeerName;
 use crate::standalone::State;
 

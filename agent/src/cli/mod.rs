@@ -14,8 +14,9 @@ use clap::{CommandFactory, FromArgMatches};
 use wgnode_core::pool::Family;
 
 use self::arguments::{Arguments, Command};
-use crate::inspect::{Places, Socket};
-use crate::{cluster, kernel, relay, standalone, telemetry};
+use crate::inspect::{Paths, Socket};
+use crate::text::count;
+use crate::{admin, agent, controller, node, relay, standalone, telemetry};
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/wgnode";
 
@@ -41,7 +42,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let Arguments { command, state_dir: given_state_dir, bpf_dir, .. } = arguments;
     let state_dir = given_state_dir.clone().unwrap_or(DEFAULT_STATE_DIR.into());
     let places =
-        |metrics| Places { state_dir: state_dir.clone(), bpf_dir: bpf_dir.clone(), metrics };
+        |metrics| Paths { state_dir: state_dir.clone(), bpf_dir: bpf_dir.clone(), metrics };
     match command {
         Command::Up { manifests, metrics_address, gateway } => {
             standalone::up(manifests.paths, &places(metrics_address), gateway).await?
@@ -55,10 +56,10 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         Command::Config(options) => config::run(options, given_state_dir).await?,
         Command::Troubleshoot(command) => return troubleshoot::run(command, &state_dir).await,
-        Command::Migrate(options) => cluster::migrate::run(options).await?,
+        Command::Migrate(options) => admin::migrate::run(options).await?,
         Command::Down => {
-            kernel::require_privileges()?;
-            let removed = kernel::down(&bpf_dir).await?;
+            node::require_privileges()?;
+            let removed = node::down(&bpf_dir).await?;
             let programs = match removed.programs {
                 true => "the eBPF programs and maps".to_owned(),
                 false => format!("found no eBPF programs in {}", bpf_dir.display()),
@@ -75,28 +76,28 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             print(&String::from_utf8(script)?)?;
         }
         Command::Agent { node_name, daemon_set, pod, install, gateway } => {
-            let options = cluster::agent::Options {
+            let options = agent::Options {
                 node: node_name,
                 namespace: install.namespace,
                 daemon_set,
                 pod,
                 gateway,
             };
-            cluster::agent::run(options, &places(install.metrics_address)).await?;
+            agent::run(options, &places(install.metrics_address)).await?;
         }
         Command::Controller { install, image, bounds } => {
             tokio::spawn(telemetry::serve(install.metrics_address, None));
-            let options = cluster::controller::Options {
+            let options = controller::Options {
                 namespace: install.namespace,
                 image,
                 bounds: (&bounds).into(),
             };
-            cluster::controller::run(options).await?;
+            controller::run(options).await?;
         }
         Command::Prepare { ipv6 } => {
-            kernel::bpffs::provide(&bpf_dir)?;
+            node::bpffs::provide(&bpf_dir)?;
             let families = [Some(Family::V4), ipv6.then_some(Family::V6)];
-            families.into_iter().flatten().try_for_each(kernel::forwarding::enable)?;
+            families.into_iter().flatten().try_for_each(node::forwarding::enable)?;
         }
         Command::Relay { listen, to } => relay::run(listen, to).await?,
         Command::Ask { question } => {
@@ -117,8 +118,4 @@ fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => Ok(result?),
     }
-}
-
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

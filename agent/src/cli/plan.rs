@@ -7,15 +7,16 @@ use std::process::ExitCode;
 use anyhow::Result;
 use wgnode_api::manifest::Manifest;
 use wgnode_api::{Object, Spec};
-use wgnode_core::resolve::Surroundings;
+use wgnode_core::resolve::Environment;
 
 use super::troubleshoot::{Common, Target};
-use super::{Format, count, print, print_json};
-use crate::cluster::lookup::Cluster;
+use super::{Format, print, print_json};
+use crate::admin::lookup::Cluster;
 use crate::inspect::{Change, Outline, Question, Socket};
 use crate::standalone::{
     Files, Manifests, Resolved, State, StoredNetwork, StoredPeer, resolve_all,
 };
+use crate::text::count;
 
 pub async fn run(
     paths: Vec<PathBuf>,
@@ -41,7 +42,7 @@ pub async fn run(
                 Some(socket) => Target::Local(socket).ask(&Question::Outline).await?,
                 None => Outline::default(),
             };
-            (before, resolve_all(files.manifests(), &mut state, &Surroundings::default())?)
+            (before, resolve_all(files.manifests(), &mut state, &Environment::default())?)
         }
     };
     let changes = before.changes_to(&Outline::of(&after.desired));
@@ -96,7 +97,7 @@ async fn in_cluster(
         (peer.id(), StoredPeer { accepted: peer.status.accepted.clone(), ..StoredPeer::default() })
     }));
 
-    let (place, around) = (PathBuf::from("the cluster"), Surroundings::default());
+    let (place, around) = (PathBuf::from("the cluster"), Environment::default());
     let before =
         resolve_all(&Manifests::from([(place.clone(), stored.clone())]), &mut state, &around)?;
     without(&mut stored.wireguards, files.values().flat_map(|manifest| &manifest.wireguards));

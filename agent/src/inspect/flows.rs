@@ -8,11 +8,11 @@ use wgnode_abi::{SECOND, V4, V6};
 
 use super::model::{Flow, FlowState};
 use super::names::{Found, ends, protocol_name};
-use super::{PeerName, Scene};
-use crate::kernel::datapath::{HasMaps, Maps, now};
+use super::{Inspection, PeerName};
+use crate::node::datapath::{HasMaps, Maps, now};
 
-pub(super) fn flows(scene: &Scene, peer: Option<&PeerName>) -> Result<Vec<Flow>> {
-    let (maps, peers) = (&scene.inventory.maps, scene.by_id(peer)?);
+pub(super) fn flows(inspection: &Inspection, peer: Option<&PeerName>) -> Result<Vec<Flow>> {
+    let (maps, peers) = (&inspection.snapshot.maps, inspection.by_id(peer)?);
     let mut flows = [of_family::<V4>(maps, &peers)?, of_family::<V6>(maps, &peers)?].concat();
     flows.sort_by(|a, b| {
         (&a.peer, a.destination, a.source).cmp(&(&b.peer, b.destination, b.source))
@@ -23,8 +23,8 @@ pub(super) fn flows(scene: &Scene, peer: Option<&PeerName>) -> Result<Vec<Flow>>
 fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Found<'_>>) -> Result<Vec<Flow>> {
     // Each lease as the peer would send its flow, and as that leaves.
     let mut direct = HashMap::new();
-    for (key, lease) in maps.leases::<A>()? {
-        let Some(peer) = peers.get(&maps.terms(lease.slot).id) else { continue };
+    for (key, lease) in maps.offloads::<A>()? {
+        let Some(peer) = peers.get(&maps.limits(lease.slot).id) else { continue };
         let is_outbound = key.protocol > 0xff;
         let (sent, left) = if is_outbound {
             (key, lease.leaves_as)
@@ -34,7 +34,7 @@ fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Found<'_>>) -> Result
         direct.insert(left, (Tuple { protocol: left.protocol, ..sent }, peer));
     }
     let row = |sent: &Tuple<A>, left: &Tuple<A>, peer: &Found<'_>, state, idle_seconds, direct| {
-        let (source, destination) = ends(sent, peer.placement);
+        let (source, destination) = ends(sent, peer.bound);
         let (protocol, translated) = (protocol_name(sent.protocol), ends(left, None).0);
         Flow {
             peer: peer.id(),

@@ -6,6 +6,7 @@
 mod doctor;
 mod drops;
 mod flows;
+mod metrics;
 pub mod model;
 mod names;
 mod outline;
@@ -16,25 +17,27 @@ mod trace;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
+use futures::FutureExt;
+use prometheus::Registry;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 pub use self::doctor::{Checks, before_install};
-use self::model::GatewayStatus;
 pub use self::names::PeerName;
 pub use self::outline::{Change, Outline};
 pub use self::socket::Socket;
 pub use self::system::describe as describe_system;
 pub use self::trace::Transport;
-use crate::kernel::topology::{self, Topology};
-use crate::kernel::{Inventory, Window};
+use crate::node::topology::{self, Topology};
+use crate::node::{NodeSnapshot, SnapshotHandle};
 use crate::telemetry::{self, Listen};
 
 /// Where an instance keeps things and is reached.
-pub struct Places {
+pub struct Paths {
     pub state_dir: PathBuf,
     pub bpf_dir: PathBuf,
     pub metrics: Listen,
@@ -68,20 +71,20 @@ pub enum Question {
 
 #[derive(Clone)]
 pub struct Inspector {
-    window: Window,
+    window: SnapshotHandle,
     node: String,
 }
 
 /// What an answer starts from.
-struct Scene {
+struct Inspection {
     node: String,
-    inventory: Inventory,
+    snapshot: NodeSnapshot,
     handle: rtnetlink::Handle,
     topology: Topology,
 }
 
 /// Answers questions and scrapes until the result is dropped.
-pub fn serve(places: &Places, window: Window, node: &str) -> JoinSet<()> {
+pub fn serve(places: &Paths, window: SnapshotHandle, node: &str) -> JoinSet<()> {
     let (inspector, mut tasks) = (Inspector { window, node: node.to_owned() }, JoinSet::new());
     match socket::Listener::open(&places.state_dir) {
         Ok(listener) => _ = tasks.spawn(listener.serve(inspector.clone())),
@@ -89,28 +92,41 @@ pub fn serve(places: &Places, window: Window, node: &str) -> JoinSet<()> {
             tracing::warn!("{error:#}; the troubleshooting commands will not reach this process")
         }
     }
-    tasks.spawn(telemetry::serve(places.metrics, Some(inspector)));
+    let collect = move || inspector.clone().metrics().boxed();
+    tasks.spawn(telemetry::serve(places.metrics, Some(Arc::new(collect))));
     tasks
 }
 
 impl Inspector {
-    pub async fn status(&self) -> Result<GatewayStatus> {
-        self.with_scene(async |scene| status::status(&scene, None).await).await
+    async fn metrics(self) -> Result<Registry> {
+        self.with_inspection(async |inspection| {
+            let registry = Registry::new();
+            metrics::register(&registry, &status::status(&inspection, None).await?)?;
+            Ok(registry)
+        })
+        .await
     }
 
     async fn answer(&self, question: Question) -> Result<Value> {
-        self.with_scene(async move |scene| {
+        self.with_inspection(async move |inspection| {
             Ok(match question {
-                Question::Status { peer } => json!(status::status(&scene, peer.as_ref()).await?),
-                Question::Doctor { peer } => json!(doctor::examine(&scene, peer.as_ref()).await?),
-                Question::Trace { peer, to, port, transport } => {
-                    json!(trace::trace(&scene, scene.find(&peer)?, to, port, transport).await?)
+                Question::Status { peer } => {
+                    json!(status::status(&inspection, peer.as_ref()).await?)
                 }
-                Question::Flows { peer } => json!(flows::flows(&scene, peer.as_ref())?),
-                Question::Drops { peer } => json!(drops::drops(&scene, peer.as_ref())?),
-                Question::Outline => json!(Outline::of(scene.desired()?)),
+                Question::Doctor { peer } => {
+                    json!(doctor::examine(&inspection, peer.as_ref()).await?)
+                }
+                Question::Trace { peer, to, port, transport } => {
+                    json!(
+                        trace::trace(&inspection, inspection.find(&peer)?, to, port, transport)
+                            .await?
+                    )
+                }
+                Question::Flows { peer } => json!(flows::flows(&inspection, peer.as_ref())?),
+                Question::Drops { peer } => json!(drops::drops(&inspection, peer.as_ref())?),
+                Question::Outline => json!(Outline::of(inspection.desired()?)),
                 Question::System => {
-                    json!(system::describe(&scene.topology, Some(telemetry::recent_log())))
+                    json!(system::describe(&inspection.topology, Some(telemetry::recent_log())))
                 }
             })
         })
@@ -118,14 +134,15 @@ impl Inspector {
     }
 
     /// On a thread of its own, since reading WireGuard and the maps blocks.
-    async fn with_scene<T: Send + 'static>(
+    async fn with_inspection<T: Send + 'static>(
         &self,
-        work: impl AsyncFnOnce(Scene) -> Result<T> + Send + 'static,
+        work: impl AsyncFnOnce(Inspection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (node, inventory, handle) =
-            (self.node.clone(), self.window.look().await?, topology::connect()?);
-        let scene = Scene { node, inventory, topology: Topology::read(&handle).await?, handle };
+        let (node, snapshot, handle) =
+            (self.node.clone(), self.window.take().await?, topology::connect()?);
+        let inspection =
+            Inspection { node, snapshot, topology: Topology::read(&handle).await?, handle };
         let runtime = tokio::runtime::Handle::current();
-        tokio::task::spawn_blocking(move || runtime.block_on(work(scene))).await?
+        tokio::task::spawn_blocking(move || runtime.block_on(work(inspection))).await?
     }
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use wgnode_api::ObjectId;
 
-use crate::kernel::{Implementation, Role};
+use crate::node::{Implementation, Role};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -10,8 +10,8 @@ use wgnode_abi::{Address, protocol};
 use wgnode_api::{ObjectId, Problem};
 use wgnode_core::desired::{Entry, Network};
 
-use super::Scene;
-use crate::kernel::{Desired, Placement};
+use super::Inspection;
+use crate::node::{BoundNetwork, Desired};
 
 /// A peer as a user names it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ pub(super) struct Found<'a> {
     pub entry: &'a Entry,
     pub network: &'a Network,
     /// `None` if the network is not served.
-    pub placement: Option<&'a Placement>,
+    pub bound: Option<&'a BoundNetwork>,
 }
 
 impl Found<'_> {
@@ -69,27 +69,27 @@ impl Found<'_> {
     }
 }
 
-impl Scene {
+impl Inspection {
     pub(super) fn desired(&self) -> Result<&Desired> {
-        self.inventory
+        self.snapshot
             .desired
             .as_ref()
             .context("the agent has not listed the resources yet: it cannot reach the API server")
     }
 
     /// As far as the node has admitted them.
-    pub(super) fn networks(&self) -> impl Iterator<Item = (&Network, Option<&Placement>)> {
-        self.inventory.desired.iter().flat_map(|desired| &desired.networks).map(|network| {
-            let placement = self.inventory.placed.get(&network.id);
-            (placement.map_or(network, |placement| &placement.admitted.network), placement)
+    pub(super) fn networks(&self) -> impl Iterator<Item = (&Network, Option<&BoundNetwork>)> {
+        self.snapshot.desired.iter().flat_map(|desired| &desired.networks).map(|network| {
+            let bound = self.snapshot.bound.get(&network.id);
+            (bound.map_or(network, |bound| &bound.admitted.network), bound)
         })
     }
 
     pub(super) fn find(&self, peer: &PeerName) -> Result<Found<'_>> {
         self.desired()?;
-        let candidates = self.networks().filter_map(|(network, placement)| {
+        let candidates = self.networks().filter_map(|(network, bound)| {
             let (name, entry) = network.peers.get_key_value(&peer.name)?;
-            Some((network.id.sibling(name), Found { name, entry, network, placement }))
+            Some((network.id.sibling(name), Found { name, entry, network, bound }))
         });
         Ok(peer.pick(candidates, &format!("on {}", self.node))?.1)
     }
@@ -99,12 +99,12 @@ impl Scene {
         let peers: Vec<Found<'_>> = match peer {
             Some(peer) => vec![self.find(peer)?],
             None => (self.networks())
-                .flat_map(|(network, placement)| {
+                .flat_map(|(network, bound)| {
                     network.peers.iter().map(move |(name, entry)| Found {
                         name,
                         entry,
                         network,
-                        placement,
+                        bound,
                     })
                 })
                 .collect(),
@@ -128,9 +128,9 @@ pub(super) fn protocol_name(number: u32) -> String {
 /// Its source and its destination, as the peer knows them.
 pub(super) fn ends<A: Address>(
     tuple: &Tuple<A>,
-    placement: Option<&Placement>,
+    bound: Option<&BoundNetwork>,
 ) -> (SocketAddr, SocketAddr) {
-    let alias = placement.and_then(|placement| placement.admitted.alias);
+    let alias = bound.and_then(|bound| bound.admitted.alias);
     let end = |address: A, port: u16| {
         let address = address.ip().to_canonical();
         SocketAddr::new(alias.map_or(address, |alias| alias.in_tunnel(address)), u16::from_be(port))

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use wgnode_core::desired::{Entry, Network};
 use wgnode_core::keys::{PublicKey, fingerprint};
 
-use crate::kernel::Desired;
+use crate::node::Desired;
 
 type Fields = BTreeMap<String, String>;
 

@@ -12,19 +12,22 @@ use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::PublicKey;
 
 use super::model::*;
-use super::{PeerName, Scene, system};
-use crate::kernel::datapath::{HasMaps, HookState, Maps};
-use crate::kernel::wireguard::Sessions;
-use crate::kernel::{NetworkReport, Placement};
+use super::{Inspection, PeerName, system};
+use crate::node::datapath::{HasMaps, HookState, Maps};
+use crate::node::wireguard::Sessions;
+use crate::node::{BoundNetwork, NetworkReport};
 
 /// WireGuard gives a session up after this long without a handshake.
 const SESSION: Duration = Duration::from_secs(180);
 
 type DropCounts = HashMap<u64, BTreeMap<String, u64>>;
 
-pub(super) async fn status(scene: &Scene, peer: Option<&PeerName>) -> Result<GatewayStatus> {
-    let maps = &scene.inventory.maps;
-    let only = peer.map(|peer| scene.find(peer)).transpose()?;
+pub(super) async fn status(
+    inspection: &Inspection,
+    peer: Option<&PeerName>,
+) -> Result<GatewayStatus> {
+    let maps = &inspection.snapshot.maps;
+    let only = peer.map(|peer| inspection.find(peer)).transpose()?;
     let mut drops = DropCounts::new();
     for (key, record) in maps.drops()? {
         let reason =
@@ -32,34 +35,34 @@ pub(super) async fn status(scene: &Scene, peer: Option<&PeerName>) -> Result<Gat
         drops.entry(key.peer).or_default().insert(reason.to_owned(), record.count);
     }
     let mut networks = Vec::new();
-    for (network, placement) in scene
+    for (network, bound) in inspection
         .networks()
         .filter(|(network, _)| only.is_none_or(|only| only.network.id == network.id))
     {
-        let mut status = network_status(scene, network, placement, &mut drops).await;
+        let mut status = network_status(inspection, network, bound, &mut drops).await;
         status.peers.retain(|peer| only.is_none_or(|only| only.name == peer.name));
         networks.push(status);
     }
     networks.sort_by(|a, b| a.name.cmp(&b.name));
 
-    let programs = scene.inventory.hooks.iter().filter_map(|((device, program), state)| {
+    let programs = inspection.snapshot.hooks.iter().filter_map(|((device, program), state)| {
         let state = match state {
             HookState::First | HookState::Repaired(_) => "attached",
             HookState::Behind => "behind another filter",
             HookState::Failed(_) => "not attached",
         };
         Some(ProgramStatus {
-            device: scene.topology.link(*device)?.name.clone(),
+            device: inspection.topology.link(*device)?.name.clone(),
             program: program.name().to_owned(),
             state: state.to_owned(),
         })
     });
     let reasons = Counter::ALL.iter().filter(|counter| counter.is_drop());
     Ok(GatewayStatus {
-        node: scene.node.clone(),
+        node: inspection.node.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         kernel: system::kernel_release(),
-        listed: scene.inventory.desired.is_some(),
+        listed: inspection.snapshot.desired.is_some(),
         networks,
         programs: programs.collect(),
         nat: vec![table_use::<V4>(maps)?, table_use::<V6>(maps)?],
@@ -78,16 +81,16 @@ fn table_use<A: HasMaps>(maps: &Maps) -> Result<TableUse> {
 }
 
 async fn network_status(
-    scene: &Scene,
+    inspection: &Inspection,
     network: &Network,
-    placement: Option<&Placement>,
+    bound: Option<&BoundNetwork>,
     drops: &mut DropCounts,
 ) -> NetworkStatus {
-    let inventory = &scene.inventory;
-    let report = inventory.report.get(&network.id).cloned().unwrap_or_default();
-    let (drift, sessions) = match inventory.devices.get(&network.id) {
+    let snapshot = &inspection.snapshot;
+    let report = snapshot.report.get(&network.id).cloned().unwrap_or_default();
+    let (drift, sessions) = match snapshot.devices.get(&network.id) {
         Some(device) => match device.read().await {
-            Ok((state, sessions)) => (drift(scene, network, placement, &report, &state), sessions),
+            Ok((state, sessions)) => (drift(inspection, network, bound, &report, &state), sessions),
             Err(error) => (vec![format!("{error:#}")], Sessions::new()),
         },
         None => Default::default(),
@@ -130,7 +133,7 @@ async fn network_status(
     });
     NetworkStatus {
         name: network.id.clone(),
-        role: inventory
+        role: snapshot
             .desired
             .as_ref()
             .and_then(|desired| desired.roles.get(&network.id))
@@ -140,7 +143,7 @@ async fn network_status(
         implementation: report.implementation,
         listen_port: network.listen_port(),
         pools: network.settings.pools.iter().map(|pool| pool.prefix()).collect(),
-        alias: placement.and_then(|placement| Some(placement.admitted.alias?.range.prefix())),
+        alias: bound.and_then(|bound| Some(bound.admitted.alias?.range.prefix())),
         peers: peers.collect(),
         error: report.error,
         warning: report.warning,
@@ -149,9 +152,9 @@ async fn network_status(
 }
 
 fn drift(
-    scene: &Scene,
+    inspection: &Inspection,
     network: &Network,
-    placement: Option<&Placement>,
+    bound: Option<&BoundNetwork>,
     report: &NetworkReport,
     state: &DeviceState,
 ) -> Vec<String> {
@@ -175,8 +178,8 @@ fn drift(
         )
     }));
 
-    let Some(Placement { admitted, device, .. }) = placement else { return drift };
-    let (maps, routes) = (&scene.inventory.maps, scene.topology.routes_on(*device));
+    let Some(BoundNetwork { admitted, device, .. }) = bound else { return drift };
+    let (maps, routes) = (&inspection.snapshot.maps, inspection.topology.routes_on(*device));
     let routed: std::collections::HashSet<_> = routes.map(|route| route.destination).collect();
     let prefixes =
         admitted.ranges.iter().map(|range| range.prefix()).chain(admitted.routes.iter().copied());

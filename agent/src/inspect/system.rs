@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::kernel::topology::Topology;
+use crate::node::topology::Topology;
 
 const SYSCTLS: [&str; 9] = [
     "net/ipv4/ip_forward",

@@ -6,17 +6,17 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use wgnode_abi::flow::Tuple;
 use wgnode_abi::peer::{Purpose, flag, range};
-use wgnode_abi::{Counter, Peer, V4, V6, protocol};
+use wgnode_abi::{Counter, PeerEntry, V4, V6, protocol};
 use wgnode_core::desired::Member;
 use wgnode_core::policy::Protocol;
 use wgnode_core::pool::Family;
 
-use super::Scene;
+use super::Inspection;
 use super::model::{Step, Trace, Verdict};
 use super::names::Found;
-use crate::kernel::Placement;
-use crate::kernel::datapath::HasMaps;
-use crate::kernel::topology::{NextHop, next_hop};
+use crate::node::BoundNetwork;
+use crate::node::datapath::HasMaps;
+use crate::node::topology::{NextHop, next_hop};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -46,21 +46,21 @@ impl Transport {
 }
 
 struct Walk<'a> {
-    scene: &'a Scene,
+    inspection: &'a Inspection,
     peer: Found<'a>,
     transport: Transport,
     trace: Trace,
 }
 
 pub(super) async fn trace(
-    scene: &Scene,
+    inspection: &Inspection,
     peer: Found<'_>,
     to: IpAddr,
     port: u16,
     transport: Transport,
 ) -> Result<Trace> {
     let trace = Trace {
-        node: scene.node.clone(),
+        node: inspection.node.clone(),
         peer: peer.id(),
         protocol: super::names::protocol_name(transport.number(to).into()),
         destination: (to, if transport == Transport::Icmp { 0 } else { port }).into(),
@@ -71,14 +71,14 @@ pub(super) async fn trace(
         source: None,
         steps: Vec::new(),
     };
-    let mut walk = Walk { scene, peer, transport, trace };
-    let arrived = match (peer.entry, peer.placement) {
+    let mut walk = Walk { inspection, peer, transport, trace };
+    let arrived = match (peer.entry, peer.bound) {
         (Err(absence), _) => {
             walk.stop("peer", "not_served", format!("it is not on the gateway: {absence}"))
         }
         (_, None) => walk.stop("peer", "not_served", "its network is not served here".to_owned()),
-        (Ok(member), Some(placement)) if to.is_ipv4() => walk.follow::<V4>(member, placement).await,
-        (Ok(member), Some(placement)) => walk.follow::<V6>(member, placement).await,
+        (Ok(member), Some(bound)) if to.is_ipv4() => walk.follow::<V4>(member, bound).await,
+        (Ok(member), Some(bound)) => walk.follow::<V6>(member, bound).await,
     };
     if arrived.is_some() {
         walk.trace.verdict = Verdict::Forwarded;
@@ -107,10 +107,10 @@ impl Walk<'_> {
     }
 
     /// In the order of the programs.
-    async fn follow<A: HasMaps>(&mut self, member: &Member, placement: &Placement) -> Option<()> {
+    async fn follow<A: HasMaps>(&mut self, member: &Member, bound: &BoundNetwork) -> Option<()> {
         let (all, network, to) =
-            (&*self.scene.inventory.maps, self.peer.network, self.trace.destination);
-        let (maps, family, alias) = (A::maps(all), Family::of(to.ip()), placement.admitted.alias);
+            (&*self.inspection.snapshot.maps, self.peer.network, self.trace.destination);
+        let (maps, family, alias) = (A::maps(all), Family::of(to.ip()), bound.admitted.alias);
         let on_node = |address: IpAddr| alias.map_or(address, |alias| alias.on_node(address));
         let Some(own) =
             member.addresses.iter().copied().find(|address| Family::of(*address) == family)
@@ -120,7 +120,7 @@ impl Walk<'_> {
         let (source, destination) = (A::from_ip(on_node(own))?, A::from_ip(to.ip())?);
         let peer = maps
             .peer_at(source)
-            .filter(|peer| peer.device == placement.device && peer.id == network.id_of(member));
+            .filter(|peer| peer.device == bound.device && peer.id == network.id_of(member));
         self.drop_if(peer.is_none(), "peer", Counter::UnknownPeer)?;
         let peer = peer?;
         self.step("peer", format!("{own} in Wireguard {}", network.id));
@@ -179,14 +179,14 @@ impl Walk<'_> {
 
     async fn route<A: HasMaps>(
         &mut self,
-        peer: &Peer<A>,
+        peer: &PeerEntry<A>,
         own: IpAddr,
         source: A,
         to: A,
     ) -> Option<()> {
-        let (all, topology) = (&*self.scene.inventory.maps, &self.scene.topology);
+        let (all, topology) = (&*self.inspection.snapshot.maps, &self.inspection.topology);
         let (device, router) =
-            match next_hop(&self.scene.handle, source.ip(), to.ip(), peer.device).await {
+            match next_hop(&self.inspection.handle, source.ip(), to.ip(), peer.device).await {
                 Ok(NextHop::Device { index, router }) => (index, router),
                 Ok(NextHop::Local) => {
                     self.trace.source = Some(source.ip());
@@ -234,7 +234,7 @@ impl Walk<'_> {
         let uplink = maps.uplink(device);
         self.drop_if(uplink.is_none(), "source", Counter::NoSourceAddress)?;
         self.drop_if(
-            all.flows_of(peer.slot) >= all.terms(peer.slot).flows,
+            all.flows_of(peer.slot) >= all.limits(peer.slot).flows,
             "source",
             Counter::OverQuota,
         )?;
@@ -244,7 +244,7 @@ impl Walk<'_> {
     }
 
     fn firewall(&mut self, family: Family) -> Option<()> {
-        match self.scene.inventory.blockers.iter().find(|blocker| blocker.covers(family)) {
+        match self.inspection.snapshot.blockers.iter().find(|blocker| blocker.covers(family)) {
             Some(blocker) => self.stop("firewall", "firewall", blocker.forwarding_cause()),
             None => Some(()),
         }

@@ -11,13 +11,13 @@ use wgnode_api::{Object, ObjectId, PeerSpec, Problem, Spec, WireguardSpec};
 use wgnode_core::desired::{Member, Network};
 use wgnode_core::keys::{KeySecret, PRIVATE_KEY};
 use wgnode_core::policy::Services;
-use wgnode_core::resolve::{self, Config, Input, Outcome, PeerOutcome, Surroundings};
+use wgnode_core::resolve::{self, Config, Environment, Input, Outcome, PeerOutcome};
 use wgnode_core::{config, policy};
 
 use super::files::shown;
 use super::state::{State, StoredNetwork, StoredPeer};
 use crate::entropy;
-use crate::kernel::Desired;
+use crate::node::Desired;
 
 /// By the file that each is from.
 pub type Manifests = BTreeMap<PathBuf, Manifest>;
@@ -54,12 +54,12 @@ pub struct Resolved {
 }
 
 /// An object with its file, and with the state's record as its status.
-struct Placed<'a, S: Spec> {
+struct FromFile<'a, S: Spec> {
     file: &'a Path,
     object: Object<S>,
 }
 
-impl<S: Spec> Placed<'_, S> {
+impl<S: Spec> FromFile<'_, S> {
     fn report<R>(&self, outcome: &Outcome<R>, findings: &mut Vec<Finding>) {
         let error = outcome.verdict.problem();
         let errors = error.into_iter().chain(&outcome.degraded).map(|problem| (true, problem));
@@ -72,18 +72,14 @@ impl<S: Spec> Placed<'_, S> {
 }
 
 /// Store `state` before programming the result.
-pub fn resolve_all(
-    files: &Manifests,
-    state: &mut State,
-    around: &Surroundings,
-) -> Result<Resolved> {
+pub fn resolve_all(files: &Manifests, state: &mut State, around: &Environment) -> Result<Resolved> {
     let mut findings = Vec::new();
     let mut wireguards = gather(files, |manifest| &manifest.wireguards, &mut findings);
     let all_peers = gather(files, |manifest| &manifest.peers, &mut findings);
     let counts = (wireguards.len(), all_peers.len());
     let mut secrets = secrets(files, state, &mut findings);
 
-    let mut peers_of: BTreeMap<ObjectId, Vec<Placed<'_, PeerSpec>>> = BTreeMap::new();
+    let mut peers_of: BTreeMap<ObjectId, Vec<FromFile<'_, PeerSpec>>> = BTreeMap::new();
     for mut peer in all_peers {
         let object = &mut peer.object;
         object.status.accepted =
@@ -111,7 +107,7 @@ pub fn resolve_all(
         let id = wireguard.object.id();
         let mut peers = peers_of.remove(&id).unwrap_or_default();
         let others = ports.iter().filter(|(_, holder)| **holder != id);
-        let surroundings = Surroundings {
+        let surroundings = Environment {
             ports_taken: others.filter_map(|(port, _)| u16::try_from(*port).ok()).collect(),
             ..around.clone()
         };
@@ -171,9 +167,9 @@ pub fn resolve_all(
 
 /// Resolves one network, making the keys that it asks for: the server's, and then its peers'.
 fn with_keys(
-    wireguard: &Placed<'_, WireguardSpec>,
-    peers: &[Placed<'_, PeerSpec>],
-    surroundings: &Surroundings,
+    wireguard: &FromFile<'_, WireguardSpec>,
+    peers: &[FromFile<'_, PeerSpec>],
+    surroundings: &Environment,
     state: &mut State,
     secrets: &mut HashMap<ObjectId, KeySecret>,
 ) -> Result<resolve::Resolution> {
@@ -201,7 +197,7 @@ fn with_keys(
 }
 
 fn store<'a>(
-    peer: &mut Placed<'_, PeerSpec>,
+    peer: &mut FromFile<'_, PeerSpec>,
     resolved: PeerOutcome,
     state: &'a mut State,
     findings: &mut Vec<Finding>,
@@ -227,7 +223,7 @@ fn store<'a>(
 /// The gateway would close these peers. Compiling here lets `check` say so beforehand.
 fn report_oversized_policies(
     network: &Network,
-    peers: &[Placed<'_, PeerSpec>],
+    peers: &[FromFile<'_, PeerSpec>],
     findings: &mut Vec<Finding>,
 ) {
     let mut verdicts = HashMap::new();
@@ -252,7 +248,7 @@ fn report_oversized_policies(
 /// A peer that has left the files gets its address back when it returns, unless another has it by then.
 fn release_addresses_of_departed(
     network: &ObjectId,
-    peers: &[Placed<'_, PeerSpec>],
+    peers: &[FromFile<'_, PeerSpec>],
     state: &mut State,
 ) {
     let present: HashSet<&str> = peers.iter().map(|peer| peer.object.name()).collect();
@@ -274,15 +270,15 @@ fn gather<'a, S: Spec + 'a>(
     files: &'a Manifests,
     of_kind: impl Fn(&'a Manifest) -> &'a Vec<Object<S>>,
     findings: &mut Vec<Finding>,
-) -> Vec<Placed<'a, S>> {
-    let mut placed: Vec<Placed<'a, S>> = Vec::new();
+) -> Vec<FromFile<'a, S>> {
+    let mut placed: Vec<FromFile<'a, S>> = Vec::new();
     let mut places = HashMap::new();
     for (file, manifest) in files {
         for object in of_kind(manifest) {
             let id = object.id();
             let place = *places.entry(id.clone()).or_insert(placed.len());
             let Some(first) = placed.get_mut(place) else {
-                placed.push(Placed { file, object: object.clone() });
+                placed.push(FromFile { file, object: object.clone() });
                 continue;
             };
             let again = format!("defined again in {}", shown(file));

@@ -9,13 +9,13 @@ use anyhow::{Result, bail};
 use wgnode_core::Host;
 use wgnode_core::bounds::Bounds;
 use wgnode_core::desired::device_name;
-use wgnode_core::resolve::Surroundings;
+use wgnode_core::resolve::Environment;
 
 use super::files::Files;
 use super::resolver::{Finding, resolve_all};
 use super::state::{State, StateDir};
-use crate::inspect::{self, Places};
-use crate::kernel::{self, Desired, Gateway};
+use crate::inspect::{self, Paths};
+use crate::node::{self, Desired, Gateway};
 use crate::signals::Stop;
 use crate::telemetry::{self, Pass};
 
@@ -31,13 +31,13 @@ struct Source {
     reported: HashSet<Finding>,
 }
 
-pub async fn up(paths: Vec<PathBuf>, places: &Places, options: kernel::Options) -> Result<()> {
+pub async fn up(paths: Vec<PathBuf>, places: &Paths, options: node::Options) -> Result<()> {
     let mut stop = Stop::listen()?;
     let files = Files::read(paths)?;
     if files.manifests().values().all(|manifest| manifest.wireguards.is_empty()) {
         bail!("the manifests hold no Wireguard; to remove what is running, use `wgnode down`");
     }
-    kernel::require_privileges()?;
+    node::require_privileges()?;
 
     let bounds = Bounds::from(&options.bounds);
     let mut gateway = Gateway::open(&places.bpf_dir, options)?;
@@ -54,7 +54,7 @@ pub async fn up(paths: Vec<PathBuf>, places: &Places, options: kernel::Options) 
         }
     };
     let name = nix::sys::utsname::uname()?.nodename().to_string_lossy().into_owned();
-    let _inspector = inspect::serve(places, gateway.window(), &name);
+    let _inspector = inspect::serve(places, gateway.snapshots(), &name);
     telemetry::set_ready();
     announce("ready", &gateway);
     tokio::select! {
@@ -67,7 +67,7 @@ pub async fn up(paths: Vec<PathBuf>, places: &Places, options: kernel::Options) 
 
 async fn start(
     files: Files,
-    places: &Places,
+    places: &Paths,
     bounds: Bounds,
     gateway: &mut Gateway,
 ) -> Result<Source> {
@@ -89,7 +89,7 @@ async fn follow(mut source: Source, gateway: &mut Gateway) {
     let (mut is_stale, mut last_error) = (false, String::new());
     loop {
         tokio::select! {
-            () = gateway.disturbed() => {}
+            () = gateway.needs_resync() => {}
             _ = looks.tick() => {
                 let before = std::mem::replace(&mut seen, source.files.snapshot());
                 if before != seen || source.files.is_loaded(&seen) {
@@ -127,9 +127,9 @@ impl Source {
     /// No key reaches a device or a config before it is on the disk.
     async fn resolve(&mut self) -> Result<Desired> {
         let mut state = self.state.clone();
-        let endpoint_host = kernel::main_address().await?.map(Host::Address);
+        let endpoint_host = node::main_address().await?.map(Host::Address);
         let around =
-            Surroundings { endpoint_host, bounds: self.bounds.clone(), ..Surroundings::default() };
+            Environment { endpoint_host, bounds: self.bounds.clone(), ..Environment::default() };
         let resolved = resolve_all(self.files.manifests(), &mut state, &around)?;
         if state != self.state {
             self.dir.write(&mut state)?;
@@ -153,7 +153,7 @@ fn announce(word: &str, gateway: &Gateway) {
             let served = gateway.report().get(&network.id)?;
             let (id, device, port) = (&network.id, device_name(&network.id), network.listen_port());
             let (implementation, peers) =
-                (served.implementation?, crate::cli::count(served.peers, "peer"));
+                (served.implementation?, crate::text::count(served.peers, "peer"));
             Some(format!("{id} on {device} ({implementation} WireGuard), UDP port {port}, {peers}"))
         })
         .collect();

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::future::BoxFuture;
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -21,14 +22,16 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::{gateway, process};
-use crate::inspect::Inspector;
+use super::process;
 
 /// Peers can reach this port, and must not use up the agent's memory or descriptors. The oldest
 /// connection makes way for a new one, so that idle ones cannot fail the probes.
 const MOST_CONNECTIONS: usize = 64;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
+
+/// Gathers a role's own metrics anew for each scrape.
+pub type Collect = Arc<dyn Fn() -> BoxFuture<'static, Result<Registry>> + Send + Sync>;
 
 /// An address, or `off`.
 #[derive(Clone, Copy)]
@@ -52,7 +55,7 @@ impl FromStr for Listen {
 }
 
 /// Tunnels do not wait for the port to be free.
-pub async fn serve(Listen(address): Listen, inspector: Option<Inspector>) {
+pub async fn serve(Listen(address): Listen, collect: Option<Collect>) {
     let Some(address) = address else { return };
     let mut has_warned = false;
     let listener = loop {
@@ -72,12 +75,12 @@ pub async fn serve(Listen(address): Listen, inspector: Option<Inspector>) {
             sleep(RETRY).await;
             continue;
         };
-        let (inspector, turn) = (inspector.clone(), Arc::clone(&turn));
+        let (collect, turn) = (collect.clone(), Arc::clone(&turn));
         open.retain(|connection| !connection.is_finished());
         open.drain(..(open.len() + 1).saturating_sub(MOST_CONNECTIONS)).for_each(|old| old.abort());
         open.push_back(tokio::spawn(async move {
             let service = service_fn(|request| {
-                respond(request.uri().path().to_owned(), inspector.as_ref(), &turn)
+                respond(request.uri().path().to_owned(), collect.as_ref(), &turn)
             });
             let connection = http1::Builder::new()
                 .keep_alive(false)
@@ -89,7 +92,7 @@ pub async fn serve(Listen(address): Listen, inspector: Option<Inspector>) {
 
 async fn respond(
     path: String,
-    inspector: Option<&Inspector>,
+    collect: Option<&Collect>,
     turn: &Mutex<()>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let (status, text) = match path.as_str() {
@@ -100,7 +103,7 @@ async fn respond(
         }
         "/metrics" => {
             let _one_at_a_time = turn.lock().await;
-            match metrics(inspector).await {
+            match metrics(collect).await {
                 Ok(text) => (StatusCode::OK, text),
                 Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
             }
@@ -113,15 +116,13 @@ async fn respond(
     Ok(response)
 }
 
-async fn metrics(inspector: Option<&Inspector>) -> Result<String> {
-    let status = match inspector {
-        Some(inspector) => Some(inspector.status().await?),
-        None => None,
+async fn metrics(collect: Option<&Collect>) -> Result<String> {
+    let registry = match collect {
+        Some(collect) => collect().await?,
+        None => Registry::new(),
     };
     let render = move || {
-        let registry = Registry::new();
         process::register(&registry)?;
-        status.iter().try_for_each(|status| gateway::register(&registry, status))?;
         TextEncoder::new().encode_to_string(&registry.gather())
     };
     Ok(tokio::task::spawn_blocking(render).await??)

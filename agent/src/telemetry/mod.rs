@@ -1,6 +1,5 @@
 //! Logs, metrics and probes.
 
-mod gateway;
 mod http;
 mod logging;
 mod process;

@@ -15,7 +15,7 @@ pub mod policy;
 
 pub use address::{Address, V4, V6};
 pub use counter::{Counter, DropKey, Drops};
-pub use peer::Peer;
+pub use peer::PeerEntry;
 
 pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1000 * MILLISECOND;
@@ -95,9 +95,9 @@ mod pod {
             unsafe impl<A: Address> aya::Pod for $name {}
         )*};
     }
-    plain_data!(V4, V6, policy::PolicyKey, peer::Terms, peer::Meter, DropKey, Drops);
+    plain_data!(V4, V6, policy::PolicyKey, peer::PeerLimits, peer::Meter, DropKey, Drops);
     plain_data_of_any_family!(
-        Peer<A>,
+        PeerEntry<A>,
         Alias<A>,
         Uplink<A>,
         peer::RangeKey<A>,
@@ -119,7 +119,7 @@ mod tests {
     /// Each size is the sum of the fields. If one changes, rename the map that holds the type.
     #[test]
     fn pinned_layouts_keep_their_sizes_and_have_no_padding() {
-        assert_eq!([size_of::<Peer<V4>>(), size_of::<Peer<V6>>()], [48, 72]);
+        assert_eq!([size_of::<PeerEntry<V4>>(), size_of::<PeerEntry<V6>>()], [48, 72]);
         assert_eq!([size_of::<Uplink<V4>>(), size_of::<Uplink<V6>>()], [12, 24]);
         assert_eq!([size_of::<RangeKey<V4>>(), size_of::<RangeKey<V6>>()], [8, 20]);
         assert_eq!([size_of::<Tuple<V4>>(), size_of::<Tuple<V6>>()], [16, 40]);
@@ -127,7 +127,7 @@ mod tests {
         assert_eq!([size_of::<Flow<V4>>(), size_of::<Flow<V6>>()], [40, 64]);
         assert_eq!([size_of::<Lease<V4>>(), size_of::<Lease<V6>>()], [72, 96]);
         assert_eq!([size_of::<Approval<V4>>(), size_of::<Approval<V6>>()], [24, 48]);
-        assert_eq!([size_of::<Terms>(), size_of::<Meter>()], [56, 32]);
+        assert_eq!([size_of::<PeerLimits>(), size_of::<Meter>()], [56, 32]);
         assert_eq!([size_of::<DropKey>(), size_of::<Drops>()], [16, 56]);
         assert_eq!(size_of::<policy::PolicyKey>(), 28);
     }

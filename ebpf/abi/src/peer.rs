@@ -6,7 +6,7 @@ use crate::{Address, MILLISECOND, SECOND};
 /// Under its address as the node knows it, or under a prefix behind it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Peer<A> {
+pub struct PeerEntry<A> {
     /// Tells this peer from an earlier holder of the address. Never [`crate::flow::NODE`].
     pub id: u64,
     /// The first table of its policy, or [`crate::policy::UNRESTRICTED`].
@@ -54,7 +54,7 @@ pub enum Purpose {
     Other,
 }
 
-impl<A: Address> Peer<A> {
+impl<A: Address> PeerEntry<A> {
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
@@ -75,7 +75,7 @@ impl<A: Address> Peer<A> {
 /// What the agent allows the peer in a slot. All zeros while the slot is free.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Terms {
+pub struct PeerLimits {
     pub id: u64,
     pub stamp: u64,
     pub upload: Rate,

@@ -1,7 +1,7 @@
 //! ICMP errors, which belong to the flow of the packet that they quote (RFC 5508).
 
 use wgnode_abi::flow::NODE;
-use wgnode_abi::{Counter, Peer};
+use wgnode_abi::{Counter, PeerEntry};
 
 use super::peer_at;
 use crate::family::Family;
@@ -11,7 +11,7 @@ use crate::{Action, Outcome, nat, policy};
 
 /// An error about a reply: from the peer, or from the node, as "fragmentation needed" is.
 #[inline(never)]
-pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&Peer<A>>) -> Outcome {
+pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&PeerEntry<A>>) -> Outcome {
     let mut quoted = error.quoted();
     let is_sound = quoted.read_inline(skb).is_some()
         && quoted.has_flow()

@@ -2,7 +2,7 @@
 
 use wgnode_abi::flow::{NODE, Way};
 use wgnode_abi::peer::flag;
-use wgnode_abi::{Counter, Peer, protocol};
+use wgnode_abi::{Counter, PeerEntry, protocol};
 
 use super::{errors, fragments, is_tunnel, peer_at};
 use crate::family::Family;
@@ -109,7 +109,7 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
 
 /// Follows the connections that are opened to a site, whose replies must leave as they are.
 #[inline(never)]
-fn to_site<A: Family>(packet: &Packet<A>, peer: &Peer<A>) -> Result<(), Counter> {
+fn to_site<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Counter> {
     let is_opening = match packet.kind {
         Kind::Ports => !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | ACK) == SYN,
         Kind::EchoRequest => true,

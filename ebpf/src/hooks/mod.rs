@@ -8,7 +8,7 @@ mod inbound;
 mod outbound;
 
 use aya_ebpf::maps::lpm_trie::Key;
-use wgnode_abi::Peer;
+use wgnode_abi::PeerEntry;
 
 pub use self::inbound::{from_uplink, to_peer};
 pub use self::outbound::{from_peer, to_uplink};
@@ -16,7 +16,7 @@ use crate::family::Family;
 use crate::maps::{TUNNELS, entry};
 
 #[inline(always)]
-fn peer_at<A: Family>(address: &A) -> Option<&'static Peer<A>> {
+fn peer_at<A: Family>(address: &A) -> Option<&'static PeerEntry<A>> {
     let behind_a_peer = || A::sites().get(Key::new(8 * size_of::<A>() as u32, *address));
     entry(A::peers().get_ptr_mut(address)).map(|peer| &*peer).or_else(behind_a_peer)
 }

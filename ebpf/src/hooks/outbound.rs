@@ -3,7 +3,7 @@
 use wgnode_abi::flow::{Flow, NODE, Way};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::UNRESTRICTED;
-use wgnode_abi::{Counter, Peer, Uplink};
+use wgnode_abi::{Counter, PeerEntry, Uplink};
 
 use super::{errors, fragments, is_tunnel, peer_at};
 use crate::family::Family;
@@ -99,7 +99,7 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
 fn masquerade<A: Family>(
     skb: Skb,
     packet: &mut Packet<A>,
-    peer: &Peer<A>,
+    peer: &PeerEntry<A>,
     uplink: &Uplink<A>,
 ) -> Result<(), Counter> {
     packet.clamp_mss(skb, uplink.mtu);

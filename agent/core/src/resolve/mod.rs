@@ -25,7 +25,7 @@ pub const OLD_MANAGER: &str = "manager";
 
 /// What the cluster or the machine offers where the spec says nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
+pub struct Environment {
     pub endpoint_host: Option<Host>,
     /// The port that clients reach. Without it they reach the listen port itself.
     pub endpoint_port: Option<u16>,
@@ -38,6 +38,9 @@ pub struct Surroundings {
     pub bounds: Bounds,
 }
 
+#[deprecated = "renamed to `Environment`"]
+pub type Surroundings = Environment;
+
 /// Finds a Secret of the network's namespace by its name.
 pub type Secrets<'a> = &'a dyn Fn(&str) -> Option<&'a KeySecret>;
 
@@ -48,7 +51,7 @@ pub struct Input<'a> {
     pub secrets: Secrets<'a>,
     /// What the gateways were given last. It stands in for Secrets that are lost.
     pub gateway_keys: Option<&'a GatewayKeys>,
-    pub surroundings: Surroundings,
+    pub surroundings: Environment,
 }
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use wgnode_api::{NetworkRecord, Problem, WireguardPeer};
 
-use super::{Input, Outcome, Surroundings, Verdict};
+use super::{Environment, Input, Outcome, Verdict};
 use crate::fields;
 use crate::keys::{PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 use crate::settings::{DEFAULT_PORT, NetworkSettings};
@@ -83,7 +83,7 @@ fn permitted(settings: &NetworkSettings, input: &Input<'_>) -> Result<(), Proble
 fn complete(
     mut settings: NetworkSettings,
     last_good: Option<&NetworkSettings>,
-    around: &Surroundings,
+    around: &Environment,
     namespace: &str,
 ) -> Result<NetworkSettings, Problem> {
     const FIELD: &str = "spec.agentListenPort";

@@ -8,14 +8,14 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use wgnode_api::{Wireguard, WireguardPeer};
 use wgnode_core::keys::{KeySecret, PRIVATE_KEY, SecretKey};
-use wgnode_core::resolve::{self, Config, Input, Resolution, Surroundings};
+use wgnode_core::resolve::{self, Config, Environment, Input, Resolution};
 
 #[derive(Clone)]
 struct Store {
     wireguard: Wireguard,
     peers: Vec<WireguardPeer>,
     secrets: BTreeMap<String, KeySecret>,
-    surroundings: Surroundings,
+    surroundings: Environment,
 }
 
 /// A key that only `name` has.
@@ -32,7 +32,7 @@ impl Store {
             wireguard: serde_json::from_value(object).unwrap(),
             peers: Vec::new(),
             secrets: BTreeMap::new(),
-            surroundings: Surroundings::default(),
+            surroundings: Environment::default(),
         }
     }
 

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::target::Place;
 use super::{Common, doctor};
 use crate::inspect::{Question, describe_system};
-use crate::kernel::topology::{self, Topology};
+use crate::node::topology::{self, Topology};
 
 pub async fn run(file: Option<PathBuf>, common: &Common, state_dir: &Path) -> Result<()> {
     // A report is wanted most when things fail, so each failure is a part of it.

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::target::{Place, Target, agents};
 use super::{Common, tables};
-use crate::cluster::names::install_namespace;
 use crate::inspect::model::{Finding, Level};
 use crate::inspect::{Checks, PeerName, Question, Socket, before_install};
+use crate::kube::names::install_namespace;
 use crate::standalone::State;
 
 pub async fn run(

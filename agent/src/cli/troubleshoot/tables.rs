@@ -9,8 +9,8 @@ use comfy_table::presets::NOTHING;
 use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 
-use crate::cli::count;
 use crate::inspect::model::*;
+use crate::text::count;
 
 /// The most devices or routes that a line names.
 const NAMED: usize = 6;

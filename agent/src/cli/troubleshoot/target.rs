@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 
 use super::Common;
-use crate::cluster::lookup::Cluster;
-use crate::cluster::remote::Agent;
+use crate::admin::lookup::Cluster;
+use crate::admin::remote::Agent;
 use crate::inspect::{PeerName, Question, Socket};
 
 pub enum Target {

@@ -2,21 +2,26 @@
 
 use wgnode_abi::Counter;
 use wgnode_core::desired::Network;
-use wgnode_core::guard::{Landmark, LandmarkKind, conflict};
+use wgnode_core::guard::{ReservedKind, ReservedPrefix, conflict};
 use wgnode_core::pool::Family;
 
 use super::{Checks, RECENT_SECONDS, machine};
-use crate::inspect::Scene;
+use crate::inspect::Inspection;
 use crate::inspect::model::{Drops, GatewayStatus, NetworkStatus, PeerState};
 use crate::inspect::system::sysctl;
-use crate::kernel::datapath::HookState;
-use crate::kernel::topology::Topology;
-use crate::kernel::{Placement, forwarding, uplinks};
+use crate::node::datapath::HookState;
+use crate::node::topology::Topology;
+use crate::node::{BoundNetwork, forwarding, uplinks};
 
 /// The most peers or differences that a finding names.
 const NAMED: usize = 3;
 
-pub(super) fn check(scene: &Scene, status: &GatewayStatus, dropped: &[Drops], checks: &mut Checks) {
+pub(super) fn check(
+    inspection: &Inspection,
+    status: &GatewayStatus,
+    dropped: &[Drops],
+    checks: &mut Checks,
+) {
     if !status.listed {
         let fix = "see the agent's log, and that this node reaches the API server";
         checks.broken(
@@ -25,9 +30,9 @@ pub(super) fn check(scene: &Scene, status: &GatewayStatus, dropped: &[Drops], ch
             fix,
         );
     }
-    programs(scene, checks);
-    for blocker in &scene.inventory.blockers {
-        if scene
+    programs(inspection, checks);
+    for blocker in &inspection.snapshot.blockers {
+        if inspection
             .networks()
             .flat_map(|(network, _)| &network.settings.pools)
             .any(|pool| blocker.covers(pool.family()))
@@ -39,7 +44,7 @@ pub(super) fn check(scene: &Scene, status: &GatewayStatus, dropped: &[Drops], ch
 
     let more = format!(
         "raise --max-flows from {}, or find the peer with `wgnode flows`",
-        scene.inventory.options.max_flows
+        inspection.snapshot.options.max_flows
     );
     if dropped.iter().any(|drops| drops.reason == Counter::TableFull.name()) {
         checks.broken(
@@ -61,22 +66,22 @@ pub(super) fn check(scene: &Scene, status: &GatewayStatus, dropped: &[Drops], ch
         "nat-table",
         format!(
             "{flows} flows, with room for {} of each family",
-            scene.inventory.options.max_flows
+            inspection.snapshot.options.max_flows
         ),
     );
 
-    for (network, placement) in scene.networks() {
+    for (network, bound) in inspection.networks() {
         if let Some(status) = status.networks.iter().find(|status| status.name == network.id) {
-            let checks = checks.about(format!("Wireguard {} on {}", network.id, scene.node));
-            check_network(scene, network, status, checks);
-            placement.into_iter().for_each(|placement| check_placement(scene, placement, checks));
+            let checks = checks.about(format!("Wireguard {} on {}", network.id, inspection.node));
+            check_network(inspection, network, status, checks);
+            bound.into_iter().for_each(|bound| check_bound(inspection, bound, checks));
         }
     }
 }
 
-fn programs(scene: &Scene, checks: &mut Checks) {
-    for ((device, program), state) in &scene.inventory.hooks {
-        let Some(link) = scene.topology.link(*device) else { continue };
+fn programs(inspection: &Inspection, checks: &mut Checks) {
+    for ((device, program), state) in &inspection.snapshot.hooks {
+        let Some(link) = inspection.topology.link(*device) else { continue };
         let (what, show) = (
             format!("{} on {}", program.name(), link.name),
             format!("`tc filter show dev {} ...`", link.name),
@@ -94,11 +99,16 @@ fn programs(scene: &Scene, checks: &mut Checks) {
     }
     checks.or_ok(
         "programs",
-        format!("{} hooks have their eBPF program", scene.inventory.hooks.len()),
+        format!("{} hooks have their eBPF program", inspection.snapshot.hooks.len()),
     );
 }
 
-fn check_network(scene: &Scene, network: &Network, status: &NetworkStatus, checks: &mut Checks) {
+fn check_network(
+    inspection: &Inspection,
+    network: &Network,
+    status: &NetworkStatus,
+    checks: &mut Checks,
+) {
     if let Some(error) = &status.error {
         let check = match error {
             _ if error.contains("UDP port") => "listen-port",
@@ -122,7 +132,7 @@ fn check_network(scene: &Scene, network: &Network, status: &NetworkStatus, check
     {
         machine::port_in_firewall(status.listen_port, checks);
     }
-    machine::mtu(network.settings.mtu, &scene.topology, checks);
+    machine::mtu(network.settings.mtu, &inspection.topology, checks);
     if !status.drift.is_empty() {
         let shown = status.drift[..NAMED.min(status.drift.len())].join("; ");
         checks.broken(
@@ -144,8 +154,8 @@ fn check_network(scene: &Scene, network: &Network, status: &NetworkStatus, check
     }
 }
 
-fn check_placement(scene: &Scene, placement: &Placement, checks: &mut Checks) {
-    let (Placement { admitted, device, .. }, topology) = (placement, &scene.topology);
+fn check_bound(inspection: &Inspection, bound: &BoundNetwork, checks: &mut Checks) {
+    let (BoundNetwork { admitted, device, .. }, topology) = (bound, &inspection.topology);
     for range in &admitted.ranges {
         let (family, switch) = (range.family(), forwarding::switch(range.family()));
         if !forwarding::is_enabled(family).unwrap_or(false) {
@@ -192,10 +202,10 @@ fn check_placement(scene: &Scene, placement: &Placement, checks: &mut Checks) {
 }
 
 /// What the node has that is no network's.
-pub(super) fn others(topology: &Topology) -> Vec<Landmark> {
+pub(super) fn others(topology: &Topology) -> Vec<ReservedPrefix> {
     topology
-        .landmarks(None)
+        .reserved(None)
         .into_iter()
-        .filter(|landmark| landmark.kind != LandmarkKind::Network)
+        .filter(|landmark| landmark.kind != ReservedKind::Network)
         .collect()
 }

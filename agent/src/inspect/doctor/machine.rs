@@ -13,8 +13,8 @@ use wgnode_core::settings::{DEFAULT_POOL, DEFAULT_PORT};
 
 use super::Checks;
 use crate::inspect::system::{kernel_release, sysctl};
-use crate::kernel::topology::Topology;
-use crate::kernel::{self, OVERHEAD, datapath, firewall, forwarding, uplinks};
+use crate::node::topology::Topology;
+use crate::node::{self, OVERHEAD, datapath, firewall, forwarding, uplinks};
 
 pub(super) fn check(topology: &Topology, checks: &mut Checks) {
     let release = kernel_release();
@@ -106,7 +106,7 @@ pub(super) fn before_install(topology: &Topology, checks: &mut Checks) {
         );
     }
 
-    if kernel::require_privileges().is_err() {
+    if node::require_privileges().is_err() {
         checks.warning("bpf", "only root can check eBPF and the firewall", "run this with sudo");
     } else {
         match datapath::probe() {
@@ -167,7 +167,7 @@ pub(super) fn port_in_firewall(port: u16, checks: &mut Checks) {
 pub(super) fn mtu(asked: Option<u16>, topology: &Topology, checks: &mut Checks) {
     /// What wg-quick picks on an ordinary link.
     const CLIENT_DEFAULT: u16 = 1420;
-    let (room, wanted) = (kernel::uplink_mtu(topology), u32::from(asked.unwrap_or(CLIENT_DEFAULT)));
+    let (room, wanted) = (node::uplink_mtu(topology), u32::from(asked.unwrap_or(CLIENT_DEFAULT)));
     match wanted + OVERHEAD[0] > room {
         true => checks.warning(
             "mtu",

@@ -9,8 +9,8 @@ use std::fmt::Display;
 use anyhow::Result;
 
 use super::model::{Finding, Level};
-use super::{PeerName, Scene, drops, status};
-use crate::kernel::topology::{self, Topology};
+use super::{Inspection, PeerName, drops, status};
+use crate::node::topology::{self, Topology};
 
 /// How long a drop or a repair counts as a symptom.
 const RECENT_SECONDS: u64 = 300;
@@ -75,17 +75,20 @@ pub async fn before_install(checks: &mut Checks) -> Result<()> {
 }
 
 /// For a peer, the node is checked too, and only what is wrong with it is told.
-pub(super) async fn examine(scene: &Scene, peer: Option<&PeerName>) -> Result<Vec<Finding>> {
+pub(super) async fn examine(
+    inspection: &Inspection,
+    peer: Option<&PeerName>,
+) -> Result<Vec<Finding>> {
     let mut checks = Checks::default();
-    machine::check(&scene.topology, checks.about(format!("node {}", scene.node)));
-    let peer = peer.filter(|_| scene.inventory.desired.is_some());
-    let status = status::status(scene, peer).await?;
-    let mut dropped = drops::drops(scene, None)?;
+    machine::check(&inspection.topology, checks.about(format!("node {}", inspection.node)));
+    let peer = peer.filter(|_| inspection.snapshot.desired.is_some());
+    let status = status::status(inspection, peer).await?;
+    let mut dropped = drops::drops(inspection, None)?;
     dropped.retain(|drops| drops.seconds_ago < RECENT_SECONDS);
-    gateway::check(scene, &status, &dropped, &mut checks);
+    gateway::check(inspection, &status, &dropped, &mut checks);
     if let Some(name) = peer {
         checks.findings.retain(|finding| finding.level != Level::Ok);
-        peer::check(scene, name, &status, &dropped, &mut checks).await?;
+        peer::check(inspection, name, &status, &dropped, &mut checks).await?;
     }
     Ok(checks.findings)
 }

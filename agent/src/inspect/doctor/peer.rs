@@ -14,16 +14,16 @@ use crate::inspect::model::{
     Drops, Flow, FlowState, GatewayStatus, PeerState, PeerStatus, Verdict,
 };
 use crate::inspect::names::Found;
-use crate::inspect::{PeerName, Scene, Transport, flows, trace};
+use crate::inspect::{Inspection, PeerName, Transport, flows, trace};
 
 pub(super) async fn check(
-    scene: &Scene,
+    inspection: &Inspection,
     name: &PeerName,
     status: &GatewayStatus,
     dropped: &[Drops],
     checks: &mut Checks,
 ) -> Result<()> {
-    let peer = scene.find(name)?;
+    let peer = inspection.find(name)?;
     let status = status
         .networks
         .iter()
@@ -31,7 +31,7 @@ pub(super) async fn check(
         .next()
         .context("the peer has gone")?;
     let (checks, message) = (
-        checks.about(format!("WireguardPeer {} on {}", peer.id(), scene.node)),
+        checks.about(format!("WireguardPeer {} on {}", peer.id(), inspection.node)),
         status.message.as_deref().unwrap_or_default(),
     );
     match status.state {
@@ -50,18 +50,18 @@ pub(super) async fn check(
     handshake(peer, member, status, checks);
 
     for drops in dropped.iter().filter(|drops| drops.peer == Some(peer.id())) {
-        explain(scene, peer, member, drops, checks);
+        explain(inspection, peer, member, drops, checks);
     }
     checks.or_ok(
         "policy",
         format!("nothing was rejected in the last {} minutes", RECENT_SECONDS / 60),
     );
 
-    let mut flows = flows::flows(scene, Some(name))?;
+    let mut flows = flows::flows(inspection, Some(name))?;
     flows.retain(|flow| flow.idle_seconds < RECENT_SECONDS);
     replies(peer, &flows, checks);
     for server in peer.network.dns_servers(member) {
-        dns(scene, peer, member, server, &flows, checks).await?;
+        dns(inspection, peer, member, server, &flows, checks).await?;
     }
     checks.or_ok("dns", "nothing is known against its servers");
     Ok(())
@@ -94,7 +94,13 @@ fn handshake(peer: Found<'_>, member: &Member, status: &PeerStatus, checks: &mut
     }
 }
 
-fn explain(scene: &Scene, peer: Found<'_>, member: &Member, drops: &Drops, checks: &mut Checks) {
+fn explain(
+    inspection: &Inspection,
+    peer: Found<'_>,
+    member: &Member,
+    drops: &Drops,
+    checks: &mut Checks,
+) {
     let Drops { count, seconds_ago, protocol, source, destination, meaning, .. } = drops;
     let Some(reason) = Counter::ALL.iter().find(|reason| reason.name() == drops.reason) else {
         return;
@@ -130,7 +136,7 @@ fn explain(scene: &Scene, peer: Found<'_>, member: &Member, drops: &Drops, check
             let fix = format!(
                 "see `wgnode flows {}`, or raise --flows-per-peer from {}",
                 peer.id(),
-                scene.inventory.options.flows_per_peer
+                inspection.snapshot.options.flows_per_peer
             );
             checks.broken("quota", cause, fix);
         }
@@ -213,7 +219,7 @@ fn replies(peer: Found<'_>, flows: &[Flow], checks: &mut Checks) {
 }
 
 async fn dns(
-    scene: &Scene,
+    inspection: &Inspection,
     peer: Found<'_>,
     member: &Member,
     server: IpAddr,
@@ -234,7 +240,7 @@ async fn dns(
         }
         return Ok(());
     }
-    let way = trace::trace(scene, peer, server, 53, Transport::Udp).await?;
+    let way = trace::trace(inspection, peer, server, 53, Transport::Udp).await?;
     let is_family_missing =
         !member.addresses.iter().any(|address| Family::of(*address) == Family::of(server));
     match way.steps.last().filter(|_| way.verdict != Verdict::Forwarded) {

@@ -1,0 +1,102 @@
+//! Reads what a command needs to know from the cluster.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::api::core::v1::Secret;
+use wgnode_api::manifest::Manifest;
+use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
+use wgnode_core::config::without_private_key;
+use wgnode_core::keys::{PRESHARED_KEY, SecretKey};
+use wgnode_core::resolve::peer_secret_name;
+
+use crate::inspect::PeerName;
+use crate::kube::client::{self, Requests};
+use crate::kube::names;
+
+pub struct Cluster(pub(super) Requests);
+
+impl Cluster {
+    pub async fn connect() -> Result<Self> {
+        Ok(Self(Requests(client::connect().await?)))
+    }
+
+    pub async fn peer(&self, peer: &PeerName) -> Result<WireguardPeer> {
+        let id = ObjectId::new(
+            peer.namespace.as_deref().unwrap_or(self.0.0.default_namespace()),
+            &peer.name,
+        );
+        (self.0.get(&id).await?)
+            .with_context(|| format!("there is no WireguardPeer {id}; name its namespace with -n"))
+    }
+
+    /// With `through_tunnel`, the second config of a network in dual mode.
+    pub async fn client_config(&self, peer: &PeerName, through_tunnel: bool) -> Result<String> {
+        let peer = self.peer(peer).await?;
+        let (id, message) = (peer.id(), &peer.status.message);
+        if peer.status.status == "error" {
+            bail!("WireguardPeer {id} is not served: {message}");
+        }
+        let network = self
+            .0
+            .get::<Wireguard>(&peer.network())
+            .await?
+            .and_then(|network| network.status.accepted);
+        if through_tunnel && network.as_ref().is_none_or(|record| record.tunnel_port.is_none()) {
+            bail!("Wireguard {} has no tunnel", peer.network());
+        }
+        let is_second = through_tunnel && network.as_ref().is_some_and(|record| record.dual_mode);
+        let config = match (&peer.status.accepted, network) {
+            (Some(record), Some(network))
+                if !record.key_from_secret && peer.status.config_secret.is_none() =>
+            {
+                let secret = record.preshared.then(|| id.sibling(peer_secret_name(&id.name)));
+                let key = match secret {
+                    Some(secret) => Some(SecretKey::parse(
+                        &self.entry(&secret, PRESHARED_KEY).await?.flatten().unwrap_or_default(),
+                    )?),
+                    None => None,
+                };
+                without_private_key(&network, &peer, key.as_ref())
+                    .and_then(|(first, second)| if is_second { second } else { Some(first) })
+            }
+            _ => self.stored_config(&peer, is_second).await?,
+        };
+        config.with_context(|| format!("WireguardPeer {id} has no config yet: {message}"))
+    }
+
+    /// The status names the Secret of the first config only.
+    async fn stored_config(&self, peer: &WireguardPeer, is_second: bool) -> Result<Option<String>> {
+        let entry =
+            if is_second { names::tunnel_config(peer.name()) } else { peer.name().to_owned() };
+        let all = (1..).map(|number| names::configs(&peer.spec.wireguard_ref, number));
+        for secret in peer.status.config_secret.clone().into_iter().chain(all) {
+            match self.entry(&peer.id().sibling(secret), &entry).await? {
+                Some(Some(config)) => return Ok(Some(String::from_utf8(config)?)),
+                Some(None) => {}
+                None => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if there is no such Secret.
+    async fn entry(&self, secret: &ObjectId, name: &str) -> Result<Option<Option<Vec<u8>>>> {
+        let secret = self.0.get::<Secret>(secret).await?;
+        Ok(secret.map(|secret| Some(secret.data?.remove(name)?.0)))
+    }
+
+    pub fn default_namespace(&self) -> &str {
+        self.0.0.default_namespace()
+    }
+
+    /// The networks and peers of these namespaces, with their status.
+    pub async fn objects(&self, namespaces: &BTreeSet<String>) -> Result<Manifest> {
+        let mut all = Manifest::default();
+        for namespace in namespaces {
+            all.wireguards.extend(self.0.list(namespace).await?);
+            all.peers.extend(self.0.list(namespace).await?);
+        }
+        Ok(all)
+    }
+}

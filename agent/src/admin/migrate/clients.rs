@@ -1,0 +1,127 @@
+//! What a migration would mean for each client, found by resolving as the controller will.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Service;
+use kube::Api;
+use kube::api::ListParams;
+use wgnode_api::{NetworkRecord, ObjectId, Wireguard, WireguardPeer};
+use wgnode_core::resolve::{
+    self, Config, Environment, Input, Outcome, PeerOutcome, Verdict, secrets_of,
+};
+
+use super::findings::{Findings, some_of};
+use super::subject::Subject;
+use crate::kube::client::list;
+use crate::kube::endpoint;
+use crate::kube::names;
+use crate::kube::nodes::NodeAddresses;
+
+/// The settings on which a client and its server must agree.
+const VITAL: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedKey"];
+
+/// Returns the peers that a gateway must have before clients are sent to it.
+pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSet<String>> {
+    let Subject { id, wireguard, .. } = subject;
+    let peers = subject.peers().await?;
+    let configs = names::configs(&id.name, 1);
+    let wanted = peers.iter().flat_map(secrets_of).chain([id.name.clone(), configs.clone()]);
+    let secrets = subject.secrets(wanted.collect()).await?;
+    let resolution = resolve::resolve(&Input {
+        wireguard,
+        peers: &peers.iter().collect::<Vec<_>>(),
+        secrets: &|name| secrets.get(name).map(|stored| &stored.keys),
+        gateway_keys: None,
+        surroundings: surroundings(subject).await?,
+    });
+    if let Some(cause) = network_obstacle(wireguard, &resolution.network) {
+        findings.refuse(format!("Wireguard {id}: {cause}"));
+        return Ok(BTreeSet::new());
+    }
+
+    let (mut needed, mut changes) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
+    for (peer, resolved) in peers.iter().zip(&resolution.peers) {
+        let old = secrets.get(&configs).and_then(|stored| stored.texts.get(peer.name()));
+        let differing = match (old, &resolved.config) {
+            (Some(old), Config::Text(new)) => differing(&String::from_utf8_lossy(old), new),
+            _ => Vec::new(),
+        };
+        let spec = &peer.spec;
+        let is_served = !(spec.disabled || spec.public_key.is_empty() || spec.address.is_empty());
+        let name = format!("WireguardPeer {}", peer.id());
+        match (peer_obstacle(peer, resolved, &differing), &resolved.outcome.degraded) {
+            (Some(cause), _) if is_served => findings.refuse(format!("{name}: {cause}")),
+            (Some(cause), _) => findings.warn(format!("{name}: {cause}")),
+            (None, Some(problem)) => findings.warn(format!("{name}: {problem}")),
+            (None, None) => {}
+        }
+        // With no stored config, nothing shows whether the client has that key.
+        if old.is_none() && resolved.outcome.record.as_ref().is_some_and(|new| new.preshared) {
+            findings.warn(format!("{name}: its client will need the presharedKey in its Secret"));
+        }
+        needed.extend(is_served.then(|| peer.name().to_owned()));
+        if !differing.is_empty() {
+            changes.entry(differing.join(", ")).or_default().push(peer.name());
+        }
+    }
+    for (settings, peers) in changes {
+        findings
+            .warn(format!("the stored config will differ in {settings} for {}", some_of(&peers)));
+    }
+    Ok(needed)
+}
+
+async fn surroundings(subject: &Subject) -> Result<Environment> {
+    let requests = &subject.requests;
+    let nodes = list(Api::all(requests.0.clone()), ListParams::default()).await?;
+    let nodes: Vec<_> = nodes.into_iter().map(NodeAddresses::of).collect();
+    let dns = requests.get::<Service>(&ObjectId::new("kube-system", "kube-dns")).await?;
+    Ok(endpoint::surroundings(
+        &subject.wireguard,
+        subject.service.as_ref(),
+        &nodes.iter().collect::<Vec<_>>(),
+        dns.and_then(|service| service.spec?.cluster_ip?.parse().ok()),
+    ))
+}
+
+fn network_obstacle(wireguard: &Wireguard, outcome: &Outcome<NetworkRecord>) -> Option<String> {
+    if let Some(problem) = outcome.verdict.problem().or(outcome.degraded.as_ref()) {
+        return Some(problem.to_string());
+    }
+    let known = wireguard.status.unique_identifier.trim();
+    match &outcome.record {
+        Some(record) if known.is_empty() || known == record.public_key => None,
+        _ => Some(format!("Secret {} lacks the key that clients know", wireguard.name())),
+    }
+}
+
+fn peer_obstacle(
+    peer: &WireguardPeer,
+    resolved: &PeerOutcome,
+    differing: &[&str],
+) -> Option<String> {
+    let outcome = &resolved.outcome;
+    if let Verdict::Refused(problem) | Verdict::Waiting(problem) = &outcome.verdict {
+        return Some(format!("it would not be served: {problem}"));
+    }
+    let in_use = peer.spec.public_key.trim();
+    if !in_use.is_empty() && outcome.record.as_ref().is_some_and(|new| new.public_key != in_use) {
+        let fix = "put the old key back, or clear spec.publicKey and hand out the new config";
+        return Some(format!("its Secret no longer holds the key of spec.publicKey; {fix}"));
+    }
+    let vital = differing.iter().find(|setting| VITAL.contains(setting))?;
+    Some(format!("the config that it has would stop working, since its {vital} would change"))
+}
+
+/// The names of the settings that differ. Their values may be keys, and so may an unknown line.
+fn differing(old: &str, new: &str) -> Vec<&'static str> {
+    let others = ["DNS", "MTU", "AllowedIPs", "Endpoint", "PreUp", "PersistentKeepalive"];
+    let value = |text: &str, name: &str| {
+        text.lines()
+            .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(" = ")?.trim().to_owned()))
+    };
+    let names = VITAL.into_iter().chain(others);
+    let found: Vec<_> = names.filter(|name| value(old, name) != value(new, name)).collect();
+    if found.is_empty() && old != new { vec!["its layout"] } else { found }
+}

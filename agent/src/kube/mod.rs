@@ -1,0 +1,14 @@
+//! What the controller, the agent and the admin commands share about Kubernetes: the client, watches
+//! and caches, and the objects through which the roles talk to each other.
+
+pub mod cache;
+pub mod client;
+pub mod conditions;
+pub mod endpoint;
+pub mod lease_health;
+pub mod names;
+pub mod nodes;
+pub mod report;
+pub mod secrets;
+pub mod services;
+pub mod slices;

@@ -1,0 +1,106 @@
+//! The names and labels of what wgnode keeps in a cluster. Most are wireguard-operator's.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use wgnode_api::{API_VERSION, Object, ObjectId, Spec, Wireguard};
+use wgnode_core::desired::device_name;
+pub use wgnode_core::resolve::{MANAGER, OLD_MANAGER};
+
+pub const GATEWAY_LABEL: &str = "vpn.wireguard-operator.io/gateway";
+/// On the Leases and Secrets in the install namespace, with one of the two values below.
+pub const ROLE_LABEL: &str = "vpn.wireguard-operator.io/role";
+pub const GATEWAY_ROLE: &str = "gateway";
+pub const KEYS_ROLE: &str = "gateway-keys";
+/// The entry of a gateway Secret.
+pub const KEYS_ENTRY: &str = "keys.json";
+/// Selects the objects that belong to some network, ours and wireguard-operator's alike.
+pub const APP_SELECTOR: &str = "app=wireguard";
+/// The name of the Service's UDP port.
+pub const PORT_NAME: &str = "wireguard";
+/// The name of its TCP port, if the network has a tunnel.
+pub const TUNNEL_PORT_NAME: &str = "tunnel";
+/// Selects the agents' pods.
+pub const AGENT_SELECTOR: &str = "app.kubernetes.io/name=wgnode,app.kubernetes.io/component=agent";
+pub const DEFAULT_NAMESPACE: &str = "wgnode-system";
+
+pub fn labels(instance: &str) -> BTreeMap<String, String> {
+    // A name may be longer than a label's value.
+    let instance = instance[..instance.floor_char_boundary(63)].trim_end_matches(['-', '.']);
+    [("app", "wireguard"), ("instance", instance)]
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
+}
+
+pub fn role_selector(role: &str) -> String {
+    format!("{ROLE_LABEL}={role}")
+}
+
+pub fn service(network: &ObjectId) -> ObjectId {
+    network.sibling(format!("{}-svc", network.name))
+}
+
+/// The Deployment that runs wstunnel for the network, and the Service that belongs to it.
+pub fn tunnel(network: &ObjectId) -> ObjectId {
+    network.sibling(format!("{}-tunnel", network.name))
+}
+
+/// The entry of a config Secret that holds a peer's second config, in dual mode.
+pub fn tunnel_config(peer: &str) -> String {
+    format!("{peer}.tunnel")
+}
+
+/// wireguard-operator's pod for the network.
+pub fn old_deployment(network: &ObjectId) -> ObjectId {
+    network.sibling(format!("{}-dep", network.name))
+}
+
+/// The Secrets of client configs, counted from 1.
+pub fn configs(network: &str, number: usize) -> String {
+    match number {
+        1 => format!("{network}-peer-configs"),
+        _ => format!("{network}-peer-configs-{number}"),
+    }
+}
+
+/// The Secret in the install namespace from which gateways get the network's keys.
+pub fn gateway_secret(network: &ObjectId) -> String {
+    format!("{}-keys", device_name(network))
+}
+
+pub fn lease(node: &str) -> String {
+    format!("gateway-{node}")
+}
+
+/// On a `Wireguard`: how far `wgnode migrate` has taken it. It is removed when that is done.
+pub const MIGRATION: &str = "vpn.wireguard-operator.io/migration";
+/// Gateways are programmed, and the Service still leads to the old pod.
+pub const PREPARING: &str = "preparing";
+/// The Service leads to a gateway, and the old pod is about to go.
+pub const CUTTING_OVER: &str = "cutting-over";
+/// It is wireguard-operator's again.
+pub const ROLLED_BACK: &str = "rolled-back";
+
+pub fn migration(wireguard: &Wireguard) -> Option<&str> {
+    wireguard.metadata.annotations.as_ref()?.get(MIGRATION).map(String::as_str)
+}
+
+pub fn is_rolled_back(wireguard: &Wireguard) -> bool {
+    migration(wireguard) == Some(ROLLED_BACK)
+}
+
+/// Where a command on someone's laptop takes wgnode to be installed.
+pub fn install_namespace() -> String {
+    std::env::var("WGNODE_NAMESPACE").unwrap_or_else(|_| DEFAULT_NAMESPACE.to_owned())
+}
+
+pub fn owner<S: Spec>(object: &Object<S>) -> OwnerReference {
+    OwnerReference {
+        api_version: API_VERSION.to_owned(),
+        kind: S::KIND.to_owned(),
+        name: object.name().to_owned(),
+        uid: object.metadata.uid.clone().unwrap_or_default(),
+        controller: Some(true),
+        block_owner_deletion: None,
+    }
+}

@@ -1,0 +1,73 @@
+//! What a gateway tells the controller. It travels in an annotation of the gateway's Lease, so a
+//! gateway that joins costs one write however many peers there are.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use serde::{Deserialize, Serialize};
+use wgnode_api::{NetworkRecord, ObjectId};
+use wgnode_core::keys::digest;
+
+use crate::node::Implementation;
+
+pub const ANNOTATION: &str = "vpn.wireguard-operator.io/report";
+/// The most peers that a report names in each of its two lists.
+pub const MOST_NAMED: usize = 200;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayReport {
+    /// Where the Service should send clients, at most one for each family.
+    pub addresses: Vec<IpAddr>,
+    /// Every peer whose `resourceVersion` is no greater has been applied.
+    pub peers_version: u64,
+    pub networks: BTreeMap<ObjectId, ServedNetwork>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServedNetwork {
+    /// The [`record_hash`] of the record that was applied.
+    pub record: String,
+    /// The `resourceVersion` of the gateway Secret that was applied.
+    pub keys_version: u64,
+    /// `None` if the network is not served.
+    pub implementation: Option<Implementation>,
+    pub error: Option<String>,
+    /// What on the node keeps the network's packets from getting through.
+    pub warning: Option<String>,
+    /// Clients have been sent here, and their sessions have not been ended since.
+    pub has_clients: bool,
+    /// The peers that this gateway cannot serve, and why.
+    pub refused: BTreeMap<String, String>,
+    /// More were refused than are named, so a peer that is not named may be one of them.
+    pub refused_more: bool,
+    /// Peers with an outdated config that have since connected, and the keys that they used.
+    pub connected: BTreeMap<String, String>,
+}
+
+impl GatewayReport {
+    pub fn of(lease: &Lease) -> Self {
+        let text = lease.metadata.annotations.as_ref().and_then(|all| all.get(ANNOTATION));
+        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+}
+
+/// Stands for the part of a record that decides where and how a gateway listens. It leaves out the
+/// rest, so that a controller and an agent of different releases agree on it.
+pub fn record_hash(record: &NetworkRecord) -> String {
+    let NetworkRecord { public_key, listen_port, pools, mtu, userspace, direct_path, .. } = record;
+    let NetworkRecord { peer_isolation, masquerade, .. } = record;
+    let parts = serde_json::json!([
+        public_key,
+        listen_port,
+        pools,
+        mtu,
+        userspace,
+        direct_path,
+        peer_isolation,
+        masquerade
+    ]);
+    digest(parts.to_string().as_bytes())
+}

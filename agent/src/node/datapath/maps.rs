@@ -1,0 +1,186 @@
+//! Reads what is really in the maps.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapError, PerCpuArray};
+use aya::{Ebpf, Pod};
+use ipnetwork::IpNetwork;
+use wgnode_abi::flow::{Flow, Tuple};
+use wgnode_abi::lease::Lease;
+use wgnode_abi::peer::{Meter, PeerLimits, RangeKey, range};
+use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, UNRESTRICTED};
+use wgnode_abi::{self as abi, Address, Counter, DropKey, Drops, PeerEntry, Uplink, V4, V6};
+use wgnode_core::alias::Alias;
+use wgnode_core::pool::Pool;
+
+use super::pins::Pins;
+use super::{now, syscall};
+
+pub struct Maps {
+    v4: FamilyMaps<V4>,
+    v6: FamilyMaps<V6>,
+    aliases: HashMap<MapData, u32, abi::Alias<V4>>,
+    policy: LpmTrie<MapData, PolicyKey, u64>,
+    terms: Array<MapData, PeerLimits>,
+    meters: Array<MapData, Meter>,
+    ended: Array<MapData, u64>,
+    drops: HashMap<MapData, DropKey, Drops>,
+    counters: PerCpuArray<MapData, u64>,
+}
+
+pub struct FamilyMaps<A: Address + Pod> {
+    peers: HashMap<MapData, A, PeerEntry<A>>,
+    sites: LpmTrie<MapData, A, PeerEntry<A>>,
+    ranges: LpmTrie<MapData, RangeKey<A>, u32>,
+    uplinks: HashMap<MapData, u32, Uplink<A>>,
+    flows: HashMap<MapData, Tuple<A>, Flow<A>>,
+    leases: HashMap<MapData, Tuple<A>, Lease<A>>,
+}
+
+pub trait HasMaps: Address + Pod {
+    fn maps(all: &Maps) -> &FamilyMaps<Self>;
+}
+
+impl HasMaps for V4 {
+    fn maps(all: &Maps) -> &FamilyMaps<Self> {
+        &all.v4
+    }
+}
+
+impl HasMaps for V6 {
+    fn maps(all: &Maps) -> &FamilyMaps<Self> {
+        &all.v6
+    }
+}
+
+/// Another handle on one of the family's hash maps that are not pinned.
+pub fn unpinned<A: Address, M: TryFrom<Map, Error = MapError>>(
+    ebpf: &Ebpf,
+    name: &str,
+) -> Result<M> {
+    let name = format!("{name}{}", A::VERSION);
+    let Some(Map::HashMap(map)) = ebpf.map(&name) else {
+        anyhow::bail!("the map {name} is missing")
+    };
+    Ok(Map::HashMap(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?)
+}
+
+impl Maps {
+    pub(super) fn open(ebpf: &Ebpf, pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            v4: FamilyMaps::open(ebpf, pins)?,
+            v6: FamilyMaps::open(ebpf, pins)?,
+            aliases: pins.map_of::<V4, _>("aliases")?,
+            policy: pins.map("policy")?,
+            terms: pins.map("terms")?,
+            meters: pins.map("meters")?,
+            ended: pins.map("ended")?,
+            drops: pins.map("drops")?,
+            counters: pins.map("counters")?,
+        })
+    }
+
+    /// The alias that the network on `device` was last given, also by an earlier process.
+    pub fn alias_on(&self, device: u32) -> Option<Alias> {
+        let entry = self.aliases.get(&device, 0).ok()?;
+        let pool =
+            |base: V4| Pool::new(IpNetwork::with_netmask(base.ip(), entry.mask.ip()).ok()?).ok();
+        Some(Alias { pool: pool(entry.from)?, range: pool(entry.to)? })
+    }
+
+    pub fn count(&self, counter: Counter) -> u64 {
+        self.counters.get(&(counter as u32), 0).map_or(0, |counts| counts.iter().sum())
+    }
+
+    pub fn drops(&self) -> Result<Vec<(DropKey, Drops)>> {
+        let mut all = Vec::new();
+        syscall::for_each(&self.drops, |key, drops| all.push((key, drops)))
+            .context("reading the drops")?;
+        Ok(all)
+    }
+
+    pub fn limits(&self, slot: u32) -> PeerLimits {
+        self.terms.get(&slot, 0).unwrap_or_default()
+    }
+
+    pub fn opened(&self, slot: u32) -> u64 {
+        self.meters.get(&slot, 0).map_or(0, |meter| meter.opened)
+    }
+
+    /// How many flows count against the slot's quota.
+    pub fn flows_of(&self, slot: u32) -> u64 {
+        self.opened(slot).saturating_sub(self.ended.get(&slot, 0).unwrap_or(0))
+    }
+
+    pub(super) fn for_each_meter(&self, visit: impl FnMut(u32, Meter)) -> io::Result<()> {
+        syscall::for_each(&self.meters, visit)
+    }
+
+    /// The verdict of the peer's compiled policy, by the lookups that the programs make.
+    pub fn accepts<A: Address>(&self, peer: &PeerEntry<A>, packet: &Tuple<A>) -> bool {
+        let lookup = |key| self.policy.get(&Key::new(PolicyKey::BITS, key), 0).unwrap_or(REJECT);
+        let ports = lookup(PolicyKey::destination(peer.policy, packet.destination));
+        peer.policy == UNRESTRICTED
+            || lookup(PolicyKey::port::<A>(ports, packet.protocol as u8, packet.destination_port))
+                == ACCEPT
+    }
+
+    /// The keys of the leases that hold just now, and what their packets become.
+    pub fn offloads<A: HasMaps>(&self) -> Result<Vec<(Tuple<A>, Lease<A>)>> {
+        let mut all = Vec::new();
+        syscall::for_each(&A::maps(self).leases, |key, lease| {
+            all.extend(self.holds(&lease).then_some((key, lease)))
+        })?;
+        Ok(all)
+    }
+
+    fn holds<A>(&self, lease: &Lease<A>) -> bool {
+        now() < lease.until && self.limits(lease.slot).stamp == lease.stamp
+    }
+}
+
+impl<A: Address + Pod> FamilyMaps<A> {
+    fn open(ebpf: &Ebpf, pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            peers: pins.map_of::<A, _>("peers")?,
+            sites: pins.map_of::<A, _>("sites")?,
+            ranges: pins.map_of::<A, _>("ranges")?,
+            uplinks: pins.map_of::<A, _>("uplinks")?,
+            flows: pins.map_of::<A, _>("flows")?,
+            leases: unpinned::<A, _>(ebpf, "leases")?,
+        })
+    }
+
+    pub fn peer_at(&self, address: A) -> Option<PeerEntry<A>> {
+        let site = |_| self.sites.get(&Key::new(8 * size_of::<A>() as u32, address), 0);
+        self.peers.get(&address, 0).or_else(site).ok()
+    }
+
+    pub fn for_each_peer(&self, visit: impl FnMut(A, PeerEntry<A>)) -> io::Result<()> {
+        syscall::for_each(&self.peers, visit)
+    }
+
+    pub fn range_of(&self, device: u32, address: A) -> u32 {
+        let key = Key::new(RangeKey::<A>::BITS, RangeKey { device, address });
+        self.ranges.get(&key, 0).unwrap_or(range::NONE)
+    }
+
+    pub fn uplink(&self, device: u32) -> Option<Uplink<A>> {
+        self.uplinks.get(&device, 0).ok()
+    }
+
+    pub fn flow(&self, key: &Tuple<A>) -> Option<Flow<A>> {
+        self.flows.get(key, 0).ok()
+    }
+
+    pub fn for_each_flow(&self, visit: impl FnMut(Tuple<A>, Flow<A>)) -> io::Result<()> {
+        syscall::for_each(&self.flows, visit)
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.flows.map().info().map_or(0, |info| info.max_entries())
+    }
+}

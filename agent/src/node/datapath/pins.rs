@@ -1,0 +1,88 @@
+//! The folder on a BPF file system in which maps and links outlive the process.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{Map, MapData, MapError};
+use wgnode_abi::Address;
+
+use crate::node::bpffs;
+
+/// Ends the name of every pinned map.
+const LAYOUT: u32 = 1;
+
+pub struct Pins {
+    dir: PathBuf,
+    is_new: bool,
+    lock: File,
+}
+
+impl Pins {
+    pub fn create(dir: &Path) -> Result<Self> {
+        let dir = std::path::absolute(dir)?;
+        let create = || {
+            bpffs::provide(&dir)?;
+            let pins = Self::lock(&dir)?;
+            fs::create_dir_all(pins.maps())?;
+            fs::create_dir_all(pins.links())?;
+            anyhow::Ok(pins)
+        };
+        create().with_context(|| format!("the BPF folder {}", dir.display()))
+    }
+
+    pub fn existing(dir: &Path) -> Result<Option<Self>> {
+        bpffs::holds(dir).then(|| Self::lock(&dir.canonicalize()?)).transpose()
+    }
+
+    fn lock(dir: &Path) -> Result<Self> {
+        let lock = File::open(dir)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another wgnode uses it: give each its own --bpf-dir")
+            }
+            result => result?,
+        }
+        Ok(Self { is_new: !dir.join("maps").exists(), dir: dir.canonicalize()?, lock })
+    }
+
+    /// Whether nothing was pinned here before.
+    pub fn is_new(&self) -> bool {
+        self.is_new
+    }
+
+    pub fn maps(&self) -> PathBuf {
+        self.dir.join("maps")
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.dir.join("links")
+    }
+
+    /// Opens the map `name`, in the layout of this release.
+    pub fn map<M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
+        let path = self.maps().join(format!("{name}_{LAYOUT}"));
+        let open = || M::try_from(Map::from_map_data(MapData::from_pin(&path)?)?);
+        open().with_context(|| format!("opening the map {}", path.display()))
+    }
+
+    pub fn map_of<A: Address, M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
+        self.map(&format!("{name}{}", A::VERSION))
+    }
+
+    pub fn remove(self) -> Result<()> {
+        for folder in [self.links(), self.maps()].iter().filter(|folder| folder.exists()) {
+            fs::remove_dir_all(folder).with_context(|| format!("removing {}", folder.display()))?;
+        }
+        drop(self.lock);
+        bpffs::unmount(&self.dir)?;
+        // It stays if it holds someone else's files, or is someone else's mount.
+        fs::remove_dir(&self.dir).ok();
+        Ok(())
+    }
+}
+
+/// The two maps whose size is a setting.
+pub fn flow_maps<A: Address>() -> [String; 2] {
+    ["flows", "ports"].map(|name| format!("{name}{}_{LAYOUT}", A::VERSION))
+}

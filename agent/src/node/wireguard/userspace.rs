@@ -1,0 +1,211 @@
+//! WireGuard in this process, on a TUN device. It ends with the process.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use gotatun::device::configure::{PeerMut, PeerStats};
+use gotatun::device::uapi::UapiServer;
+use gotatun::device::{DefaultDeviceTransports, Device, DeviceBuilder, Peer};
+use gotatun::x25519::StaticSecret;
+use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
+use wgnode_core::keys::{PublicKey, SecretKey};
+
+use super::{Session, Sessions};
+use crate::node::links::try_port;
+
+/// Where `wg` looks for userspace devices.
+const SOCKETS: &str = "/var/run/wireguard";
+const SOCKET_BUFFER: usize = 7 << 20;
+/// The sizes of a handshake's two messages.
+const INITIATION: usize = 148;
+const RESPONSE: usize = 92;
+const BIND_PATIENCE: Duration = Duration::from_secs(2);
+/// A peer's endpoint until it connects: the discard port. gotatun's clock stands still for a peer
+/// that has none, so a first session more than three minutes later would expire at once.
+const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
+
+/// Removes the sockets of our devices that ended with a kill. Other namespaces' live ones are there too.
+pub fn remove_dead_sockets() {
+    for file in std::fs::read_dir(SOCKETS).into_iter().flatten().flatten() {
+        let is_dead = || {
+            UnixStream::connect(file.path())
+                .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        };
+        if file.file_name().as_encoded_bytes().starts_with(b"wgn") && is_dead() {
+            std::fs::remove_file(file.path()).ok();
+        }
+    }
+}
+
+/// Peers are written one at a time: a batch holds the device's lock, and stalls all traffic.
+pub struct UserspaceDevice {
+    device: Arc<Device<DefaultDeviceTransports>>,
+    socket: PathBuf,
+    /// If not, it reads as having no port, and so gets one with the next diff.
+    is_listening: bool,
+}
+
+#[derive(Clone)]
+pub struct UserspaceReader {
+    device: Weak<Device<DefaultDeviceTransports>>,
+    is_listening: bool,
+}
+
+impl UserspaceReader {
+    pub async fn read(&self) -> Result<(DeviceState, Sessions)> {
+        let (private_key, listen_port, peers) = (self
+            .device
+            .upgrade()
+            .context("the device has ended")?)
+        .read(async |device| {
+            let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
+            (key, if self.is_listening { device.listen_port() } else { 0 }, device.peers().await)
+        })
+        .await;
+        let now = SystemTime::now();
+        let sessions = (peers.iter().filter(|entry| entry.peer.endpoint != Some(NOWHERE)))
+            .map(|PeerStats { peer, stats, .. }| {
+                // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
+                let has_data = stats.rx_bytes * RESPONSE != stats.tx_bytes * INITIATION;
+                let ago = stats.last_handshake.filter(|_| has_data && stats.rx_bytes > 0);
+                let session = Session {
+                    endpoint: peer.endpoint,
+                    handshake: ago.and_then(|ago| now.checked_sub(ago)),
+                    received: stats.rx_bytes as u64,
+                    sent: stats.tx_bytes as u64,
+                };
+                (PublicKey(peer.public_key.to_bytes()), session)
+            })
+            .collect();
+        let peers = peers.into_iter().map(|entry| {
+            let Peer { public_key, preshared_key, mut allowed_ips, .. } = entry.peer;
+            allowed_ips.sort();
+            let preshared_key = preshared_key.map(SecretKey::from_bytes);
+            (PublicKey(public_key.to_bytes()), DevicePeer { preshared_key, allowed_ips })
+        });
+        Ok((DeviceState { private_key, listen_port, peers: peers.collect() }, sessions))
+    }
+}
+
+impl UserspaceDevice {
+    pub async fn create(name: &str) -> Result<Self> {
+        let mut builder = DeviceBuilder::new()
+            .with_default_udp()
+            .udp_recv_buffer_size(SOCKET_BUFFER)
+            .udp_send_buffer_size(SOCKET_BUFFER)
+            .create_tun(name)
+            .context("the userspace WireGuard device needs /dev/net/tun")?;
+        // For `wg show`. The socket shows the private key; the process's umask keeps it to root.
+        match UapiServer::default_unix_socket(name, None, None) {
+            Ok(server) => builder = builder.with_uapi(server),
+            Err(error) => tracing::debug!("`wg show` will not see {name}: {error}"),
+        }
+        let device = builder.build().await.context("starting the userspace WireGuard device")?;
+        Ok(Self {
+            device: Arc::new(device),
+            is_listening: false,
+            socket: Path::new(SOCKETS).join(format!("{name}.sock")),
+        })
+    }
+
+    pub async fn stop(self) {
+        let mut shared = self.device;
+        let device = loop {
+            match Arc::try_unwrap(shared) {
+                Ok(device) => break device,
+                // A reader has it for a moment.
+                Err(device) => shared = device,
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        };
+        device.stop().await;
+        std::fs::remove_file(self.socket).ok();
+    }
+
+    pub fn reader(&self) -> UserspaceReader {
+        UserspaceReader { device: Arc::downgrade(&self.device), is_listening: self.is_listening }
+    }
+
+    pub async fn revoke(&mut self, diff: &DeviceDiff) -> Result<()> {
+        for key in &diff.removed {
+            self.device.remove_peer(&key.0.into()).await?;
+        }
+        for change in diff.written.iter().filter(|change| !change.lost.is_empty()) {
+            let kept =
+                change.peer.allowed_ips.iter().filter(|prefix| !change.gained.contains(prefix));
+            let revoke = |peer: &mut PeerMut| {
+                peer.clear_allowed_ips();
+                peer.add_allowed_ips(kept.copied());
+            };
+            self.modify(change.public_key, revoke).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn grant(&mut self, diff: &DeviceDiff) -> Result<()> {
+        // gotatun closes its socket before it binds the next, so find out first if it can.
+        let tried = diff.listen_port.map_or(Ok(()), try_port);
+        let port = diff.listen_port.filter(|_| tried.is_ok());
+        if port.is_some() || diff.private_key.is_some() {
+            self.listen(port, diff.private_key.as_ref())
+                .await
+                .context("setting the userspace device's key and port")?;
+        }
+        for change in &diff.written {
+            let key = change.public_key.0.into();
+            let preshared_key = change.peer.preshared_key.as_ref().map(SecretKey::expose_bytes);
+            if change.is_new || change.preshared_key_changed {
+                // A new preshared key starts the peer afresh, so that data can prove its handshake.
+                self.device.remove_peer(&key).await?;
+                let mut peer = Peer::new(key)
+                    .with_endpoint(NOWHERE)
+                    .with_allowed_ips(change.peer.allowed_ips.iter().copied());
+                peer.preshared_key = preshared_key;
+                self.device.add_peer(peer).await?;
+            } else {
+                // Unlike `update_peer`, this keeps the endpoint that the device has learned.
+                let grant =
+                    |peer: &mut PeerMut| peer.add_allowed_ips(change.gained.iter().copied());
+                self.modify(change.public_key, grant).await?;
+            }
+        }
+        tried
+    }
+
+    async fn modify(&self, peer: PublicKey, change: impl FnOnce(&mut PeerMut)) -> Result<bool> {
+        Ok(self
+            .device
+            .write(async |device| device.modify_peer(&peer.0.into(), change).await)
+            .await?)
+    }
+
+    /// A new key makes gotatun bind its port anew, while its tasks may still hold the old socket for
+    /// a moment. It then has no socket, and does not try again by itself.
+    async fn listen(&mut self, port: Option<u16>, key: Option<&SecretKey>) -> Result<()> {
+        self.is_listening = false;
+        let deadline = Instant::now() + BIND_PATIENCE;
+        loop {
+            let written = self.device.write(async |device| {
+                // Only a change makes it bind, and after a failure it has the port already.
+                let port = port.unwrap_or(device.listen_port());
+                device.set_listen_port(0);
+                device.set_listen_port(port);
+                if let Some(key) = key {
+                    device.set_private_key(StaticSecret::from(key.expose_bytes())).await;
+                }
+            });
+            match written.await {
+                Ok(()) => break,
+                Err(error) if Instant::now() > deadline => return Err(error.into()),
+                Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+        self.is_listening = true;
+        Ok(())
+    }
+}
