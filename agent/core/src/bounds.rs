@@ -1,15 +1,17 @@
 //! What the install settings of a shared cluster allow its tenants. An empty list allows everything.
 
 use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
 use wgnode_api::Problem;
 
 use crate::pool::{Pool, covers};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Bounds {
     pub namespaces: Vec<String>,
     pub pools: Vec<IpNetwork>,
-    /// For peers' routes, and their addresses outside the pool.
+    /// Limits peers' routes, and peers' addresses that are outside their pool.
     pub routes: Vec<IpNetwork>,
 }
 

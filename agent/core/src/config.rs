@@ -12,13 +12,14 @@ pub struct ClientConfig<'a> {
     pub network: &'a NetworkSettings,
     pub server_key: PublicKey,
     pub peer: &'a PeerSettings,
-    /// `None` leaves a place for it.
+    /// `None` writes [`PLACEHOLDER`] instead.
     pub private_key: Option<&'a SecretKey>,
     pub preshared_key: Option<&'a SecretKey>,
     pub addresses: &'a [IpAddr],
 }
 
-/// In place of a private key that only the client has. `wg` refuses it until it is replaced.
+/// Stands in for a private key that only the client has. `wg` refuses the config until the user
+/// replaces it.
 pub const PLACEHOLDER: &str = "<your private key>";
 
 impl ClientConfig<'_> {
@@ -27,12 +28,13 @@ impl ClientConfig<'_> {
         self.text(self.network.tunnel.filter(|tunnel| !tunnel.dual_mode))
     }
 
-    /// The second config of a network in dual mode.
+    /// The config that goes through the WebSocket tunnel. `None` unless the network is in dual mode.
     pub fn render_for_tunnel(&self) -> Option<String> {
         self.text(Some(self.network.tunnel.filter(|tunnel| tunnel.dual_mode)?))
     }
 
-    /// wg-quick runs `PreUp` as root. A [`crate::Host`] holds nothing that a shell would act on.
+    /// wg-quick runs `PreUp` in a root shell. The endpoint is safe there, because
+    /// [`crate::Host`] admits no shell metacharacters.
     fn text(&self, tunnel: Option<TunnelSettings>) -> Option<String> {
         let Self { network, peer, .. } = self;
         let (host, local) = (network.endpoint_host.as_ref()?, format!("127.0.0.1:{DEFAULT_PORT}"));
@@ -82,8 +84,8 @@ impl ClientConfig<'_> {
     }
 }
 
-/// The configs, as [`ClientConfig::render`] and [`ClientConfig::render_for_tunnel`] give them, of an
-/// accepted peer that keeps its private key to itself.
+/// The results of [`ClientConfig::render`] and [`ClientConfig::render_for_tunnel`] for an accepted
+/// peer whose private key only the client has.
 pub fn without_private_key(
     network: &NetworkRecord,
     peer: &WireguardPeer,

@@ -1,4 +1,4 @@
-//! What a gateway should have, from what was accepted and what the specs say right now.
+//! A network and its peers as a gateway serves them, built from the records and the current specs.
 //!
 //! Keys and addresses come from the records, which only change by resolving. Deletion, `disabled`,
 //! expiry and policy come from the spec, so they take effect while no controller runs.
@@ -12,27 +12,32 @@ use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_api::{CONFIG_OUTDATED, NetworkRecord, ObjectId, Problem, WireguardPeer};
 
-use crate::Host;
+use crate::fields::Host;
 use crate::keys::{self, GatewayKeys, PublicKey, digest};
 use crate::policy::{Protocol, Rule, Services, WrittenRule};
 use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings};
 
-/// The same for a network on every node, and 15 bytes long, which is all that Linux allows.
+/// The start of every [`device_name`].
+pub const DEVICE_PREFIX: &str = "wgn";
+
+/// The name of the network's WireGuard device: the same on every node, and 15 bytes long, which is
+/// Linux's limit for a link name.
 pub fn device_name(network: &ObjectId) -> String {
-    format!("wgn{}", digest(String::from(network.clone()).as_bytes()))
+    format!("{DEVICE_PREFIX}{}", digest(String::from(network.clone()).as_bytes()))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Network {
     pub id: ObjectId,
     pub settings: NetworkSettings,
-    /// `None` when they are not at hand. A live device then goes on with those that it has.
+    /// `None` if the keys have not reached this gateway. An existing device then keeps its keys.
     pub keys: Option<Arc<GatewayKeys>>,
-    /// By name.
+    /// By the peer's name.
     pub peers: BTreeMap<String, Entry>,
     pub services: Arc<Services>,
 }
 
+/// A peer to serve, or the reason not to.
 pub type Entry = Result<Arc<Member>, Absence>;
 
 /// Why a peer of the network is not on its gateways.
@@ -52,7 +57,7 @@ pub struct Member {
     pub name: String,
     pub public_key: PublicKey,
     pub addresses: Vec<IpAddr>,
-    /// The prefixes behind it.
+    /// The prefixes of the site behind the peer.
     pub routes: Vec<IpNetwork>,
     pub preshared: bool,
     /// The peer's own DNS servers, in place of the network's.
@@ -60,12 +65,12 @@ pub struct Member {
     /// What its client sends through the tunnel, in place of the network's default.
     pub allowed_ips: Option<Vec<IpNetwork>>,
     pub expires_at: Option<Timestamp>,
-    /// `None` leaves it to the network.
+    /// The peer's egress rules. With `None`, the network's apply.
     pub rules: Option<Vec<WrittenRule>>,
-    /// In bits a second.
+    /// Speed limits, in bits a second.
     pub upload: Option<NonZeroU64>,
     pub download: Option<NonZeroU64>,
-    /// One of its keys has changed, and it has not connected since.
+    /// A key in the peer's config has changed, and the peer has not connected since.
     pub is_outdated: bool,
 }
 
@@ -116,7 +121,12 @@ impl Member {
         })
     }
 
-    /// The sources that the device accepts from this peer, and the destinations that it sends there.
+    /// [`Absence::Expired`] if the peer has expired by `now`.
+    pub fn expiry(&self, now: Timestamp) -> Option<Absence> {
+        self.expires_at.filter(|end| *end <= now).map(Absence::Expired)
+    }
+
+    /// The peer's allowed IPs on the gateway's WireGuard device: its addresses and its routes.
     pub fn prefixes(&self) -> impl Iterator<Item = IpNetwork> {
         self.addresses.iter().copied().map(IpNetwork::from).chain(self.routes.iter().copied())
     }
@@ -137,8 +147,9 @@ impl Network {
         self.peers.values().flatten()
     }
 
-    /// Tells a peer from an earlier holder of its address, and from itself in another network. A
-    /// tenant chooses its public key freely, so it is hashed. Never 0.
+    /// The peer's id in the eBPF maps, never 0. It differs from that of an earlier holder of the
+    /// address, and from the same key's id in another network. It is a hash, because a tenant could
+    /// otherwise choose a public key that gives another peer's id.
     pub fn id_of(&self, member: &Member) -> u64 {
         let ObjectId { namespace, name } = &self.id;
         keys::number(&[&member.public_key.0, namespace.as_bytes(), b"/", name.as_bytes()]) | 1
@@ -163,12 +174,13 @@ impl Network {
         prefixes.is_none_or(|prefixes| prefixes.iter().any(|prefix| prefix.contains(to)))
     }
 
-    /// The peer's rules, after those for what every peer may do. `None` allows everything.
+    /// The peer's effective rules: first those that every peer has (ping the gateway, reach its DNS
+    /// servers), then its own or the network's. `None` allows everything.
     pub fn rules_for(&self, member: &Member) -> Option<Vec<Rule>> {
-        Some(self.placed_rules(member)?.map(|(_, rule)| rule).collect())
+        Some(self.indexed_rules(member)?.map(|(_, rule)| rule).collect())
     }
 
-    /// Names the rule that decides about such a packet, as it follows "by".
+    /// Describes the rule that matches such a packet. The text completes "rejected by ...".
     pub fn deciding_rule(
         &self,
         member: &Member,
@@ -176,20 +188,21 @@ impl Network {
         protocol: Option<Protocol>,
         port: u16,
     ) -> String {
-        let Some(mut rules) = self.placed_rules(member) else {
+        let Some(mut rules) = self.indexed_rules(member) else {
             return "default: the peer has no rules".to_owned();
         };
         let owner = if member.rules.is_some() { "the peer's" } else { "the Wireguard's" };
         match rules.find(|(_, rule)| rule.matches(to, protocol, port)) {
-            Some((Some(place), rule)) => {
-                format!("{owner} spec.egressNetworkPolicies[{place}] ({rule})")
+            Some((Some(index), rule)) => {
+                format!("{owner} spec.egressNetworkPolicies[{index}] ({rule})")
             }
             Some((None, rule)) => format!("a rule that every peer has ({rule})"),
             None => format!("default: none of {owner} spec.egressNetworkPolicies matches"),
         }
     }
 
-    fn placed_rules<'a>(
+    /// The effective rules, each with its index in `spec.egressNetworkPolicies` if it has one.
+    fn indexed_rules<'a>(
         &'a self,
         member: &'a Member,
     ) -> Option<impl Iterator<Item = (Option<u16>, Rule)>> {

@@ -9,7 +9,8 @@ use ipnetwork::IpNetwork;
 use crate::desired::{Member, Network};
 use crate::keys::{PublicKey, SecretKey};
 
-/// All of a device that wgnode sets. Endpoints and sessions are the device's own business.
+/// The settings of a WireGuard device that wgnode manages. The device itself learns endpoints and
+/// keeps sessions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceState {
     pub private_key: Option<SecretKey>,
@@ -25,8 +26,8 @@ pub struct DevicePeer {
 }
 
 impl DeviceState {
-    /// The state that serves these members of `network`. Keys that are not at hand are taken over
-    /// from `self`, and a peer whose preshared key is in neither place is left out.
+    /// The state that serves these members of `network`. A key that `network` lacks is taken from
+    /// `self`, the device's current state. A peer whose preshared key is in neither is left out.
     pub fn serving<'a>(
         &self,
         network: &Network,
@@ -75,7 +76,8 @@ pub struct PeerChange {
 
 impl DeviceDiff {
     pub fn between(observed: &DeviceState, desired: &DeviceState) -> Self {
-        // The kernel returns its key clamped, and setting it ends every session.
+        // Compare public keys: the kernel returns the private key clamped, and writing it again
+        // would end every session.
         let identity = |state: &DeviceState| state.private_key.as_ref().map(SecretKey::public_key);
         let absent = DevicePeer::default();
         let missing_from = |these: &DevicePeer, those: &DevicePeer| {
@@ -149,7 +151,7 @@ mod tests {
         })
     }
 
-    /// By the kernel's rule: a prefix that is given to a peer leaves whichever had it.
+    /// Applies a diff as the kernel would: giving a prefix to a peer takes it from its last owner.
     fn apply(device: &mut DeviceState, diff: &DeviceDiff) {
         let take = |device: &mut DeviceState, prefixes: &[IpNetwork]| {
             device

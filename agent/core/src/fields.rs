@@ -1,4 +1,4 @@
-//! Parsers for the fields' text. What they let through is safe on a line of a client config.
+//! Parsers for the text of spec fields. Whatever they accept is safe on a line of a client config.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -24,9 +24,13 @@ pub(crate) fn optional<T>(
     }
 }
 
-/// Reads a number that Go programs leave at 0 when it is not set.
+/// Reads a port. 0 means unset, because Go clients write 0 for a field that they leave out.
 pub(crate) fn port(field: &str, number: Option<i32>) -> Result<Option<u16>, Problem> {
     bounded(field, number.filter(|number| *number != 0), 1..=u16::MAX)
+}
+
+pub(crate) fn keepalive(seconds: Option<i32>) -> Result<Option<u16>, Problem> {
+    bounded("spec.persistentKeepalive", seconds, 0..=u16::MAX)
 }
 
 pub(crate) fn bounded(
@@ -73,7 +77,7 @@ pub fn prefix(text: &str) -> Result<IpNetwork, String> {
     parsed.map(canonical).ok_or_else(|| is_not(text, "an address or a prefix"))
 }
 
-/// Where clients connect.
+/// An IP address or a DNS name, such as the endpoint that clients connect to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Host {
     Address(IpAddr),
@@ -137,7 +141,7 @@ impl<T> List<T> {
         }
         let parts: Vec<&str> = text.split(',').map(str::trim).collect();
         let items = parts.iter().map(|part| item(part)).collect::<Result<_, _>>()?;
-        // A YAML block leaves line breaks after the commas.
+        // A YAML block leaves line breaks after the commas, which must not reach a config.
         let plain = text.chars().all(|c| c == ' ' || c.is_ascii_graphic());
         Ok(Self { text: if plain { text.to_owned() } else { parts.join(", ") }, items })
     }

@@ -1,17 +1,20 @@
 //! Keeps a pool or a peer's address from capturing traffic that the node needs.
 
 use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
 
 use crate::pool::{covers, overlaps};
 
-/// A node reaches these by its default route, so none of its own routes shows them. The programs
-/// close the same addresses to peers' packets, in `wgnode_abi::Address::is_link_local_or_metadata`.
+/// Cloud metadata services. A node reaches them by its default route, so its routing table does not
+/// show them. The eBPF programs drop peers' packets to the same addresses: see
+/// `wgnode_abi::Address::is_link_local_or_metadata`.
 const METADATA: [&str; 4] = ["169.254.0.0/16", "168.63.129.16", "fd00:ec2::/32", "fd20:ce::254"];
-/// Pools in 100.64.0.0/10 are too common to refuse for this one.
+/// Alibaba Cloud's metadata service. Only peers' prefixes are checked against it, because pools in
+/// 100.64.0.0/10 are too common to refuse.
 const ALIBABA: &str = "100.100.100.200";
 
-/// Addresses that mean something on the node already.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A prefix that the node or the cluster already uses.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReservedPrefix {
     pub prefix: IpNetwork,
     pub kind: ReservedKind,
@@ -19,11 +22,11 @@ pub struct ReservedPrefix {
     pub description: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReservedKind {
     /// An address of the node or of a router, the API server, or a pod or Service range.
     Vital,
-    /// What another network has on the node.
+    /// A pool or a route of another `Wireguard` on the node.
     Network,
     /// A subnet that the node is on.
     OnLink,
@@ -41,7 +44,8 @@ pub fn conflict(prefix: IpNetwork, reserved: &[ReservedPrefix]) -> Option<String
     first_clash(prefix, reserved, false)
 }
 
-/// The same for a peer's own prefix. A part of the node's subnet can only be a neighbour's.
+/// Like [`conflict`], for a peer's route or address. It also refuses any part of a subnet that the
+/// node is on, because those addresses belong to the node's neighbours.
 pub fn peer_conflict(prefix: IpNetwork, reserved: &[ReservedPrefix]) -> Option<String> {
     metadata_clash(prefix, &[ALIBABA]).or_else(|| first_clash(prefix, reserved, true))
 }
@@ -55,14 +59,14 @@ fn metadata_clash(prefix: IpNetwork, services: &[&str]) -> Option<String> {
 fn first_clash(
     prefix: IpNetwork,
     reserved: &[ReservedPrefix],
-    guards_subnets: bool,
+    refuses_subnet_parts: bool,
 ) -> Option<String> {
-    let clashes = |landmark: &&ReservedPrefix| match landmark.kind {
-        ReservedKind::Vital | ReservedKind::Network => overlaps(prefix, landmark.prefix),
-        ReservedKind::OnLink if guards_subnets && landmark.prefix.prefix() > 0 => {
-            overlaps(prefix, landmark.prefix)
+    let clashes = |other: &&ReservedPrefix| match other.kind {
+        ReservedKind::Vital | ReservedKind::Network => overlaps(prefix, other.prefix),
+        ReservedKind::OnLink if refuses_subnet_parts && other.prefix.prefix() > 0 => {
+            overlaps(prefix, other.prefix)
         }
-        ReservedKind::OnLink | ReservedKind::Route => covers(prefix, landmark.prefix),
+        ReservedKind::OnLink | ReservedKind::Route => covers(prefix, other.prefix),
     };
     metadata_clash(prefix, &METADATA).or_else(|| {
         let ReservedPrefix { prefix: other, description, .. } = reserved.iter().find(clashes)?;
@@ -77,7 +81,7 @@ mod tests {
 
     #[test]
     fn a_covering_route_is_no_conflict_but_a_captured_one_is() {
-        for (prefix, landmark, kind, clash) in [
+        for (prefix, other, kind, clash) in [
             ("10.8.0.0/24", "0.0.0.0/0", Route, false),
             ("10.8.0.0/24", "10.0.0.0/8", Route, false),
             ("10.8.0.0/24", "10.0.0.0/8", OnLink, false),
@@ -95,14 +99,11 @@ mod tests {
             ("fd00:ec2::23/128", "::/0", Route, true),
             ("fd20::/16", "::/0", Route, true),
         ] {
-            let reserved = [ReservedPrefix {
-                prefix: landmark.parse().unwrap(),
-                kind,
-                description: "x".into(),
-            }];
+            let reserved =
+                [ReservedPrefix { prefix: other.parse().unwrap(), kind, description: "x".into() }];
             let check = if prefix.starts_with("10.8") { conflict } else { peer_conflict };
             let found = check(prefix.parse().unwrap(), &reserved);
-            assert_eq!(found.is_some(), clash, "{prefix} and {landmark}, {kind:?}");
+            assert_eq!(found.is_some(), clash, "{prefix} and {other}, {kind:?}");
         }
     }
 }

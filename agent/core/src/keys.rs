@@ -16,7 +16,7 @@ pub const PRIVATE_KEY: &str = "privateKey";
 pub const PUBLIC_KEY: &str = "publicKey";
 pub const PRESHARED_KEY: &str = "presharedKey";
 
-/// Never carries the text: a malformed key is often a real one with a typo.
+/// The error never quotes the text, because a malformed key is often a real key with a typo.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum KeyError {
     #[error("not a WireGuard key, which is 44 characters of base64 that end in '='")]
@@ -63,7 +63,7 @@ impl fmt::Debug for PublicKey {
 #[derive(Clone)]
 pub struct SecretKey {
     bytes: [u8; 32],
-    /// Deriving it for each of 10,000 peers on each change would take longer than all the rest.
+    /// The public key, cached: deriving it for 10,000 peers would dominate each resolve.
     public: OnceLock<PublicKey>,
 }
 
@@ -151,13 +151,13 @@ impl KeySecret {
     }
 }
 
-/// Changes when any key of a client's config does, and gives none of them away.
+/// A digest that changes when any key in a client's config changes, and reveals none of them.
 pub fn fingerprint(server: PublicKey, peer: PublicKey, preshared: Option<&SecretKey>) -> String {
     let preshared = preshared.map_or([0; 32], SecretKey::expose_bytes);
     digest(&[server.0, peer.0, preshared].concat())
 }
 
-/// Sixty-four bits of a hash: too many to match a given value on purpose.
+/// The first 64 bits of the SHA-256 of `parts`: too many for anyone to match a given value.
 pub fn number(parts: &[&[u8]]) -> u64 {
     let hash = parts.iter().fold(Sha256::new(), Digest::chain_update).finalize();
     hash.iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
@@ -169,7 +169,7 @@ pub fn digest(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().take(12).filter_map(digit).collect()
 }
 
-/// All that a gateway learns of a network's secrets. No peer's private key is among them.
+/// The secrets that a gateway needs for a network. They include no peer's private key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GatewayKeys {

@@ -1,9 +1,10 @@
 //! Everything that wgnode decides, with no I/O: the same for a cluster and for manifest files.
 //!
-//! A peer goes through [`resolve`] (what it holds), [`desired`] (what a gateway should have) and
-//! [`diff`] (what to write to the device), in that order.
+//! A peer goes through [`resolve`] (its key and addresses), [`assemble`] (what one node should
+//! serve, in the types of [`desired`]) and [`diff`] (what to write to the device), in that order.
 
 pub mod alias;
+pub mod assemble;
 pub mod bounds;
 pub mod config;
 pub mod desired;

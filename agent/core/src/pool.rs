@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
@@ -60,8 +61,17 @@ impl fmt::Display for Family {
 }
 
 /// A prefix with room for the gateway, which takes the first host, and for at least one peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "IpNetwork")]
 pub struct Pool(IpNetwork);
+
+impl TryFrom<IpNetwork> for Pool {
+    type Error = String;
+
+    fn try_from(prefix: IpNetwork) -> Result<Self, String> {
+        Self::new(prefix)
+    }
+}
 
 impl Pool {
     pub fn new(prefix: IpNetwork) -> Result<Self, String> {
@@ -93,7 +103,8 @@ impl Pool {
         self.0.contains(address)
     }
 
-    /// The pool's own address, the gateway's, and for IPv4 the broadcast address.
+    /// The addresses that no peer may hold: the network address, the gateway's, and for IPv4 the
+    /// broadcast address.
     pub fn reserved(self) -> impl Iterator<Item = IpAddr> {
         let broadcast = self.0.is_ipv4().then(|| self.0.broadcast());
         [self.nth(0), self.gateway()].into_iter().chain(broadcast)

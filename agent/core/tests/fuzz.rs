@@ -1,4 +1,4 @@
-//! Manifests with bytes changed, through every parser that is ours.
+//! Feeds manifests with random edits through all of wgnode's own parsers.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

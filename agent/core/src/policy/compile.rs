@@ -1,8 +1,8 @@
 //! Turns ordered rules into two longest-prefix lookups, whatever their number.
 //!
-//! The first lookup, by destination, names a table of ports. The second, by protocol and port, gives
-//! the verdict. A table is named by a hash of its content: so equal policies share their entries, a
-//! restarted agent finds the same names, and a peer changes policy with one write.
+//! The first lookup, by destination, selects a table of ports. The second, by protocol and port, gives
+//! the verdict. A table's id is a hash of its content: so equal policies share their entries, a
+//! restarted agent finds the same ids, and a peer changes policy with one write.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, SELECT_V4, SELECT_V6};
 use wgnode_abi::protocol;
 
-use super::{Protocol, Rule};
+use super::rules::{Protocol, Rule};
 use crate::pool::covers;
 
 /// The most map entries that one policy may take.
@@ -30,7 +30,7 @@ pub struct Compiled {
     pub entries: BTreeSet<(u32, PolicyKey, u64)>,
 }
 
-/// An entry of a table that has no name yet. Its prefix length counts from the selector.
+/// An entry of a table that has no id yet. Its prefix length counts from the selector.
 type Row = (u32, PolicyKey, u64);
 
 pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
@@ -43,10 +43,10 @@ pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
     let mut entries = BTreeSet::new();
     let mut destinations = Vec::new();
     for prefix in prefixes {
-        // Prefixes nest or are apart, so the longest match decides which rules apply.
+        // Two prefixes either nest or are disjoint, so the longest match decides which rules apply.
         let applying: Vec<&Rule> =
             rules.iter().filter(|rule| rule.to.is_none_or(|to| covers(to, prefix))).collect();
-        let ports = name_table(port_table(&applying), &mut entries);
+        let ports = add_table(port_table(&applying), &mut entries);
         let key = match prefix.ip() {
             IpAddr::V4(address) => PolicyKey::new(0, SELECT_V4, address.octets()),
             IpAddr::V6(address) => PolicyKey::new(0, SELECT_V6, address.octets()),
@@ -56,7 +56,7 @@ pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
             return Err(TooLarge);
         }
     }
-    Ok(Compiled { root: name_table(destinations, &mut entries), entries })
+    Ok(Compiled { root: add_table(destinations, &mut entries), entries })
 }
 
 /// The verdicts of rules that all apply to one destination. No rows means "reject everything".
@@ -112,7 +112,8 @@ fn blocks(mut start: u32, end: u32) -> impl Iterator<Item = (u16, u32)> {
     })
 }
 
-fn name_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
+/// Adds `rows` to `entries` as one table, and returns the id of that table.
+fn add_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
     if rows.is_empty() {
         return REJECT;
     }
@@ -122,13 +123,13 @@ fn name_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
         hash.update(key.data);
         hash.update(value.to_le_bytes());
     }
-    // The top bit keeps a name apart from the verdicts and from "no policy".
-    let name =
-        hash.finalize().iter().take(8).fold(0, |name, byte| name << 8 | u64::from(*byte)) | 1 << 63;
+    // Setting the top bit keeps an id distinct from the verdicts and from "no policy".
+    let id =
+        hash.finalize().iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte)) | 1 << 63;
     entries.extend(rows.into_iter().map(|(bits, key, value)| {
-        (PolicyKey::TABLE_BITS + bits, PolicyKey { table: name.to_ne_bytes(), ..key }, value)
+        (PolicyKey::TABLE_BITS + bits, PolicyKey { table: id.to_ne_bytes(), ..key }, value)
     }));
-    name
+    id
 }
 
 #[cfg(test)]

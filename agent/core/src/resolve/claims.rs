@@ -1,4 +1,4 @@
-//! Who gets a key or an address that several peers want: the holder, and else the older peer.
+//! Tracks which peer holds each public key and address, and allocates free addresses.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use crate::pool::Pool;
 
-/// Things that one peer at most may have. Peers are known by their place in the input.
+/// Maps each key or address to its one holder, given as an index into the input's peers.
 pub(super) struct Claims<T>(HashMap<T, usize>);
 
 impl<T: Eq + Hash> Claims<T> {
@@ -15,9 +15,9 @@ impl<T: Eq + Hash> Claims<T> {
         Self(HashMap::new())
     }
 
-    /// Gives `thing` to `peer`, or names the peer that has it.
-    pub fn claim(&mut self, thing: T, peer: usize) -> Result<(), usize> {
-        match self.0.entry(thing) {
+    /// Gives `item` to `peer`, or returns the peer that already holds it.
+    pub fn claim(&mut self, item: T, peer: usize) -> Result<(), usize> {
+        match self.0.entry(item) {
             Entry::Occupied(holder) if *holder.get() != peer => Err(*holder.get()),
             entry => {
                 entry.or_insert(peer);
@@ -26,8 +26,8 @@ impl<T: Eq + Hash> Claims<T> {
         }
     }
 
-    pub fn holder(&self, thing: &T) -> Option<usize> {
-        self.0.get(thing).copied()
+    pub fn holder(&self, item: &T) -> Option<usize> {
+        self.0.get(item).copied()
     }
 }
 
@@ -38,8 +38,8 @@ pub(super) struct Allocator<'a> {
 }
 
 impl<'a> Allocator<'a> {
-    pub fn new(pool: Pool, spoken_for: &'a HashSet<IpAddr>) -> Self {
-        Self { pool, free: Box::new(pool.hosts().filter(|host| !spoken_for.contains(host))) }
+    pub fn new(pool: Pool, in_use: &'a HashSet<IpAddr>) -> Self {
+        Self { pool, free: Box::new(pool.hosts().filter(|host| !in_use.contains(host))) }
     }
 
     pub fn take(&mut self) -> Option<IpAddr> {

@@ -2,18 +2,11 @@
 
 use wgnode_api::{Problem, WireguardPeer};
 
-use super::{Input, MANAGER, OLD_MANAGER, Verdict};
+use super::model::{Input, KeyRef, MANAGER, OLD_MANAGER, Verdict};
 use crate::keys::{PRESHARED_KEY, PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 
-/// An entry of a Secret.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct KeyRef {
-    pub secret: String,
-    pub entry: String,
-}
-
 impl KeyRef {
-    /// Where the peer's private key is, and whether the spec says so itself.
+    /// Where the peer's private key is, and whether `spec.privateKeyRef` names that entry.
     fn of(peer: &WireguardPeer) -> (Self, bool) {
         let given = &peer.spec.private_key_ref.secret_key_ref;
         let explicit = !given.name.is_empty();
@@ -40,8 +33,8 @@ pub fn secrets_of(peer: &WireguardPeer) -> [String; 2] {
     [KeyRef::of(peer).0.secret, peer_secret_name(peer.name())]
 }
 
-/// Whether only wgnode or wireguard-operator has set `spec.publicKey`. It is all that tells their
-/// key from a user's where there is no record: after a migration, or a restore from a backup.
+/// Whether only wgnode or wireguard-operator has set `spec.publicKey`. After a migration or a
+/// restore from a backup there is no record, and only this tells a generated key from a user's.
 fn key_was_written_back(peer: &WireguardPeer) -> bool {
     let mut writers = (peer.metadata.managed_fields.iter().flatten())
         .filter(|entry| {
@@ -68,22 +61,23 @@ pub(super) fn identify<'a>(
 ) -> Result<Identity<'a>, Verdict> {
     let mut identity = key_pair(input, peer, in_spec)?;
 
-    let place = KeyRef { secret: peer_secret_name(peer.name()), entry: PRESHARED_KEY.to_owned() };
-    let secret = (input.secrets)(&place.secret);
+    let key_ref = KeyRef { secret: peer_secret_name(peer.name()), entry: PRESHARED_KEY.to_owned() };
+    let secret = (input.secrets)(&key_ref.secret);
     let had_one = peer.status.accepted.as_ref().is_some_and(|record| record.preshared);
     let copy = input.gateway_keys.and_then(|keys| keys.preshared_keys.get(peer.name()));
-    let trouble = match secret.and_then(|secret| secret.get(PRESHARED_KEY)) {
+    let problem = match secret.and_then(|secret| secret.get(PRESHARED_KEY)) {
         Some(Ok(key)) => return Ok(Identity { preshared_key: Some(key), ..identity }),
-        Some(Err(error)) => place.problem(error),
-        None if secret.is_none() && had_one => place.problem("missing; restore the Secret"),
+        Some(Err(error)) => key_ref.problem(error),
+        None if secret.is_none() && had_one => key_ref.problem("missing; restore the Secret"),
         None => return Ok(identity),
     };
-    // Going on without the key would weaken the tunnel in silence.
+    // Serving the peer without its preshared key would silently weaken the tunnel, so use the
+    // gateways' copy, or refuse the peer.
     identity.preshared_key = copy.filter(|_| had_one);
     if identity.preshared_key.is_none() {
-        return Err(Verdict::Refused(trouble));
+        return Err(Verdict::Refused(problem));
     }
-    identity.degraded.get_or_insert(trouble);
+    identity.degraded.get_or_insert(problem);
     Ok(identity)
 }
 
@@ -92,43 +86,45 @@ fn key_pair<'a>(
     peer: &WireguardPeer,
     in_spec: Option<PublicKey>,
 ) -> Result<Identity<'a>, Verdict> {
-    let (place, explicit) = KeyRef::of(peer);
-    let secret = (input.secrets)(&place.secret);
-    let stored = secret.and_then(|secret| secret.get(&place.entry));
-    let followed = match &peer.status.accepted {
+    let (key_ref, explicit) = KeyRef::of(peer);
+    let secret = (input.secrets)(&key_ref.secret);
+    let stored = secret.and_then(|secret| secret.get(&key_ref.entry));
+    let written_back = match &peer.status.accepted {
         Some(record) => record.public_key.parse().ok().filter(|_| record.key_from_secret),
         None => in_spec.filter(|_| explicit && key_was_written_back(peer)),
     };
-    // A key in the spec that we wrote there follows its Secret. Any other is the user's word.
-    let users = in_spec.filter(|key| Some(*key) != followed);
+    // A `spec.publicKey` that wgnode wrote changes with its Secret. One that the user wrote wins.
+    let user_key = in_spec.filter(|key| Some(*key) != written_back);
     let identity = |public_key, private_key, degraded| {
-        let from_secret = users.is_none();
+        let from_secret = user_key.is_none();
         Ok(Identity { public_key, from_secret, private_key, preshared_key: None, degraded })
     };
 
-    match (stored, users.or(followed)) {
-        (Some(Ok(key)), _) if users.is_none_or(|users| users == key.public_key()) => {
-            identity(key.public_key(), Some((place, key)), None)
+    match (stored, user_key.or(written_back)) {
+        (Some(Ok(key)), _) if user_key.is_none_or(|user_key| user_key == key.public_key()) => {
+            identity(key.public_key(), Some((key_ref, key)), None)
         }
-        (_, Some(public_key)) if users.is_some() && !explicit => identity(public_key, None, None),
+        (_, Some(public_key)) if user_key.is_some() && !explicit => {
+            identity(public_key, None, None)
+        }
         (Some(Ok(_)), Some(public_key)) => {
             let cause = "does not belong to spec.publicKey, which is the key in use; \
                          clear spec.publicKey to use the Secret's";
-            identity(public_key, None, Some(place.problem(cause)))
+            identity(public_key, None, Some(key_ref.problem(cause)))
         }
         (stored, Some(public_key)) => {
             let state =
                 stored.and_then(Result::err).map_or("missing".to_owned(), |e| e.to_string());
             let cause = format!("{state}; the tunnel goes on, but restore it to get new configs");
-            identity(public_key, None, Some(place.problem(cause)))
+            identity(public_key, None, Some(key_ref.problem(cause)))
         }
-        (Some(Err(error)), None) => Err(Verdict::Refused(place.problem(error))),
-        (_, None) if explicit => Err(Verdict::Waiting(place.problem("does not exist yet"))),
+        (Some(Err(error)), None) => Err(Verdict::Refused(key_ref.problem(error))),
+        (_, None) if explicit => Err(Verdict::Waiting(key_ref.problem("does not exist yet"))),
         (_, None) if secret.is_some_and(|secret| secret.get(PUBLIC_KEY).is_some()) => {
             let cause =
                 "missing, though the Secret has a publicKey; restore it, or set spec.publicKey";
-            Err(Verdict::Waiting(place.problem(cause)))
+            Err(Verdict::Waiting(key_ref.problem(cause)))
         }
-        (_, None) => Err(Verdict::NeedsKey(place.secret)),
+        (_, None) => Err(Verdict::NeedsKey(key_ref.secret)),
     }
 }

@@ -2,12 +2,12 @@
 
 use wgnode_api::{NetworkRecord, Problem, WireguardPeer};
 
-use super::{Environment, Input, Outcome, Verdict};
+use super::model::{Environment, Input, Outcome, Verdict};
 use crate::fields;
 use crate::keys::{PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 use crate::settings::{DEFAULT_PORT, NetworkSettings};
 
-/// What client configs name where there is no cluster DNS, as wireguard-operator's do.
+/// The DNS server in client configs when there is no cluster DNS, as in wireguard-operator.
 const PUBLIC_DNS: &str = "1.1.1.1";
 
 /// The network that its peers are resolved against.
@@ -83,11 +83,11 @@ fn permitted(settings: &NetworkSettings, input: &Input<'_>) -> Result<(), Proble
 fn complete(
     mut settings: NetworkSettings,
     last_good: Option<&NetworkSettings>,
-    around: &Environment,
+    environment: &Environment,
     namespace: &str,
 ) -> Result<NetworkSettings, Problem> {
     const FIELD: &str = "spec.agentListenPort";
-    let free = |port: &u16| !around.ports_taken.contains(port);
+    let free = |port: &u16| !environment.ports_taken.contains(port);
     let held = last_good.and_then(|settings| settings.listen_port);
     let listen_port = match settings.listen_port {
         Some(port) if free(&port) => port,
@@ -101,18 +101,21 @@ fn complete(
     settings.listen_port = Some(listen_port);
     if let Some(tunnel) = &mut settings.tunnel {
         let external = settings.endpoint_port.filter(|_| !tunnel.dual_mode);
-        tunnel.port = external.or(around.tunnel_port).unwrap_or(tunnel.port);
+        tunnel.port = external.or(environment.tunnel_port).unwrap_or(tunnel.port);
     }
-    settings.endpoint_port = settings.endpoint_port.or(around.endpoint_port).or(Some(listen_port));
-    // A load balancer's address can vanish from the Service for a moment. Configs stay as they are.
+    settings.endpoint_port =
+        settings.endpoint_port.or(environment.endpoint_port).or(Some(listen_port));
+    // A load balancer's address can vanish from the Service for a moment. Falling back on the last
+    // good host keeps the client configs unchanged.
     settings.endpoint_host = (settings.endpoint_host.take())
-        .or_else(|| around.endpoint_host.clone())
+        .or_else(|| environment.endpoint_host.clone())
         .or_else(|| last_good?.endpoint_host.clone());
 
     if settings.dns.is_none() {
-        let server = around.cluster_dns.map_or(PUBLIC_DNS.to_owned(), |server| server.to_string());
+        let server =
+            environment.cluster_dns.map_or(PUBLIC_DNS.to_owned(), |server| server.to_string());
         settings.dns = fields::hosts(&server).ok();
-        if around.cluster_dns.is_some() && settings.search_domains.is_none() {
+        if environment.cluster_dns.is_some() && settings.search_domains.is_none() {
             settings.search_domains = fields::hosts(&format!("{namespace}.svc.cluster.local")).ok();
         }
     }

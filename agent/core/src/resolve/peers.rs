@@ -1,4 +1,4 @@
-//! The peers of one network: each is judged alone, and then they share out keys and addresses.
+//! The peers of one network: each is validated alone, and then keys and addresses are allocated.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -8,16 +8,16 @@ use wgnode_api::{PeerRecord, Problem, WireguardPeer};
 
 use super::claims::{Allocator, Claims};
 use super::identity::{Identity, identify};
+use super::model::{Config, Input, Outcome, PeerOutcome, Verdict};
 use super::network::Accepted;
-use super::routes::Territory;
-use super::{Config, Input, Outcome, PeerOutcome, Verdict};
+use super::routes::PrefixClaims;
 use crate::config::ClientConfig;
 use crate::keys::{PublicKey, SecretKey, fingerprint};
 use crate::pool::{Family, overlaps};
 use crate::settings::{NetworkSettings, PeerSettings, peer_warnings};
 
-/// A peer that is sound on its own.
-struct Applicant<'a> {
+/// A peer whose own spec and keys are valid. It may still conflict with another peer.
+struct Candidate<'a> {
     settings: PeerSettings,
     identity: Identity<'a>,
     addresses: Vec<IpAddr>,
@@ -37,24 +37,24 @@ pub(super) fn resolve(
     preshared_keys: &mut BTreeMap<String, SecretKey>,
 ) -> Vec<PeerOutcome> {
     let held: Vec<Held> = input.peers.iter().map(|peer| held(peer)).collect();
-    let mut applicants: Vec<Result<Applicant<'_>, Verdict>> = (input.peers.iter().zip(&held))
-        .map(|(peer, held)| apply(input, network, peer, held))
+    let mut candidates: Vec<Result<Candidate<'_>, Verdict>> = (input.peers.iter().zip(&held))
+        .map(|(peer, held)| validate(input, network, peer, held))
         .collect();
-    let doubles = share_out(input, &network.settings, &held, &mut applicants);
+    let doubly_assigned = allocate(input, &network.settings, &held, &mut candidates);
 
     let outcomes =
-        input.peers.iter().zip(applicants).enumerate().map(|(place, (peer, applicant))| {
+        input.peers.iter().zip(candidates).enumerate().map(|(index, (peer, candidate))| {
             let name = peer.name();
-            let preshared = match &applicant {
-                Ok(applicant) => applicant.identity.preshared_key,
+            let preshared = match &candidate {
+                Ok(candidate) => candidate.identity.preshared_key,
                 Err(_) => input.gateway_keys.and_then(|keys| keys.preshared_keys.get(name)),
             };
             preshared_keys.extend(preshared.map(|key| (name.to_owned(), key.clone())));
-            match applicant {
-                Ok(applicant) => accepted(network, peer, applicant),
+            match candidate {
+                Ok(candidate) => accepted(network, peer, candidate),
                 Err(verdict) => PeerOutcome {
-                    doubly_assigned: doubles.get(&place).copied(),
-                    ..turned_away(peer, verdict, true)
+                    doubly_assigned: doubly_assigned.get(&index).copied(),
+                    ..not_accepted(peer, verdict, true)
                 },
             }
         });
@@ -62,10 +62,10 @@ pub(super) fn resolve(
 }
 
 /// The outcome for a peer that has no network to join for now.
-pub(super) fn parked(peer: &WireguardPeer, why: &Problem) -> PeerOutcome {
+pub(super) fn waiting(peer: &WireguardPeer, why: &Problem) -> PeerOutcome {
     match settings(peer) {
-        Ok(_) => turned_away(peer, Verdict::Waiting(why.clone()), false),
-        Err(verdict) => turned_away(peer, verdict, true),
+        Ok(_) => not_accepted(peer, Verdict::Waiting(why.clone()), false),
+        Err(verdict) => not_accepted(peer, verdict, true),
     }
 }
 
@@ -87,12 +87,12 @@ fn held(peer: &WireguardPeer) -> Held {
     }
 }
 
-fn apply<'a>(
+fn validate<'a>(
     input: &Input<'a>,
     network: &Accepted<'_>,
     peer: &WireguardPeer,
     held: &Held,
-) -> Result<Applicant<'a>, Verdict> {
+) -> Result<Candidate<'a>, Verdict> {
     let settings = settings(peer)?;
     if let Some(route) = settings.routes.first().filter(|_| network.settings.active_active) {
         let cause = "a site needs one gateway, and its Wireguard has gatewayMode ActiveActive";
@@ -100,14 +100,14 @@ fn apply<'a>(
     }
     let is_outside =
         |address: &&IpAddr| !network.settings.pools.iter().any(|pool| pool.contains(**address));
-    let lone = settings
+    let outside_pools = settings
         .addresses
         .iter()
         .filter(is_outside)
         .map(|a| ((*a).into(), Family::of(*a).address_field()));
     let routes =
         settings.routes.iter().map(|route| (*route, Family::of(route.ip()).routes_field()));
-    for (prefix, field) in lone.chain(routes) {
+    for (prefix, field) in outside_pools.chain(routes) {
         input.surroundings.bounds.check_route(prefix, field).map_err(Verdict::Refused)?;
     }
     let mut addresses = settings.addresses.clone();
@@ -134,69 +134,72 @@ fn apply<'a>(
     if identity.public_key == network.public_key {
         return Err(refused("spec.publicKey", "this is the server's own key"));
     }
-    Ok(Applicant { settings, identity, addresses })
+    Ok(Candidate { settings, identity, addresses })
 }
 
-/// Returns the peers that lost an address which wgnode itself had written to their spec, as happens
-/// when two controllers both believe that they lead.
-fn share_out(
+/// Gives each candidate its key, addresses and routes, or refuses it. A current holder wins a
+/// conflict, and otherwise the older peer does.
+///
+/// Returns the peers that lost an address which wgnode itself had written to their spec. That
+/// happens when two controllers both act as the leader.
+fn allocate(
     input: &Input<'_>,
     network: &NetworkSettings,
     held: &[Held],
-    applicants: &mut [Result<Applicant<'_>, Verdict>],
+    candidates: &mut [Result<Candidate<'_>, Verdict>],
 ) -> BTreeMap<usize, Family> {
-    let mut doubles = BTreeMap::new();
+    let mut doubly_assigned = BTreeMap::new();
     let object = |peer: usize| input.peers[peer];
-    let mut by_age: Vec<usize> = (0..applicants.len()).collect();
+    let mut by_age: Vec<usize> = (0..candidates.len()).collect();
     by_age.sort_by_key(|peer| &object(*peer).metadata.creation_timestamp);
 
-    // Holders first. A peer that is turned away for now still holds all that it had.
+    // Current holders claim first. A refused or waiting peer keeps everything in its record.
     let (mut keys, mut addresses) = (Claims::new(), Claims::new());
-    let (mut territory, mut spoken_for) = (Territory::default(), HashSet::new());
+    let (mut prefix_claims, mut in_use) = (PrefixClaims::default(), HashSet::new());
     let outside = |address: &&IpAddr| !network.pools.iter().any(|pool| pool.contains(**address));
-    // One that asked for something else and was refused may have lost its own meanwhile, so a
-    // suspended record yields to one that is being served.
+    // A peer that asked for another key or address and was refused may have lost its old one to
+    // another peer since. So a suspended record claims after the records that are being served.
     let mut holders = by_age.clone();
     holders.sort_by_key(|peer| object(*peer).status.accepted.as_ref().map(|r| r.suspended));
     for peer in holders {
-        let applicant = applicants[peer].as_ref().ok();
-        let wants_key = |key: &PublicKey| applicant.is_none_or(|a| a.identity.public_key == *key);
+        let candidate = candidates[peer].as_ref().ok();
+        let wants_key = |key: &PublicKey| candidate.is_none_or(|a| a.identity.public_key == *key);
         if let Some(key) = held[peer].key.filter(wants_key) {
             keys.claim(key, peer).ok();
         }
         for address in &held[peer].addresses {
-            if applicant.is_none_or(|applicant| applicant.addresses.contains(address)) {
+            if candidate.is_none_or(|candidate| candidate.addresses.contains(address)) {
                 addresses.claim(*address, peer).ok();
             }
         }
         let kept =
             held[peer].addresses.iter().filter(|address| addresses.holder(address) == Some(peer));
         let routes = held[peer].routes.iter().filter(|route| {
-            applicant.is_none_or(|a| a.settings.routes.binary_search(route).is_ok())
+            candidate.is_none_or(|a| a.settings.routes.binary_search(route).is_ok())
         });
         for prefix in
             kept.filter(outside).map(|address| IpNetwork::from(*address)).chain(routes.copied())
         {
-            territory.claim(prefix, peer);
+            prefix_claims.claim(prefix, peer);
         }
         let spec = &object(peer).spec;
         let named = [&spec.address, &spec.address_v6].map(|text| text.trim().parse::<IpAddr>());
-        spoken_for.extend(named.into_iter().flatten().chain(held[peer].addresses.iter().copied()));
+        in_use.extend(named.into_iter().flatten().chain(held[peer].addresses.iter().copied()));
     }
 
     let mut allocators: Vec<_> =
-        network.pools.iter().map(|pool| Allocator::new(*pool, &spoken_for)).collect();
+        network.pools.iter().map(|pool| Allocator::new(*pool, &in_use)).collect();
     for peer in by_age {
-        let Ok(applicant) = &mut applicants[peer] else { continue };
-        let taken = |field: &str, thing: &str, holder: usize| {
-            refused(field, format!("{thing} belongs to WireguardPeer {}", object(holder).name()))
+        let Ok(candidate) = &mut candidates[peer] else { continue };
+        let taken = |field: &str, item: &str, holder: usize| {
+            refused(field, format!("{item} belongs to WireguardPeer {}", object(holder).name()))
         };
         let other = |holder: &usize| *holder != peer;
-        let mut settle = || {
-            if let Some(holder) = keys.holder(&applicant.identity.public_key).filter(other) {
+        let mut claim_all = || {
+            if let Some(holder) = keys.holder(&candidate.identity.public_key).filter(other) {
                 return Err(taken("spec.publicKey", "this key", holder));
             }
-            for address in &applicant.settings.addresses {
+            for address in &candidate.settings.addresses {
                 if let Some(holder) = addresses.holder(address).filter(other) {
                     let (family, text) = (Family::of(*address), address.to_string());
                     if object(peer)
@@ -205,57 +208,59 @@ fn share_out(
                         .as_ref()
                         .is_some_and(|r| r.assigned.contains(&text))
                     {
-                        doubles.insert(peer, family);
+                        doubly_assigned.insert(peer, family);
                     }
                     return Err(taken(family.address_field(), &text, holder));
                 }
             }
-            let lone = applicant
+            let outside_pools = candidate
                 .settings
                 .addresses
                 .iter()
                 .filter(outside)
                 .map(|address| (IpNetwork::from(*address), true));
-            let prefixes: Vec<_> =
-                lone.chain(applicant.settings.routes.iter().map(|route| (*route, false))).collect();
+            let prefixes: Vec<_> = outside_pools
+                .chain(candidate.settings.routes.iter().map(|route| (*route, false)))
+                .collect();
             for (prefix, is_address) in &prefixes {
-                if let Some((other, holder)) = territory.rival(*prefix, peer) {
+                if let Some((other, holder)) = prefix_claims.conflict(*prefix, peer) {
                     let family = Family::of(prefix.ip());
                     let field =
                         if *is_address { family.address_field() } else { family.routes_field() };
                     return Err(taken(field, &format!("{prefix} overlaps {other}, which"), holder));
                 }
             }
-            // An address that was handed out twice is replaced, since no one asked for that one.
-            applicant.addresses.retain(|address| addresses.holder(address).filter(other).is_none());
+            // If an allocated address turns out to be another peer's, allocate a new one: the spec
+            // did not ask for it, so the peer need not be refused.
+            candidate.addresses.retain(|address| addresses.holder(address).filter(other).is_none());
             for allocator in &mut allocators {
                 let family = allocator.pool.family();
-                if !applicant.addresses.iter().any(|address| Family::of(*address) == family) {
+                if !candidate.addresses.iter().any(|address| Family::of(*address) == family) {
                     let (pool, field) = (allocator.pool, family.pool_field());
                     let full = format!("the pool {pool} is full: widen {field} of the Wireguard");
                     let address = allocator.take();
-                    applicant.addresses.push(address.ok_or(refused(family.address_field(), full))?);
+                    candidate.addresses.push(address.ok_or(refused(family.address_field(), full))?);
                 }
             }
-            applicant.addresses.sort();
-            prefixes.iter().for_each(|(prefix, _)| territory.claim(*prefix, peer));
-            keys.claim(applicant.identity.public_key, peer).ok();
-            applicant.addresses.iter().for_each(|address| _ = addresses.claim(*address, peer));
+            candidate.addresses.sort();
+            prefixes.iter().for_each(|(prefix, _)| prefix_claims.claim(*prefix, peer));
+            keys.claim(candidate.identity.public_key, peer).ok();
+            candidate.addresses.iter().for_each(|address| _ = addresses.claim(*address, peer));
             Ok(())
         };
-        if let Err(verdict) = settle() {
-            applicants[peer] = Err(verdict);
+        if let Err(verdict) = claim_all() {
+            candidates[peer] = Err(verdict);
         }
     }
-    doubles
+    doubly_assigned
 }
 
 fn refused(field: &str, cause: impl std::fmt::Display) -> Verdict {
     Verdict::Refused(Problem::new(field, cause))
 }
 
-fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'_>) -> PeerOutcome {
-    let Applicant { settings, identity, addresses } = applicant;
+fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, candidate: Candidate<'_>) -> PeerOutcome {
+    let Candidate { settings, identity, addresses } = candidate;
     let (config, tunnel_config) = match &identity.private_key {
         Some((_, private_key)) => {
             let config = ClientConfig {
@@ -296,14 +301,14 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, applicant: Applicant<'
     };
     PeerOutcome {
         outcome,
-        key_ref: identity.private_key.map(|(place, _)| place),
+        key_ref: identity.private_key.map(|(key_ref, _)| key_ref),
         config,
         tunnel_config,
         doubly_assigned: None,
     }
 }
 
-fn turned_away(peer: &WireguardPeer, verdict: Verdict, suspend: bool) -> PeerOutcome {
+fn not_accepted(peer: &WireguardPeer, verdict: Verdict, suspend: bool) -> PeerOutcome {
     let record = (peer.status.accepted.clone())
         .map(|record| PeerRecord { suspended: record.suspended || suspend, ..record });
     let outcome = Outcome { verdict, record, degraded: None, warnings: Vec::new() };

@@ -1,5 +1,5 @@
-//! Who gets a prefix outside the pools. WireGuard would let a narrower one take part of another
-//! peer's site in silence, so no two peers' prefixes may overlap at all.
+//! Tracks which peer holds each prefix outside the pools. No two peers' prefixes may overlap:
+//! WireGuard routes by longest prefix, so a narrower one would silently take part of another site.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,17 +8,17 @@ use ipnetwork::IpNetwork;
 
 use crate::pool::overlaps;
 
-/// Prefixes that do not overlap, by their first address, each with its peer's place in the input.
+/// Prefixes that do not overlap, by their first address, each with its peer's index in the input.
 #[derive(Default)]
-pub(super) struct Territory(BTreeMap<IpAddr, (IpNetwork, usize)>);
+pub(super) struct PrefixClaims(BTreeMap<IpAddr, (IpNetwork, usize)>);
 
-impl Territory {
+impl PrefixClaims {
     /// A prefix of another peer that overlaps `prefix`, and that peer.
-    pub fn rival(&self, prefix: IpNetwork, peer: usize) -> Option<(IpNetwork, usize)> {
+    pub fn conflict(&self, prefix: IpNetwork, peer: usize) -> Option<(IpNetwork, usize)> {
         self.overlapping(prefix).find(|(_, holder)| *holder != peer)
     }
 
-    /// Gives `prefix` to `peer`, unless it has a rival.
+    /// Gives `prefix` to `peer`, unless another peer overlaps it or `peer` already covers it.
     pub fn claim(&mut self, prefix: IpNetwork, peer: usize) {
         let found: Vec<_> = self.overlapping(prefix).collect();
         if found.iter().all(|(other, holder)| *holder == peer && other.prefix() > prefix.prefix()) {

@@ -6,8 +6,7 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use wgnode_api::{Masquerade, NetworkRecord, PolicyRule, Problem, Tunnel, WireguardSpec};
 
-use super::keepalive;
-use crate::fields::{self, Host, List, bounded, is_not, optional};
+use crate::fields::{self, Host, List, bounded, is_not, keepalive, optional};
 use crate::keys::PublicKey;
 use crate::policy::{self, WrittenRule};
 use crate::pool::{Family, Pool};
@@ -31,15 +30,17 @@ pub struct NetworkSettings {
     pub search_domains: Option<List<Host>>,
     pub keepalive: Option<u16>,
     pub allowed_ips: Option<List<IpNetwork>>,
-    /// For peers with no rules of their own, as parsed and as written.
+    /// The egress rules of peers that have none of their own.
     pub rules: Option<Vec<WrittenRule>>,
+    /// The same rules as the spec spells them, for the record.
     written_rules: Vec<PolicyRule>,
     pub node_selector: BTreeMap<String, String>,
     pub userspace: bool,
     pub direct_path: bool,
     pub peer_isolation: bool,
-    /// Whether packets get the gateway's address, and the destinations for which they do not.
+    /// Whether peers' packets leave the node with the gateway's address.
     pub masquerade: bool,
+    /// Destinations for which packets are not masqueraded.
     pub excluded: Vec<IpNetwork>,
     pub active_active: bool,
     pub tunnel: Option<TunnelSettings>,
@@ -49,7 +50,7 @@ pub struct NetworkSettings {
 /// WireGuard over WebSocket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TunnelSettings {
-    /// As the spec has it, the port that wstunnel listens on. Once resolved, the one that clients reach.
+    /// In a spec, the port that wstunnel listens on. In a record, the port that clients connect to.
     pub port: u16,
     pub dual_mode: bool,
 }
@@ -137,7 +138,8 @@ impl NetworkSettings {
         })
     }
 
-    /// Reads what [`Self::record`] wrote. A status can be edited too, so it gets a spec's checks.
+    /// Reads what [`Self::record`] wrote. Users can edit a status too, so a record is validated
+    /// like a spec.
     pub fn from_record(record: &NetworkRecord) -> Result<Self, Problem> {
         let pool = |v6: bool| record.pools.iter().find(|pool| pool.contains(':') == v6).cloned();
         Self::parse(&WireguardSpec {
@@ -210,7 +212,7 @@ impl NetworkSettings {
         self.tunnel.is_none_or(|tunnel| tunnel.dual_mode)
     }
 
-    /// Whether peers' addresses are seen beyond the node.
+    /// Whether some IPv4 packets leave the node with a peer's own source address.
     pub fn shows_addresses(&self) -> bool {
         !self.masquerade || self.excluded.iter().any(IpNetwork::is_ipv4)
     }

@@ -7,8 +7,7 @@ use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_api::{PeerSpec, Problem, Speed};
 
-use super::keepalive;
-use crate::fields::{self, Host, List, is_not, optional};
+use crate::fields::{self, Host, List, is_not, keepalive, optional};
 use crate::keys::PublicKey;
 use crate::policy::{self, WrittenRule};
 use crate::pool::{Family, covers, is_unicast};
@@ -16,13 +15,13 @@ use crate::pool::{Family, covers, is_unicast};
 /// The most prefixes of one family behind a peer.
 pub const MAX_ROUTES: usize = 2000;
 
-/// A peer's spec, but for its private key and its network.
+/// A peer's spec, without `privateKeyRef` and `wireguardRef`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PeerSettings {
     pub public_key: Option<PublicKey>,
     /// The addresses that the spec asks for.
     pub addresses: Vec<IpAddr>,
-    /// The prefixes behind it, sorted, none inside another.
+    /// The prefixes of the site behind the peer: sorted, none inside another.
     pub routes: Vec<IpNetwork>,
     pub allowed_ips: Option<List<IpNetwork>>,
     pub dns: Option<List<Host>>,
@@ -30,9 +29,9 @@ pub struct PeerSettings {
     pub keepalive: Option<u16>,
     pub disabled: bool,
     pub expires_at: Option<Timestamp>,
-    /// `None` leaves it to the network. An empty list allows nothing.
+    /// With `None`, the network's rules apply. An empty list allows nothing.
     pub rules: Option<Vec<WrittenRule>>,
-    /// In bits a second.
+    /// Speed limits, in bits a second.
     pub upload: Option<NonZeroU64>,
     pub download: Option<NonZeroU64>,
 }
@@ -42,7 +41,7 @@ impl PeerSettings {
         if spec.wireguard_ref.is_empty() {
             return Err(Problem::new("spec.wireguardRef", "missing: name the Wireguard to join"));
         }
-        // Not quoted, since a key is sometimes pasted where its Secret's name belongs.
+        // The error does not quote the name, because people paste private keys into this field.
         let secret = &spec.private_key_ref.secret_key_ref.name;
         if !secret.is_empty() && Problem::unless_name("", secret).is_err() {
             return Err(Problem::new(

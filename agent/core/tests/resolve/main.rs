@@ -36,7 +36,7 @@ impl Store {
         }
     }
 
-    /// A peer of a greater `second` is younger.
+    /// `second` sets the peer's creation time: a greater one makes it younger.
     fn add(&mut self, name: &str, second: u8, mut spec: Value) {
         spec["wireguardRef"] = "vpn".into();
         let created = format!("2030-01-01T00:00:{second:02}Z");
@@ -59,7 +59,7 @@ impl Store {
         })
     }
 
-    fn settle(&mut self) -> Resolution {
+    fn converge(&mut self) -> Resolution {
         // The server's key, then the peers'.
         for _ in 0..2 {
             for (secret, _) in self.resolve().keys_wanted() {
@@ -75,9 +75,9 @@ impl Store {
         resolution
     }
 
-    /// The first peer's.
+    /// The first peer's config.
     fn config(&mut self) -> Option<String> {
-        match self.settle().peers.swap_remove(0).config {
+        match self.converge().peers.swap_remove(0).config {
             Config::Text(text) => Some(text),
             Config::Keep | Config::None => None,
         }

@@ -1,4 +1,4 @@
-//! What holds for any set of peers.
+//! Properties of resolving that hold for any set of peers.
 
 use std::collections::HashSet;
 
@@ -57,16 +57,16 @@ proptest! {
     ) {
         let mut store = store(peers);
         for (place, (_, mut spec)) in edits {
-            let (before, edited) = (store.settle(), place.index(store.peers.len()));
+            let (before, edited) = (store.converge(), place.index(store.peers.len()));
             spec["wireguardRef"] = "vpn".into();
             store.peers[edited].spec = serde_json::from_value(spec).unwrap();
-            for (place, (before, after)) in before.peers.iter().zip(store.settle().peers).enumerate() {
+            for (place, (before, after)) in before.peers.iter().zip(store.converge().peers).enumerate() {
                 if place != edited && before.outcome.verdict == Verdict::Accepted {
                     prop_assert_eq!(&before.outcome, &after.outcome);
                 }
             }
         }
-        let resolution = store.settle();
+        let resolution = store.converge();
         let mut seen = HashSet::from(["10.8.0.1".to_owned(), key_of("vpn").public_key().to_string()]);
         let records = resolution.peers.into_iter().filter_map(|peer| peer.outcome.record);
         for record in records.filter(|record| !record.suspended) {
@@ -79,7 +79,7 @@ proptest! {
     #[test]
     fn resolving_again_changes_nothing(peers in vec(peer(), 1..20)) {
         let mut store = store(peers);
-        let (first, second) = (store.settle(), store.settle());
+        let (first, second) = (store.converge(), store.converge());
         prop_assert_eq!(first.network, second.network);
         for (first, second) in first.peers.iter().zip(&second.peers) {
             prop_assert_eq!((&first.outcome.record, &first.config), (&second.outcome.record, &second.config));
@@ -94,11 +94,11 @@ proptest! {
         (second, spec) in peer(),
     ) {
         let mut store = store(peers);
-        let before = store.settle();
+        let before = store.converge();
         let broken = broken.index(store.peers.len());
         store.peers[broken].spec.dns = "not a server".to_owned();
         store.add("new", second, spec);
-        let after = store.settle();
+        let after = store.converge();
         prop_assert!(matches!(after.peers[broken].outcome.verdict, Verdict::Refused(_)));
         for (place, (before, after)) in before.peers.iter().zip(&after.peers).enumerate() {
             if place != broken && before.outcome.verdict == Verdict::Accepted {
