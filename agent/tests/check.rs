@@ -17,7 +17,7 @@ fn check(files: &[(&str, &str)]) -> (Option<i32>, String) {
         .current_dir(&folder)
         .output()
         .unwrap();
-    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), files.len(), "it writes nothing");
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), files.len(), "check writes nothing");
     (output.status.code(), String::from_utf8([output.stderr, output.stdout].concat()).unwrap())
 }
 
@@ -28,7 +28,7 @@ fn peer(name: &str, fields: &str) -> String {
 }
 
 #[test]
-fn the_example_passes_beside_files_that_are_no_manifests() {
+fn the_example_passes_beside_files_that_are_not_manifests() {
     let files = [("vpn.yaml", EXAMPLE), ("notes.txt", "["), (".vpn.yaml", "[")];
     assert_eq!(check(&files), (Some(0), "ok: 1 network, 1 peer\n".to_owned()));
 }
@@ -44,7 +44,7 @@ fn every_mistake_is_listed_with_file_object_field_and_cause() {
         peer("ping", "wireguardRef: vpn, egressNetworkPolicies: [{protocol: ICMP, to: {port: 8}}]"),
         peer("laptop", "wireguardRef: vpn, disabled: true"),
         peer(
-            "baroque",
+            "complex",
             &format!("wireguardRef: vpn, egressNetworkPolicies: [{}]", rules.join(",")),
         ),
     ];
@@ -56,7 +56,7 @@ fn every_mistake_is_listed_with_file_object_field_and_cause() {
         lines,
         [
             "error: ./a.yaml: WireguardPeer default/laptop: metadata.name: defined again in ./b.yml, with another spec",
-            "error: ./b.yml: WireguardPeer default/baroque: spec.egressNetworkPolicies: the rules need more than 16384 table entries: use fewer prefixes or ports",
+            "error: ./b.yml: WireguardPeer default/complex: spec.egressNetworkPolicies: the rules need more than 16384 table entries: use fewer prefixes or ports",
             "error: ./b.yml: WireguardPeer default/gateway: spec.address: 10.8.0.1 is the gateway's, or an end of the pool 10.8.0.0/24",
             "error: ./b.yml: WireguardPeer default/lost: spec.wireguardRef: there is no Wireguard \"vnp\" in this namespace",
             "error: ./b.yml: WireguardPeer default/ping: spec.egressNetworkPolicies[0].to.port: ICMP has no ports",
@@ -65,7 +65,7 @@ fn every_mistake_is_listed_with_file_object_field_and_cause() {
 }
 
 #[test]
-fn a_folder_with_nothing_of_ours_does_not_pass() {
+fn a_folder_without_a_network_or_a_peer_does_not_pass() {
     let (code, said) = check(&[("a.yaml", "apiVersion: v1\nkind: Service\n")]);
     assert_eq!(
         (code, said.as_str()),

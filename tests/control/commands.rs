@@ -7,7 +7,7 @@ use wgnode_lab::{process, wait};
 
 use crate::site::*;
 
-/// The checks that found something. No agent here has a pod, which is one such thing.
+/// The checks that are not ok. The `agent` check is left out, because no agent here has a pod.
 fn failing(report: &Value) -> Vec<&str> {
     let findings = report["findings"]
         .as_array()
@@ -76,5 +76,7 @@ fn plan_lays_the_files_over_the_cluster_as_kubectl_apply_would() -> Outcome {
          + WireguardPeer default/tablet\n    addresses: 10.8.0.4\n    network: vpn\n2 changes\n"
     );
     assert!(plan(peer("tablet", "address: 10.8.0.3")).unwrap_err().to_string().contains("phone"));
+    let over_the_node = plan(peer("site", &format!("routes: [{}/32]", gateway.address)));
+    assert!(over_the_node.unwrap_err().to_string().contains("a node's address"));
     Ok(())
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use wgnode_lab::manifest::peer;
 use wgnode_lab::site::{self, Site};
 
-use crate::{assert_says, complaint};
+use crate::{assert_says, error_output};
 
 fn assert_untouched(site: &Site) -> Result<()> {
     assert!(site.wgnode.device().is_err());
@@ -51,7 +51,7 @@ fn without_root_bpf_or_its_port_wgnode_says_so_and_leaves_nothing() -> Result<()
     let site = Site::new(&(site::network("") + &peer("alice", "")))?;
     let (manifests, up) = (site.wgnode.manifests(), || site.wgnode.command("up -f manifests"));
 
-    // A copy, since the checkout may be where only its owner can look.
+    // The user nobody runs a copy of the binary, because it may not be able to read the checkout.
     let folder = manifests.parent().unwrap();
     std::fs::set_permissions(folder, std::fs::Permissions::from_mode(0o777))?;
     wgnode_lab::process::run(Command::new("cp").arg(wgnode_lab::paths::wgnode()?).arg(folder))?;
@@ -59,23 +59,23 @@ fn without_root_bpf_or_its_port_wgnode_says_so_and_leaves_nothing() -> Result<()
     as_nobody.args("--reuid=65534 --regid=65534 --clear-groups ./wgnode up -f manifests --state-dir state --bpf-dir bpf".split(' '));
     as_nobody.current_dir(folder);
     assert_says(
-        &complaint(as_nobody)?,
+        &error_output(as_nobody)?,
         &["missing CAP_NET_ADMIN, CAP_BPF, CAP_PERFMON", "run as root"],
     );
     assert_untouched(&site)?;
 
     let mut command = up();
     without_bpf(&mut command);
-    assert_says(&complaint(command)?, &["cannot load the eBPF programs", "bpf()"]);
+    assert_says(&error_output(command)?, &["cannot load the eBPF programs", "bpf()"]);
     assert_untouched(&site)?;
     assert!(!site.wgnode.state_dir().exists());
 
-    // This one shows only when the device is there already.
+    // This failure comes after the device has been created, so the device must be removed again.
     site.gateway.sysctl("net.ipv6.conf.default.disable_ipv6", "1")?;
-    assert_says(&complaint(up())?, &["default/vpn", "adding the address fd00:8::1/64"]);
+    assert_says(&error_output(up())?, &["default/vpn", "adding the address fd00:8::1/64"]);
     assert_untouched(&site)?;
 
-    let _squatter = site.gateway.enter(|| Ok(UdpSocket::bind("0.0.0.0:51820")?))?;
-    assert_says(&complaint(up())?, &["UDP port 51820 is in use", "agentListenPort"]);
+    let _port_holder = site.gateway.enter(|| Ok(UdpSocket::bind("0.0.0.0:51820")?))?;
+    assert_says(&error_output(up())?, &["UDP port 51820 is in use", "agentListenPort"]);
     assert_untouched(&site)
 }

@@ -1,4 +1,4 @@
-//! `wgnode up` as its users meet it, with stock clients.
+//! `wgnode up` on a real kernel, with stock WireGuard clients.
 
 mod failures;
 mod serving;
@@ -9,15 +9,15 @@ use std::process::Command;
 use anyhow::Result;
 use wgnode_lab::netns::Netns;
 
-/// Runs a command that must fail with exit code 1, and returns what it said.
-fn complaint(mut command: Command) -> Result<String> {
+/// Runs a command that must fail with exit code 1, and returns its standard error.
+fn error_output(mut command: Command) -> Result<String> {
     let output = command.output()?;
     let said = String::from_utf8(output.stderr)?;
     assert_eq!(output.status.code(), Some(1), "{said}");
     Ok(said)
 }
 
-/// All of a host's network that wgnode could have touched.
+/// The links, routes and tc filters of a host: all that wgnode could have changed.
 fn network_state(host: &Netns) -> Result<String> {
     let listings = [
         "ip -brief link",

@@ -1,14 +1,16 @@
+//! Manifests that change while clients are connected, and `down`.
+
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::Result;
 use wgnode_lab::client::{Client, setting};
 use wgnode_lab::manifest::{self, key, peer, secret};
-use wgnode_lab::site::{self, ENDPOINT, SERVER, Site};
+use wgnode_lab::site::{self, SERVER, Site};
 use wgnode_lab::traffic::Probe;
 use wgnode_lab::wait;
 
-use crate::{assert_says, complaint, network_state};
+use crate::{assert_says, error_output, network_state};
 
 #[test]
 fn peers_come_and_go_while_another_loses_nothing() -> Result<()> {
@@ -59,32 +61,6 @@ fn peers_come_and_go_while_another_loses_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_bad_peer_is_refused_alone_with_the_cause() -> Result<()> {
-    let manifest =
-        manifest::network("vpn", &format!("externalAddress: {ENDPOINT}, peerCIDR: 10.8.0.0/29"))
-            + &peer("alice", "address: 10.8.0.2")
-            + &peer("garbled", "publicKey: not-a-key")
-            + &peer("twin", "address: 10.8.0.2")
-            + &peer("typo", "AllowedIPs: 10.0.0.0/8")
-            + &peer("thief", "address: 192.0.2.2")
-            + &["b", "c", "d", "e", "late"].map(|name| peer(name, "")).concat();
-    let site = Site::start(&manifest)?;
-    let log = site.wgnode.daemon()?.output();
-    assert_says(&log, &["vpn.yaml", "default/garbled", "spec.publicKey", "not a WireGuard key"]);
-    assert_says(&log, &["default/twin", "10.8.0.2 belongs to WireguardPeer alice"]);
-    assert_says(&log, &["default/typo", "did you mean allowedIPs?"]);
-    assert_says(&log, &["default/thief", "192.0.2.2/32 overlaps 192.0.2.0/24"]);
-    assert_says(&log, &["default/late", "the pool 10.8.0.0/29 is full"]);
-    assert_says(&log, &["ready", "5 peers"]);
-    assert_says(
-        &complaint(site.wgnode.command("config twin"))?,
-        &["default/twin is not served", "alice"],
-    );
-    assert!(site.connect("alice")?.pings(SERVER[0]) && site.connect("e")?.pings(SERVER[0]));
-    Ok(())
-}
-
-#[test]
 fn a_bad_edit_leaves_the_last_good_state_running() -> Result<()> {
     let good = site::network("") + &peer("alice", "");
     let site = Site::start(&good)?;
@@ -109,6 +85,11 @@ fn a_bad_edit_leaves_the_last_good_state_running() -> Result<()> {
         &site.wgnode.daemon()?.output(),
         &["default/other", "spec.peerCIDR", "overlaps 192.0.2.1/32"],
     );
+    // `plan` gets the node's addresses from the running instance, and comes to the same result.
+    assert_says(
+        &error_output(site.wgnode.command("plan -f manifests"))?,
+        &["other.yaml", "spec.peerCIDR", "overlaps 192.0.2.1/32"],
+    );
     assert_eq!(probe.finish()?.lost, 0);
     Ok(())
 }
@@ -123,7 +104,7 @@ fn down_removes_all_but_the_keys() -> Result<()> {
     })?;
     site.wgnode.start()?;
     let config = site.wgnode.config("alice")?;
-    assert_says(&complaint(site.wgnode.command("down"))?, &["another wgnode is running"]);
+    assert_says(&error_output(site.wgnode.command("down"))?, &["another wgnode is running"]);
     assert!(site.wgnode.daemon()?.terminate()?.success());
 
     site.wgnode.run("down")?;
@@ -140,12 +121,16 @@ fn down_removes_all_but_the_keys() -> Result<()> {
     assert_says(&site.wgnode.daemon()?.output(), &["ready", "userspace"]);
     assert!(Client::connect(&site.host("alice")?, &config)?.pings(SERVER[0]));
 
-    // The name is this test's alone, as the sockets of all namespaces share one folder.
+    // No other test may use this network name: all namespaces share /var/run/wireguard.
     site.wgnode
         .reload("vpn.yaml", &manifest::network("killed", "useWgUserspaceImplementation: true"))?;
     let socket =
         std::path::PathBuf::from(format!("/var/run/wireguard/{}.sock", site.wgnode.device()?.0));
-    assert_eq!(socket.metadata()?.permissions().mode() & 0o077, 0, "it shows the private key");
+    assert_eq!(
+        socket.metadata()?.permissions().mode() & 0o077,
+        0,
+        "the socket reveals the private key"
+    );
     site.wgnode.daemon()?.kill()?;
     site.wgnode.run("down")?;
     assert!(!socket.exists());

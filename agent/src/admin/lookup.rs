@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Node, Secret};
 use wgnode_api::manifest::Manifest;
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::config::without_private_key;
@@ -88,6 +88,10 @@ impl Cluster {
 
     pub fn default_namespace(&self) -> &str {
         self.0.0.default_namespace()
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Node>> {
+        client::list(kube::Api::all(self.0.0.clone()), Default::default()).await
     }
 
     /// The networks and peers of these namespaces, with their status.

@@ -1,29 +1,26 @@
-//! The agent's copy of the cluster, and what each change asks of this node.
+//! The agent's copy of the cluster, and the work that each watch event causes. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use futures::StreamExt;
-use futures::stream::BoxStream;
-use ipnetwork::IpNetwork;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Node, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::Api;
 use kube::core::PartialObjectMeta;
-use kube::runtime::watcher::{Config, Event};
+use kube::runtime::watcher::Event;
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
+use wgnode_core::assemble::{ClusterNode, peer_entry};
 use wgnode_core::desired::{Entry, Member};
 use wgnode_core::keys::GatewayKeys;
 
-use super::Options;
-use crate::kube::cache::{Cache, labelled, named, watch};
-use crate::kube::client::{Kind, Requests, version};
-use crate::kube::names::{self, GATEWAY_LABEL, KEYS_ENTRY, KEYS_ROLE};
+use crate::kube::cache::Cache;
+use crate::kube::client::{Kind, version};
+use crate::kube::names::{GATEWAY_LABEL, KEYS_ENTRY};
 use crate::kube::nodes::NodeAddresses;
 use crate::node::PeerChanges;
 
+/// An event from one of the watches.
 pub enum Change {
     Wireguard(Box<Event<Wireguard>>),
     Peer(Box<Event<WireguardPeer>>),
@@ -34,73 +31,55 @@ pub enum Change {
     DaemonSet(Box<Event<PartialObjectMeta<DaemonSet>>>),
 }
 
-pub fn changes(requests: &Requests, options: &Options) -> BoxStream<'static, Change> {
-    fn stream<K: Kind>(
-        api: Api<K>,
-        config: Config,
-        wrap: fn(Box<Event<K>>) -> Change,
-    ) -> BoxStream<'static, Change> {
-        watch(api, config).map(Box::new).map(wrap).boxed()
-    }
-    let (client, namespace) = (&requests.0, &options.namespace);
-    let always = [
-        stream(Api::all(client.clone()), Config::default(), Change::Wireguard),
-        stream(Api::all(client.clone()), Config::default(), Change::Peer),
-        stream(requests.api(namespace), labelled(&names::role_selector(KEYS_ROLE)), Change::Keys),
-        stream(Api::all(client.clone()), Config::default(), Change::Node),
-        stream(requests.api("default"), named("kubernetes"), Change::ApiServers),
-        stream(Api::all(client.clone()), Config::default(), Change::Service),
-    ];
-    let own = options
-        .daemon_set
-        .iter()
-        .map(|name| stream(requests.api(namespace), named(name), Change::DaemonSet));
-    futures::stream::select_all(always.into_iter().chain(own)).boxed()
-}
-
 #[derive(PartialEq)]
 pub struct KnownPeer {
-    pub network: String,
-    pub entry: Entry,
+    /// The peer's `spec.wireguardRef`.
+    network: String,
+    entry: Entry,
 }
 
 #[derive(Clone, Default, PartialEq)]
 pub struct KnownNode {
     pub labels: BTreeMap<String, String>,
-    pub addresses: NodeAddresses,
-    pub pod_ranges: Vec<IpNetwork>,
+    pub facts: ClusterNode,
 }
 
 /// What has changed since the node was last programmed.
 pub enum Work {
     Everything,
+    /// Only these peers have changed, so the cost need not depend on how many others there are.
     Peers(PeerChanges),
 }
 
 pub struct AgentCache {
-    name: String,
+    node_name: String,
     pub wireguards: Cache<Wireguard>,
+    /// `None` for a peer that is being deleted.
     pub peers: Cache<Option<KnownPeer>>,
+    /// Each gateway Secret's `resourceVersion` and keys. `None` if it cannot be parsed.
     pub keys: Cache<Option<(u64, Arc<GatewayKeys>)>>,
     pub nodes: Cache<KnownNode>,
-    /// Their cluster addresses.
+    /// Each Service's cluster addresses.
     pub services: Cache<Vec<IpAddr>>,
     pub api_servers: Cache<Vec<IpAddr>>,
-    /// Whether it is being deleted.
+    /// Whether the agent's own DaemonSet is being deleted.
     daemon_set: Cache<bool>,
-    /// This node. Its networks last until the agent is stopped, also when the Node object has gone.
+    /// This node, as last seen. It is kept if the Node object is deleted, so that the tunnels go on
+    /// until the agent is stopped.
     pub node: Option<KnownNode>,
-    /// The peers whose first handshake with new keys the controller waits for.
-    pub outdated: BTreeSet<ObjectId>,
-    /// Whether the node must have the gateway label: a DaemonSet runs the agent, or it had it.
+    /// The peers with the `ConfigOutdated` condition. The controller clears it when the agent
+    /// reports a handshake with the new keys.
+    outdated: BTreeSet<ObjectId>,
+    /// Whether the node must have the gateway label: a DaemonSet runs the agent, or the node has
+    /// had the label since the agent started.
     needs_label: bool,
     work: Option<Work>,
 }
 
 impl AgentCache {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(node_name: &str, has_daemon_set: bool) -> Self {
         Self {
-            name: options.node.clone(),
+            node_name: node_name.to_owned(),
             wireguards: Cache::default(),
             peers: Cache::default(),
             keys: Cache::default(),
@@ -110,13 +89,13 @@ impl AgentCache {
             daemon_set: Cache::default(),
             node: None,
             outdated: BTreeSet::new(),
-            needs_label: options.daemon_set.is_some(),
+            needs_label: has_daemon_set,
             work: Some(Work::Everything),
         }
     }
 
     pub fn apply(&mut self, change: Change) {
-        let matters = match change {
+        let needs_full_pass = match change {
             Change::Wireguard(event) => {
                 !self.wireguards.apply(*event, |wireguard| wireguard).is_empty()
             }
@@ -124,15 +103,18 @@ impl AgentCache {
             Change::Service(event) => differs(&mut self.services, *event, cluster_addresses),
             Change::ApiServers(event) => differs(&mut self.api_servers, *event, endpoints),
             Change::Node(event) => {
-                // A node's status changes often, and mostly in ways that do not concern us.
-                let matters = differs(&mut self.nodes, *event, |node| known_node(node, &self.name));
-                if let Some(node) =
-                    self.nodes.get(&ObjectId::new("default", &self.name)).filter(|_| matters)
+                // A Node's status changes often, but seldom in its addresses.
+                let has_changed =
+                    differs(&mut self.nodes, *event, |node| known_node(node, &self.node_name));
+                if let Some(node) = self
+                    .nodes
+                    .get(&ObjectId::new("default", &self.node_name))
+                    .filter(|_| has_changed)
                 {
                     self.needs_label |= is_labelled(&node.labels);
                     self.node = Some(node.clone());
                 }
-                matters
+                has_changed
             }
             Change::DaemonSet(event) => {
                 self.daemon_set.apply(*event, |own| own.metadata.deletion_timestamp.is_some());
@@ -145,7 +127,7 @@ impl AgentCache {
                 false
             }
         };
-        if matters {
+        if needs_full_pass {
             self.work = Some(Work::Everything);
         }
     }
@@ -171,7 +153,28 @@ impl AgentCache {
         };
     }
 
-    /// Until then, an object that is missing here may well exist.
+    pub fn node_name(&self) -> &str {
+        &self.node_name
+    }
+
+    /// The entries of a network's peers, by name.
+    pub fn peers_of(&self, network: &ObjectId) -> BTreeMap<String, Entry> {
+        let entries = self.peers.named_in(&network.namespace).filter_map(|(name, peer)| {
+            let peer = peer.as_ref().filter(|peer| peer.network == network.name)?;
+            Some((name.to_owned(), peer.entry.clone()))
+        });
+        entries.collect()
+    }
+
+    /// The network's peers that have not connected since one of their keys changed.
+    pub fn outdated_peers(&self, network: &ObjectId) -> impl Iterator<Item = &Arc<Member>> {
+        self.outdated.iter().filter(|id| id.namespace == network.namespace).filter_map(|id| {
+            let peer = self.peers.get(id)?.as_ref().filter(|peer| peer.network == network.name)?;
+            peer.entry.as_ref().ok()
+        })
+    }
+
+    /// Whether every kind is fully listed. Until then, an object that is missing here may exist.
     pub fn has_synced(&self) -> bool {
         self.wireguards.has_synced()
             && self.peers.has_synced()
@@ -179,6 +182,17 @@ impl AgentCache {
             && self.nodes.has_synced()
             && self.services.has_synced()
             && self.api_servers.has_synced()
+    }
+
+    /// Whether the node may be programmed from this cache. A node without the label is programmed
+    /// only if this agent already serves it, while its clients move to another gateway.
+    pub fn may_program(&self, has_programmed: bool) -> bool {
+        self.has_synced() && self.node.is_some() && (has_programmed || !self.has_lost_label())
+    }
+
+    /// Whether no network's status names this node as its gateway.
+    pub fn has_handed_over(&self) -> bool {
+        self.wireguards.values().all(|network| network.status.gateway != self.node_name)
     }
 
     pub fn take_work(&mut self) -> Option<Work> {
@@ -194,26 +208,26 @@ impl AgentCache {
     }
 
     pub fn has_lost_daemon_set(&self) -> bool {
-        self.daemon_set.has_synced() && self.daemon_set.values().all(|is_going| *is_going)
+        self.daemon_set.has_synced() && self.daemon_set.values().all(|is_deleted| *is_deleted)
     }
 }
 
+/// Applies `event`, and returns whether it changed what `cache` keeps.
 fn differs<K: Kind, V: PartialEq>(
-    mirror: &mut Cache<V>,
+    cache: &mut Cache<V>,
     event: Event<K>,
     keep: impl FnOnce(K) -> V,
 ) -> bool {
-    mirror.apply(event, keep).iter().any(|(id, before)| before.as_ref() != mirror.get(id))
+    cache.apply(event, keep).iter().any(|(id, before)| before.as_ref() != cache.get(id))
 }
 
+/// Whether a Node with these labels is a gateway.
 pub fn is_labelled(labels: &BTreeMap<String, String>) -> bool {
     labels.get(GATEWAY_LABEL).is_some_and(|value| value == "true")
 }
 
 fn known_peer(peer: WireguardPeer) -> Option<KnownPeer> {
-    // A finalizer of someone else's must not keep a deleted peer connected.
-    let is_there = peer.metadata.deletion_timestamp.is_none();
-    is_there.then(|| KnownPeer { entry: Member::of(&peer), network: peer.spec.wireguard_ref })
+    Some(KnownPeer { entry: peer_entry(&peer)?, network: peer.spec.wireguard_ref })
 }
 
 fn gateway_keys(secret: Secret) -> Option<(u64, Arc<GatewayKeys>)> {
@@ -231,13 +245,176 @@ fn endpoints(slice: EndpointSlice) -> Vec<IpAddr> {
     all.filter_map(|address| address.parse().ok()).collect()
 }
 
-/// Other nodes' labels do not matter.
+/// Other nodes' labels are dropped, so that a change to them causes no work.
 fn known_node(mut node: Node, own_name: &str) -> KnownNode {
     let is_own = node.metadata.name.as_deref() == Some(own_name);
+    let labels = node.metadata.labels.take().filter(|_| is_own).unwrap_or_default();
+    KnownNode { labels, facts: cluster_node(node) }
+}
+
+/// A Node's pod ranges and its addresses, the internal ones first.
+pub fn cluster_node(mut node: Node) -> ClusterNode {
     let ranges = node.spec.take().and_then(|spec| spec.pod_cidrs).unwrap_or_default();
-    KnownNode {
-        labels: node.metadata.labels.take().filter(|_| is_own).unwrap_or_default(),
+    ClusterNode {
         pod_ranges: ranges.iter().filter_map(|range| range.parse().ok()).collect(),
-        addresses: NodeAddresses::of(node),
+        addresses: NodeAddresses::of(node).internal_first().collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::fixtures::*;
+    use super::*;
+
+    /// The pending work: `everything`, or each changed peer as `+network/peer` or `-network/peer`.
+    fn work(cache: &mut AgentCache) -> Vec<String> {
+        match cache.take_work() {
+            None => Vec::new(),
+            Some(Work::Everything) => vec!["everything".to_owned()],
+            Some(Work::Peers(changes)) => (changes.iter())
+                .flat_map(|(network, peers)| {
+                    peers.iter().map(|(name, entry)| {
+                        format!(
+                            "{}{}/{name}",
+                            if entry.is_some() { '+' } else { '-' },
+                            network.name
+                        )
+                    })
+                })
+                .collect(),
+        }
+    }
+
+    fn work_after(cache: &mut AgentCache, change: Change) -> Vec<String> {
+        cache.apply(change);
+        work(cache)
+    }
+
+    #[test]
+    fn nothing_is_programmed_until_every_kind_is_listed_and_the_node_exists() {
+        for missing in 0..=listings().len() {
+            let mut changes: Vec<_> = listings().into_iter().chain([own_node(true)]).collect();
+            let (last, mut cache) = (changes.remove(missing), AgentCache::new(NODE, true));
+            changes.into_iter().for_each(|change| cache.apply(change));
+            assert!(!cache.may_program(false), "{missing}");
+            assert_eq!(work_after(&mut cache, last), ["everything"]);
+            assert!(cache.may_program(false));
+        }
+    }
+
+    #[test]
+    fn nothing_is_programmed_during_a_new_listing_and_then_only_what_it_lacked_is_removed() {
+        let kept = written::<WireguardPeer>("kept", peer_object("vpn"));
+        let Event::Apply(listed) = (*kept).clone() else { unreachable!() };
+        let mut cache = synced([Change::Peer(kept), peer("gone", "vpn")]);
+        for event in [Event::Init, Event::InitApply(listed)] {
+            cache.apply(Change::Peer(Box::new(event)));
+            assert!(!cache.may_program(true));
+        }
+        assert_eq!(work_after(&mut cache, Change::Peer(Box::new(Event::InitDone))), ["-vpn/gone"]);
+    }
+
+    #[test]
+    fn a_changed_peer_is_work_for_that_peer_alone() {
+        let mut cache = synced([network("vpn", NODE), peer("other", "vpn")]);
+        assert_eq!(work_after(&mut cache, peer("laptop", "vpn")), ["+vpn/laptop"]);
+        assert!(work_after(&mut cache, peer("laptop", "vpn")).is_empty(), "nothing differs");
+        assert_eq!(work_after(&mut cache, peer("laptop", "lab")), ["+lab/laptop", "-vpn/laptop"]);
+        assert_eq!(work_after(&mut cache, Change::Peer(deleted("laptop"))), ["-lab/laptop"]);
+    }
+
+    #[test]
+    fn a_finalizer_does_not_keep_a_deleted_peer() {
+        let (mut cache, mut object) = (synced([peer("laptop", "vpn")]), peer_object("vpn"));
+        object["metadata"]["deletionTimestamp"] = json!("2030-01-01T00:00:00Z");
+        assert_eq!(
+            work_after(&mut cache, Change::Peer(written("laptop", object))),
+            ["-vpn/laptop"]
+        );
+        assert!(cache.peers_of(&id("vpn")).is_empty());
+    }
+
+    #[test]
+    fn a_full_pass_includes_the_peers_that_change_before_and_after_its_cause() {
+        let mut cache = synced([]);
+        cache.apply(peer("before", "vpn"));
+        cache.apply(network("vpn", NODE));
+        assert_eq!(work_after(&mut cache, peer("after", "vpn")), ["everything"]);
+        assert!(work(&mut cache).is_empty());
+        assert_eq!(
+            work_after(&mut cache, Change::Keys(written("keys", json!({})))),
+            ["everything"]
+        );
+    }
+
+    #[test]
+    fn nodes_and_services_cause_work_only_when_their_addresses_change() {
+        let changes = |address: &str, label: &str| {
+            let metadata = json!({"labels": {"noise": label}});
+            let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
+            let (spec, endpoints) =
+                (json!({"clusterIPs": [address]}), json!([{"addresses": [address]}]));
+            let slice =
+                json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints});
+            [
+                Change::Node(written("two", json!({"metadata": metadata, "status": status}))),
+                Change::Service(written("db", json!({"metadata": metadata, "spec": spec}))),
+                Change::ApiServers(written("kubernetes", slice)),
+            ]
+        };
+        let mut cache = synced(changes("10.0.0.1", "a"));
+        for change in changes("10.0.0.1", "b") {
+            assert!(work_after(&mut cache, change).is_empty());
+        }
+        for change in changes("10.0.0.2", "b") {
+            assert_eq!(work_after(&mut cache, change), ["everything"]);
+        }
+    }
+
+    #[test]
+    fn a_node_without_the_label_is_programmed_only_to_finish_its_handover() {
+        let mut cache = synced([network("vpn", NODE), own_node(false)]);
+        assert!(cache.has_lost_label() && !cache.may_program(false) && cache.may_program(true));
+        assert!(!cache.has_handed_over());
+        cache.apply(network("vpn", "two"));
+        assert!(cache.has_handed_over());
+    }
+
+    #[test]
+    fn an_agent_without_a_daemon_set_needs_the_label_only_once_its_node_has_had_it() {
+        let mut cache = AgentCache::new(NODE, false);
+        for (is_gateway, has_lost_label) in [(false, false), (true, false), (false, true)] {
+            cache.apply(own_node(is_gateway));
+            assert_eq!(cache.has_lost_label(), has_lost_label);
+        }
+    }
+
+    #[test]
+    fn a_deleted_node_object_does_not_stop_the_gateway() {
+        let cache = synced([Change::Node(deleted(NODE))]);
+        assert!(cache.may_program(true) && !cache.has_lost_label());
+    }
+
+    #[test]
+    fn the_daemon_set_is_lost_once_it_is_being_deleted() {
+        let mut cache = synced([]);
+        assert!(!cache.has_lost_daemon_set(), "it has not been listed yet");
+        cache.apply(Change::DaemonSet(written("agent", json!({}))));
+        cache.apply(Change::DaemonSet(Box::new(Event::InitDone)));
+        assert!(!cache.has_lost_daemon_set());
+        let going = json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}});
+        assert!(work_after(&mut cache, Change::DaemonSet(written("agent", going))).is_empty());
+        assert!(cache.has_lost_daemon_set());
+    }
+
+    #[test]
+    fn a_peer_is_outdated_until_its_condition_clears() {
+        let mut cache = synced([outdated_peer("laptop", "vpn")]);
+        assert_eq!(cache.outdated_peers(&id("vpn")).count(), 1);
+        assert_eq!(cache.outdated_peers(&id("lab")).count(), 0);
+        cache.apply(peer("laptop", "vpn"));
+        assert_eq!(cache.outdated_peers(&id("vpn")).count(), 0);
     }
 }

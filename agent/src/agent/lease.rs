@@ -1,4 +1,5 @@
-//! The gateway's Lease: it says that the agent lives, and what it has programmed.
+//! The gateway's Lease. Its renewals show that the agent is alive, and an annotation on it reports
+//! what the agent has programmed.
 
 use std::time::Duration;
 
@@ -12,16 +13,17 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 use wgnode_api::ObjectId;
 
-use super::Options;
+use super::options::Options;
 use crate::kube::client::{Requests, status_code};
 use crate::kube::lease_health::{RENEW_EVERY, RETRY_AFTER, VALID};
 use crate::kube::names::{self, GATEWAY_ROLE, ROLE_LABEL};
 use crate::kube::report::{ANNOTATION, GatewayReport};
 
-/// Time for the next agent's image to be pulled, during which the kernel serves the tunnels alone.
+/// The Lease's duration across a restart: long enough to pull the next agent's image.
 const RESTART_SECONDS: i32 = 120;
 /// The least time between two writes, however fast peers change.
-const PACE: Duration = Duration::from_millis(100);
+const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(100);
+/// A renewal that has no answer yet is sent again, this many times in all and this far apart.
 const ATTEMPTS: u32 = 5;
 const NEXT_ATTEMPT: Duration = Duration::from_secs(1);
 
@@ -38,6 +40,7 @@ impl Heartbeat {
         Self { requests, id, node: options.node.clone() }
     }
 
+    /// Renews the Lease on a timer and whenever the report changes, from the first report on.
     pub async fn run(self, mut reports: watch::Receiver<Option<GatewayReport>>) {
         let mut is_failing = false;
         loop {
@@ -45,20 +48,23 @@ impl Heartbeat {
             if let Some(report) = report {
                 let renewed = self.renew_despite_dead_connections(&report).await;
                 if let (Err(error), false) = (&renewed, is_failing) {
-                    tracing::warn!("{error:#}; the tunnels go on");
+                    tracing::warn!(
+                        "{error:#}; the Lease is not renewed, but the tunnels keep running"
+                    );
                 }
                 is_failing = renewed.is_err();
             }
             let next = started + if is_failing { RETRY_AFTER } else { RENEW_EVERY };
-            sleep(PACE).await;
+            sleep(MIN_WRITE_INTERVAL).await;
             if let Ok(Err(_)) = timeout_at(next, reports.changed()).await {
                 return;
             }
         }
     }
 
-    /// A connection to an API server that has lost power just falls silent, and the pool may hold
-    /// several. So one that is slow is not waited for alone: another is tried beside it.
+    /// A connection to an API server that has lost power hangs without an error, and the client's
+    /// pool may hold several such connections. So a slow request is sent again on another
+    /// connection, and the first answer counts.
     async fn renew_despite_dead_connections(&self, report: &GatewayReport) -> Result<()> {
         let attempts = (0..ATTEMPTS).map(|number| {
             Box::pin(async move {
@@ -91,19 +97,19 @@ impl Heartbeat {
         }
     }
 
-    /// What the last agent on this node said.
+    /// The report of the previous agent on this node, or an empty one.
     pub async fn last_report(&self) -> GatewayReport {
         let lease = self.requests.get::<Lease>(&self.id).await.ok().flatten();
         lease.as_ref().map(GatewayReport::of).unwrap_or_default()
     }
 
-    /// Before a restart, so that it is not taken for a failure.
-    pub async fn pause(&self) {
+    /// Lengthens the Lease before a restart, so that the controller does not fail over.
+    pub async fn extend(&self) {
         let spec = json!({"leaseDurationSeconds": RESTART_SECONDS, "renewTime": MicroTime(Timestamp::now())});
         self.requests.merge::<Lease>(&self.id, json!({"spec": spec})).await.ok();
     }
 
-    pub async fn resign(&self) {
+    pub async fn delete(&self) {
         self.requests.delete::<Lease>(&self.id).await.ok();
     }
 }

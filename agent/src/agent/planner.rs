@@ -1,213 +1,354 @@
-//! What the cluster asks of this node, and what the node answers.
+//! Turns the agent's cache into the inputs of [`wgnode_core::assemble`], and the result of
+//! programming them into the report for the controller. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ipnetwork::IpNetwork;
-use k8s_openapi::api::networking::v1::ServiceCIDR;
-use kube::Api;
-use tokio::time::timeout;
 use wgnode_api::ObjectId;
-use wgnode_core::desired::Network;
-use wgnode_core::guard::{ReservedKind, ReservedPrefix};
-use wgnode_core::policy::Services;
+use wgnode_core::assemble::{ClusterFacts, GatewayNode, Inputs, NetworkInput, Placement, Role};
+use wgnode_core::keys::PublicKey;
 use wgnode_core::pool::Family;
-use wgnode_core::settings::NetworkSettings;
 
-use super::Options;
-use super::cache::{AgentCache, KnownNode};
-use super::lease::Heartbeat;
-use crate::kube::client::Requests;
+use super::cache::AgentCache;
 use crate::kube::names;
 use crate::kube::report::{GatewayReport, MOST_NAMED, ServedNetwork, record_hash};
-use crate::node::{self, Desired, Gateway, Role};
+use crate::node::Report;
 
-const PATIENCE: Duration = Duration::from_secs(2);
-
+#[derive(Default)]
 pub struct NodePlanner {
-    name: String,
+    /// The install namespace, which has the gateway Secrets.
     namespace: String,
-    /// As this process reaches it.
-    api_server: Option<IpAddr>,
-    service_ranges: Option<Vec<IpNetwork>>,
-    own_address: Option<IpAddr>,
+    /// The address at which this process reaches the API server.
+    pub api_server: Option<IpAddr>,
+    /// The cluster's Service ranges. `None` until the API server has answered.
+    pub service_ranges: Option<Vec<IpNetwork>>,
+    /// This machine's main address, reported if the Node object lists no address.
+    pub main_address: Option<IpAddr>,
+    /// Where Services should send clients, as of the last plan.
     addresses: Vec<IpAddr>,
-    /// For each network, the marker of its record and the version of its keys.
-    sources: BTreeMap<ObjectId, (String, u64)>,
-    /// The networks whose clients may have sessions here.
+    /// For each network of the last plan, its record's hash and its gateway Secret's version.
+    versions: BTreeMap<ObjectId, (String, u64)>,
+    /// The networks whose clients may have WireGuard sessions on this node.
     has_clients: BTreeSet<ObjectId>,
 }
 
+pub struct Plan {
+    pub inputs: Inputs,
+    /// Networks whose clients have moved to another gateway since the last plan. Their sessions on
+    /// this node must be ended.
+    pub demoted: Vec<ObjectId>,
+}
+
 impl NodePlanner {
-    pub async fn begin(
-        options: &Options,
-        heartbeat: &Heartbeat,
-        api_server: Option<IpAddr>,
-    ) -> Self {
-        let last = heartbeat.last_report().await.networks.into_iter();
-        Self {
-            name: options.node.clone(),
-            namespace: options.namespace.clone(),
-            api_server,
-            service_ranges: None,
-            own_address: node::main_address().await.ok().flatten(),
-            addresses: Vec::new(),
-            sources: BTreeMap::new(),
-            has_clients: last.filter(|(_, served)| served.has_clients).map(|(id, _)| id).collect(),
+    /// `last_report` is that of the previous agent on this node, whose sessions the kernel still has.
+    pub fn new(namespace: &str, last_report: GatewayReport) -> Self {
+        let networks = last_report.networks.into_iter();
+        let has_clients = networks.filter(|(_, served)| served.has_clients).map(|(id, _)| id);
+        let has_clients = has_clients.collect();
+        Self { namespace: namespace.to_owned(), has_clients, ..Self::default() }
+    }
+
+    pub fn plan(&mut self, cache: &AgentCache) -> Plan {
+        let node = cache.node.clone().unwrap_or_default();
+        let gateway = GatewayNode { name: cache.node_name().to_owned(), labels: node.labels };
+        self.addresses = self.one_per_family(&node.facts.addresses);
+        self.versions.clear();
+
+        let (mut networks, mut demoted) = (Vec::new(), Vec::new());
+        for (id, wireguard) in cache.wireguards.iter() {
+            let mut input = NetworkInput {
+                wireguard: wireguard.clone(),
+                is_rolled_back: names::is_rolled_back(wireguard),
+                ..NetworkInput::default()
+            };
+            // Only served networks get their peers, so the others cost this node no memory.
+            match (input.placement(Some(&gateway)), &wireguard.status.accepted) {
+                (Placement::Absent, _) => continue,
+                (Placement::Served(role), Some(record)) => {
+                    let secret = ObjectId::new(&self.namespace, names::gateway_secret(id));
+                    let (version, keys) = cache.keys.get(&secret).cloned().flatten().unzip();
+                    input.keys = keys;
+                    input.peers = cache.peers_of(id);
+                    self.versions.insert(id.clone(), (record_hash(record), version.unwrap_or(0)));
+                    // While no gateway is chosen, the clients have nowhere else to go.
+                    if role != Role::Standby {
+                        self.has_clients.insert(id.clone());
+                    } else if !wireguard.status.gateway.is_empty() {
+                        demoted.extend(self.has_clients.take(id));
+                    }
+                }
+                _ => {}
+            }
+            networks.push(input);
+        }
+        let services = cache.services.iter().map(|(id, addresses)| (id.clone(), addresses.clone()));
+        let inputs = Inputs {
+            networks,
+            services: Arc::new(services.collect()),
+            gateway: Some(gateway),
+            cluster: self.cluster_facts(cache),
+        };
+        Plan { inputs, demoted }
+    }
+
+    fn one_per_family(&self, listed: &[IpAddr]) -> Vec<IpAddr> {
+        let known = if listed.is_empty() { self.main_address.as_slice() } else { listed };
+        let first_of = |family| known.iter().copied().find(|known| Family::of(*known) == family);
+        Family::ALL.into_iter().filter_map(first_of).collect()
+    }
+
+    fn cluster_facts(&self, cache: &AgentCache) -> ClusterFacts {
+        let api_servers = cache.api_servers.values().flatten().chain(&self.api_server);
+        ClusterFacts {
+            service_ranges: self.service_ranges.clone().unwrap_or_default(),
+            api_servers: api_servers.copied().collect(),
+            nodes: cache.nodes.values().map(|node| node.facts.clone()).collect(),
         }
     }
 
-    /// The cluster tells them from 1.33 on.
-    pub async fn learn_service_ranges(&mut self, requests: &Requests) {
-        if self.service_ranges.is_some() {
-            return;
-        }
-        let api = Api::<ServiceCIDR>::all(requests.0.clone());
-        let listed = match timeout(PATIENCE, api.list(&Default::default())).await {
-            Ok(Ok(listed)) => listed.items,
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Vec::new(),
-            _ => return,
-        };
-        let ranges = listed.into_iter().filter_map(|range| range.spec?.cidrs).flatten();
-        self.service_ranges = Some(ranges.filter_map(|range| range.parse().ok()).collect());
-    }
-
-    /// The node may reach any of these by its default route, and so have no route that shows them.
-    fn reserved(&self, view: &AgentCache) -> Vec<ReservedPrefix> {
-        let services = self.service_ranges.iter().flatten().map(|r| vital(*r, "the Service range"));
-        let api_servers = (view.api_servers.values().flatten().chain(&self.api_server))
-            .map(|address| vital((*address).into(), "the API server's address"));
-        let nodes = view.nodes.values().flat_map(|node| {
-            let addresses = node.addresses.internal_first();
-            let pods = node.pod_ranges.iter().map(|range| vital(*range, "a node's pod range"));
-            addresses.map(|address| vital(address.into(), "a node's address")).chain(pods)
-        });
-        services.chain(api_servers).chain(nodes).collect()
-    }
-
-    pub fn desired(&mut self, view: &AgentCache, node: &KnownNode) -> Desired {
-        let mut desired = Desired {
-            reserved: self.reserved(view),
-            nodes: view.nodes.values().flat_map(|node| node.addresses.internal_first()).collect(),
-            ..Desired::default()
-        };
-        let known = || {
-            node.addresses.internal_first().chain(
-                self.own_address.filter(|_| node.addresses.internal_first().next().is_none()),
-            )
-        };
-        self.addresses = Family::ALL
-            .iter()
-            .filter_map(|family| known().find(|a| Family::of(*a) == *family))
-            .collect();
-        self.sources.clear();
-        let services: Arc<Services> =
-            Arc::new(view.services.iter().map(|(id, all)| (id.clone(), all.clone())).collect());
-
-        let mut wireguards: Vec<_> = view.wireguards.iter().collect();
-        wireguards.sort_by_key(|(_, wireguard)| &wireguard.metadata.creation_timestamp);
-        for (id, wireguard) in wireguards {
-            // Neither waits for the controller, nor for a finalizer of someone else's.
-            if wireguard.metadata.deletion_timestamp.is_some() || names::is_rolled_back(wireguard) {
-                continue;
-            }
-            let keys = view
-                .keys
-                .get(&ObjectId::new(&self.namespace, names::gateway_secret(id)))
-                .cloned()
-                .flatten();
-            let peers = view.peers.named_in(&id.namespace).filter_map(|(name, peer)| {
-                peer.as_ref()
-                    .filter(|peer| peer.network == id.name)
-                    .map(|peer| (name.to_owned(), peer.entry.clone()))
-            });
-            let (keys_version, keys) = keys.unzip();
-            // One that was restored from a backup has no status. The controller will write it again.
-            let Some(record) = &wireguard.status.accepted else {
-                desired.untouched.insert(id.clone());
-                continue;
-            };
-            let Ok(mut network) =
-                Network::new(id.clone(), record, keys, peers.collect(), Arc::clone(&services))
-            else {
-                desired.untouched.insert(id.clone());
-                continue;
-            };
-            if !network.settings.selects(&node.labels) {
-                continue;
-            }
-            if let (Ok(live), None) = (NetworkSettings::parse(&wireguard.spec), &wireguard.fault) {
-                network.settings.rules = live.rules;
-            }
-            let role = match wireguard.status.gateway == self.name {
-                _ if record.active_active => Role::Shared,
-                true => Role::Active,
-                false => Role::Standby,
-            };
-            self.has_clients.extend((role != Role::Standby).then(|| id.clone()));
-            self.sources.insert(id.clone(), (record_hash(record), keys_version.unwrap_or(0)));
-            desired.roles.insert(id.clone(), role);
-            desired.networks.push(network);
-        }
-        desired
-    }
-
-    /// The networks whose clients have been sent to another gateway since this was last asked.
-    pub fn take_demotions(&mut self, view: &AgentCache, desired: &Desired) -> Vec<ObjectId> {
-        let is_elsewhere = |id: &ObjectId| {
-            desired.roles.get(id) == Some(&Role::Standby)
-                && view
-                    .wireguards
-                    .get(id)
-                    .is_some_and(|wireguard| !wireguard.status.gateway.is_empty())
-        };
-        self.has_clients.extract_if(.., is_elsewhere).collect()
-    }
-
-    pub fn report(&self, view: &AgentCache, gateway: &Gateway) -> GatewayReport {
-        // Each network has its own share, so that one's refusals cannot hide another's peers.
-        let refusing = gateway.report().values().filter(|applied| !applied.refused.is_empty());
-        let (share, mut connections_left) =
-            (MOST_NAMED.div_ceil(refusing.count().max(1)), MOST_NAMED);
-        let networks = gateway.report().iter().filter_map(|(id, applied)| {
-            let (record, keys_version) = self.sources.get(id)?.clone();
-            let connected = view
-                .outdated
-                .iter()
-                .filter(|peer| peer.namespace == id.namespace)
-                .filter_map(|peer| {
-                    let known =
-                        view.peers.get(peer)?.as_ref().filter(|known| known.network == id.name)?;
-                    Some((
-                        peer.name.clone(),
-                        gateway.keys_in_use(id, known.entry.as_ref().ok()?.public_key)?,
-                    ))
-                });
-            let refused = applied.refused.iter().map(|(peer, cause)| (peer.clone(), cause.clone()));
+    /// `programmed` is the result of the last pass. `keys_in_use` gives the fingerprint of a peer's
+    /// keys once it has completed a handshake with them.
+    pub fn report(
+        &self,
+        cache: &AgentCache,
+        programmed: &Report,
+        keys_in_use: impl Fn(&ObjectId, PublicKey) -> Option<String>,
+    ) -> GatewayReport {
+        // The report must fit an annotation. Each network gets an equal share of the refused peers
+        // that it can name, so that one network's refusals cannot crowd out another's.
+        let refusing = programmed.values().filter(|network| !network.refused.is_empty());
+        let share = MOST_NAMED.div_ceil(refusing.count().max(1));
+        let mut connected_left = MOST_NAMED;
+        let networks = programmed.iter().filter_map(|(id, network)| {
+            let (record, keys_version) = self.versions.get(id)?.clone();
+            let connected = (cache.outdated_peers(id))
+                .filter_map(|peer| Some((peer.name.clone(), keys_in_use(id, peer.public_key)?)));
+            let refused = network.refused.iter().map(|(peer, cause)| (peer.clone(), cause.clone()));
             let served = ServedNetwork {
                 record,
                 keys_version,
-                implementation: applied.implementation,
-                error: applied.error.clone(),
-                warning: applied.warning.clone(),
+                implementation: network.implementation,
+                error: network.error.clone(),
+                warning: network.warning.clone(),
                 has_clients: self.has_clients.contains(id),
-                refused_more: applied.refused.len() > share,
+                refused_more: network.refused.len() > share,
                 refused: refused.take(share).collect(),
-                connected: connected.take(connections_left).collect(),
+                connected: connected.take(connected_left).collect(),
             };
-            connections_left -= served.connected.len();
+            connected_left -= served.connected.len();
             Some((id.clone(), served))
         });
         GatewayReport {
             networks: networks.collect(),
             addresses: self.addresses.clone(),
-            peers_version: view.peers.newest(),
+            peers_version: cache.peers.newest(),
         }
     }
 }
 
-fn vital(prefix: IpNetwork, description: &str) -> ReservedPrefix {
-    ReservedPrefix { prefix, kind: ReservedKind::Vital, description: description.to_owned() }
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::ByteString;
+    use serde_json::json;
+    use wgnode_core::assemble::{NodeFacts, assemble};
+    use wgnode_core::keys::{GatewayKeys, SecretKey};
+
+    use super::super::cache::Change;
+    use super::super::fixtures::*;
+    use super::*;
+    use crate::node::NetworkReport;
+
+    fn planner() -> NodePlanner {
+        NodePlanner::new(INSTALL, GatewayReport::default())
+    }
+
+    /// The report after a plan, when each named network has refused that many peers.
+    fn report(
+        planner: &mut NodePlanner,
+        cache: &AgentCache,
+        refusals: &[(&str, usize)],
+    ) -> GatewayReport {
+        planner.plan(cache);
+        let programmed = refusals.iter().map(|(name, count)| {
+            let refused = (0..*count).map(|n| (format!("p{n}"), "overlaps".to_owned())).collect();
+            (id(name), NetworkReport { refused, ..NetworkReport::default() })
+        });
+        planner.report(cache, &programmed.collect(), |_, _| Some("keys".to_owned()))
+    }
+
+    #[test]
+    fn a_network_gets_its_own_peers_and_the_keys_of_its_gateway_secret() {
+        let keys = GatewayKeys {
+            private_key: SecretKey::from_bytes([7; 32]),
+            preshared_keys: BTreeMap::new(),
+        };
+        let data = json!({names::KEYS_ENTRY: ByteString(serde_json::to_vec(&keys).unwrap())});
+        let secret = json!({"metadata": {"namespace": INSTALL}, "data": data});
+        let mut foreign = peer_object("vpn");
+        foreign["metadata"]["namespace"] = json!("other");
+        let cache = synced([
+            network("vpn", NODE),
+            network("keyless", NODE),
+            peer("laptop", "vpn"),
+            peer("phone", "keyless"),
+            Change::Peer(written("foreign", foreign)),
+            Change::Keys(written(&names::gateway_secret(&id("vpn")), secret)),
+        ]);
+        let [keyless, vpn] = planner().plan(&cache).inputs.desired().networks.try_into().unwrap();
+        assert!(vpn.peers.keys().eq(["laptop"]) && keyless.peers.keys().eq(["phone"]));
+        assert_eq!((vpn.keys.as_deref(), keyless.keys), (Some(&keys), None));
+
+        let networks = report(&mut planner(), &cache, &[("vpn", 0), ("keyless", 0)]).networks;
+        assert!(
+            networks[&id("vpn")].keys_version > 0 && networks[&id("keyless")].keys_version == 0
+        );
+        let record = cache.wireguards.get(&id("vpn")).unwrap().status.accepted.as_ref().unwrap();
+        assert_eq!(networks[&id("vpn")].record, record_hash(record));
+    }
+
+    #[test]
+    fn networks_that_this_node_does_not_serve_hold_no_peers_and_are_not_reported() {
+        let (mut elsewhere, mut rolled_back) = (network_object("two"), network_object(NODE));
+        elsewhere["status"]["accepted"]["nodeSelector"] = json!({"zone": "b"});
+        rolled_back["metadata"]["annotations"] = json!({names::MIGRATION: names::ROLLED_BACK});
+        let objects = [("elsewhere", elsewhere), ("old", rolled_back), ("restored", json!({}))];
+        let cache = synced(objects.into_iter().flat_map(|(name, object)| {
+            [Change::Wireguard(written(name, object)), peer(&format!("of-{name}"), name)]
+        }));
+        let inputs = planner().plan(&cache).inputs;
+        assert_eq!((inputs.networks.len(), inputs.members().count()), (1, 0));
+        assert_eq!(inputs.desired().untouched, [id("restored")].into());
+        assert!(report(&mut planner(), &cache, &[("restored", 0)]).networks.is_empty());
+    }
+
+    #[test]
+    fn a_route_cannot_capture_a_cluster_address_that_the_gateway_has_no_route_to() {
+        let status = json!({"addresses": [{"type": "InternalIP", "address": "10.50.0.7"}]});
+        let far = json!({"spec": {"podCIDRs": ["10.60.0.0/24"]}, "status": status});
+        let slice = json!({"addressType": "IPv4", "endpoints": [{"addresses": ["10.40.0.1"]}]});
+        let mut cache = synced([
+            network("vpn", NODE),
+            Change::Node(written("far", far)),
+            Change::ApiServers(written("kubernetes", slice)),
+        ]);
+        let mut planner = planner();
+        planner.api_server = Some([10, 41, 0, 1].into());
+        planner.service_ranges = Some(vec!["10.96.0.0/12".parse().unwrap()]);
+        for (route, cause) in [
+            ("10.50.0.0/24", "a node's address"),
+            ("10.60.0.0/16", "a node's pod range"),
+            ("10.40.0.0/24", "the API server's address"),
+            ("10.41.0.0/24", "the API server's address"),
+            ("10.100.0.0/24", "the Service range"),
+        ] {
+            let mut site = peer_object("vpn");
+            site["spec"]["routes"] = json!([route]);
+            site["status"]["accepted"]["routes"] = json!([route]);
+            cache.apply(Change::Peer(written("site", site)));
+            let inputs = planner.plan(&cache).inputs;
+            let assembly = assemble(&inputs, &NodeFacts::default(), jiff::Timestamp::UNIX_EPOCH);
+            assert!(assembly.networks[0].refused["site"].ends_with(cause), "{route}");
+        }
+    }
+
+    #[test]
+    fn a_rule_follows_the_addresses_of_its_service() {
+        let mut laptop = peer_object("vpn");
+        laptop["spec"]["egressNetworkPolicies"] =
+            json!([{"action": "Accept", "to": {"service": {"name": "db"}}}]);
+        let mut cache = synced([network("vpn", NODE), Change::Peer(written("laptop", laptop))]);
+        let service = |ip| Change::Service(written("db", json!({"spec": {"clusterIPs": [ip]}})));
+        for (change, last_rule) in [
+            (service("10.96.0.1"), "accept to 10.96.0.1/32"),
+            (service("10.96.0.2"), "accept to 10.96.0.2/32"),
+            (Change::Service(deleted("db")), "accept ICMP to 10.8.0.1/32"),
+        ] {
+            cache.apply(change);
+            let vpn = planner().plan(&cache).inputs.desired().networks.remove(0);
+            let rules = vpn.rules_for(vpn.members().next().unwrap()).unwrap();
+            assert_eq!(rules.last().unwrap().to_string(), last_rule);
+        }
+    }
+
+    #[test]
+    fn sessions_are_ended_once_and_only_after_clients_have_moved_to_another_gateway() {
+        let (mut cache, mut planner) = (synced([]), planner());
+        for (gateway, is_demoted, has_clients) in [
+            ("two", false, false),
+            (NODE, false, true),
+            ("", false, true),
+            ("two", true, false),
+            ("two", false, false),
+        ] {
+            cache.apply(network("vpn", gateway));
+            assert_eq!(planner.plan(&cache).demoted == [id("vpn")], is_demoted, "{gateway}");
+            let served = &report(&mut planner, &cache, &[("vpn", 0)]).networks[&id("vpn")];
+            assert_eq!(served.has_clients, has_clients, "{gateway}");
+        }
+    }
+
+    #[test]
+    fn an_active_active_network_keeps_its_sessions_on_every_gateway() {
+        let (mut cache, mut planner) = (synced([network("vpn", NODE)]), planner());
+        planner.plan(&cache);
+        let mut shared = network_object("two");
+        shared["status"]["accepted"]["activeActive"] = json!(true);
+        shared["status"]["accepted"]["peerIsolation"] = json!(true);
+        cache.apply(Change::Wireguard(written("vpn", shared)));
+        let plan = planner.plan(&cache);
+        assert!(plan.demoted.is_empty());
+        assert_eq!(plan.inputs.desired().roles[&id("vpn")], Role::Shared);
+    }
+
+    #[test]
+    fn a_restarted_agent_ends_the_sessions_of_clients_that_moved_while_it_was_down() {
+        let before = synced([network("vpn", NODE), network("idle", "two")]);
+        let last_report = report(&mut planner(), &before, &[("vpn", 0), ("idle", 0)]);
+        let after = synced([network("vpn", "two"), network("idle", "two")]);
+        assert_eq!(NodePlanner::new(INSTALL, last_report).plan(&after).demoted, [id("vpn")]);
+    }
+
+    #[test]
+    fn the_report_has_one_address_of_each_family_internal_first_or_else_the_machines_own() {
+        let mut planner = planner();
+        planner.main_address = Some([192, 0, 2, 1].into());
+        let mut cache = synced([]);
+        assert_eq!(json!(report(&mut planner, &cache, &[]).addresses), json!(["192.0.2.1"]));
+
+        let addresses = [
+            ("ExternalIP", "2001:db8::1"),
+            ("ExternalIP", "198.51.100.1"),
+            ("InternalIP", "10.0.0.1"),
+        ]
+        .map(|(kind, address)| json!({"type": kind, "address": address}));
+        cache.apply(Change::Node(written(NODE, json!({"status": {"addresses": addresses}}))));
+        let reported = report(&mut planner, &cache, &[]).addresses;
+        assert_eq!(json!(reported), json!(["10.0.0.1", "2001:db8::1"]));
+    }
+
+    #[test]
+    fn one_networks_refusals_do_not_crowd_out_anothers() {
+        let cache = synced(["a", "b", "c"].map(|name| network(name, NODE)));
+        let networks = report(&mut planner(), &cache, &[("a", 1000), ("b", 1), ("c", 0)]).networks;
+        let named = |name| (networks[&id(name)].refused.len(), networks[&id(name)].refused_more);
+        assert_eq!([named("a"), named("b")], [(MOST_NAMED / 2, true), (1, false)]);
+    }
+
+    #[test]
+    fn the_report_names_a_bounded_number_of_outdated_peers_that_have_connected_again() {
+        let rotated = (0..MOST_NAMED).map(|n| outdated_peer(&format!("p{n}"), "b"));
+        let others = [network("a", NODE), network("b", NODE), peer("current", "a")];
+        let cache = synced(rotated.chain(others).chain([outdated_peer("laptop", "a")]));
+        let mut planner = planner();
+        let all = report(&mut planner, &cache, &[("a", 0), ("b", 0)]);
+        assert!(all.networks[&id("a")].connected.keys().eq(["laptop"]));
+        assert_eq!(all.networks[&id("b")].connected.len(), MOST_NAMED - 1);
+        assert!(all.peers_version > 0 && all.peers_version == cache.peers.newest());
+
+        let programmed = [(id("a"), NetworkReport::default())].into();
+        let silent = planner.report(&cache, &programmed, |_, _| None);
+        assert!(silent.networks[&id("a")].connected.is_empty());
+    }
 }

@@ -1,4 +1,4 @@
-//! `wgnode check`: resolves the manifests as `up` would, and keeps nothing.
+//! `wgnode check`: resolves the manifests as `up` would, and writes nothing.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -15,7 +15,7 @@ pub fn run(paths: Vec<PathBuf>, state_dir: Option<&Path>) -> Result<ExitCode> {
     let mut errors = files.load(files.snapshot());
     let mut state = state_dir.map(State::read).transpose()?.flatten().unwrap_or_default();
     let resolved = resolve_all(files.manifests(), &mut state, &Default::default())?;
-    let (networks, peers) = resolved.counts;
+    let (networks, peers) = (resolved.inputs.networks.len(), resolved.peer_count);
     if errors.is_empty() && networks + peers == 0 {
         errors.push("the manifests hold no Wireguard and no WireguardPeer".to_owned());
     }

@@ -27,7 +27,7 @@ pub struct Options {
     /// Write it to a file that only you can read
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// The config that goes through the network's WebSocket tunnel
+    /// Print the config that goes through the network's WebSocket tunnel
     #[arg(long)]
     tunnel: bool,
     /// Ask the cluster even if this machine has a state folder
@@ -40,8 +40,8 @@ pub struct Options {
 
 pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
     let peer = PeerName::parse(&options.peer, options.namespace.as_deref())?;
-    let usual = Path::new(DEFAULT_STATE_DIR);
-    let config = match state_dir.as_deref().or(State::exists(usual).then_some(usual)) {
+    let default_dir = Path::new(DEFAULT_STATE_DIR);
+    let config = match state_dir.as_deref().or(State::exists(default_dir).then_some(default_dir)) {
         _ if options.cluster => {
             Cluster::connect().await?.client_config(&peer, options.tunnel).await?
         }
@@ -80,10 +80,10 @@ pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
     }
 }
 
-/// The file that is there may hold the only copy of a key.
+/// Refuses to overwrite other content, which may be the only copy of a private key.
 fn save(path: &Path, config: &str) -> Result<()> {
     if std::fs::read(path).is_ok_and(|old| !old.is_empty() && old != config.as_bytes()) {
-        bail!("it holds something else, perhaps a key: remove it first");
+        bail!("the file exists with other content, which may be a key: remove it first");
     }
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
@@ -95,7 +95,17 @@ fn from_state(dir: &Path, peer: &PeerName, through_tunnel: bool) -> Result<Strin
     let state = State::read(dir)?.with_context(|| {
         format!("{} holds no state: run `wgnode up` with that folder first", dir.display())
     })?;
-    let (id, stored) = peer.pick(state.peers.into_iter(), &format!("in {}", dir.display()))?;
+    pick_config(state, peer, through_tunnel, &format!("in {}", dir.display()))
+}
+
+/// `location` says where the state is from, for the error about an unknown peer.
+fn pick_config(
+    state: State,
+    peer: &PeerName,
+    through_tunnel: bool,
+    location: &str,
+) -> Result<String> {
+    let (id, stored) = peer.pick(state.peers.into_iter(), location)?;
     if let Some(problem) = stored.problem {
         bail!("WireguardPeer {id} is not served: {problem}");
     }
@@ -107,4 +117,36 @@ fn from_state(dir: &Path, peer: &PeerName, through_tunnel: bool) -> Result<Strin
         bail!("the Wireguard of {id} has no tunnel");
     }
     Ok(config)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::standalone::fixtures::{network, peer, resolve};
+
+    fn config_of(name: &str, spec: &str, through_tunnel: bool) -> Result<String> {
+        let mut state = State::default();
+        let peers = ["alice", "twin"].map(|name| peer(name, "address: 10.8.0.2"));
+        resolve(&(network("vpn", spec) + &peers.concat()), &mut state);
+        pick_config(state, &PeerName::parse(name, None)?, through_tunnel, "here")
+    }
+
+    #[test]
+    fn a_refused_peer_gets_the_cause_instead_of_a_config() {
+        assert_eq!(
+            config_of("twin", "", false).unwrap_err().to_string(),
+            "WireguardPeer default/twin is not served: \
+             spec.address: 10.8.0.2 belongs to WireguardPeer alice"
+        );
+    }
+
+    #[test]
+    fn the_tunnel_flag_picks_the_config_that_starts_wstunnel() {
+        let starts_wstunnel =
+            |spec, flag| config_of("alice", spec, flag).unwrap().contains("wstunnel");
+        let dual = "tunnel: {enabled: true, dualMode: true}";
+        assert!(starts_wstunnel(dual, true) && !starts_wstunnel(dual, false));
+        assert!(starts_wstunnel("tunnel: {enabled: true}", true));
+        assert!(config_of("alice", "", true).unwrap_err().to_string().ends_with("has no tunnel"));
+    }
 }

@@ -33,7 +33,7 @@ pub use self::socket::Socket;
 pub use self::system::describe as describe_system;
 pub use self::trace::Transport;
 use crate::node::topology::{self, Topology};
-use crate::node::{NodeSnapshot, SnapshotHandle};
+use crate::node::{NodeSnapshot, SnapshotHandle, node_facts};
 use crate::telemetry::{self, Listen};
 
 /// Where an instance keeps things and is reached.
@@ -65,6 +65,8 @@ pub enum Question {
         peer: Option<PeerName>,
     },
     Outline,
+    /// The node's addresses, routes and install settings, against which `plan` checks manifests.
+    NodeFacts,
     /// Files for a bug report, by name.
     System,
 }
@@ -125,6 +127,10 @@ impl Inspector {
                 Question::Flows { peer } => json!(flows::flows(&inspection, peer.as_ref())?),
                 Question::Drops { peer } => json!(drops::drops(&inspection, peer.as_ref())?),
                 Question::Outline => json!(Outline::of(inspection.desired()?)),
+                Question::NodeFacts => {
+                    let NodeSnapshot { options, maps, .. } = &inspection.snapshot;
+                    json!(node_facts(&inspection.topology, options, |device| maps.alias_on(device)))
+                }
                 Question::System => {
                     json!(system::describe(&inspection.topology, Some(telemetry::recent_log())))
                 }

@@ -16,19 +16,12 @@ use wgnode_api::ObjectId;
 use wgnode_core::desired::Network;
 use wgnode_core::pool::Family;
 
-use super::topology::{ALIAS_PREFIX, Link, Topology};
+use super::topology::{ALIAS_PREFIX, Link, Topology, errno};
 use super::{Admitted, BoundNetwork};
 
 /// WireGuard's overhead inside IPv4, and inside IPv6.
 pub const OVERHEAD: [u32; 2] = [60, 80];
 const ETHERNET_MTU: u32 = 1500;
-
-pub fn errno(error: &rtnetlink::Error) -> Option<i32> {
-    match error {
-        rtnetlink::Error::NetlinkError(message) => Some(-message.raw_code()),
-        _ => None,
-    }
-}
 
 /// Returns `false` if the kernel has no WireGuard.
 pub async fn create_wireguard(handle: &Handle, name: &str) -> Result<bool> {

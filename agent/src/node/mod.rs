@@ -3,12 +3,12 @@
 //! The kernel is the state. Whatever is there is adopted, only differences are written, and all of
 //! it stays when the process ends.
 
-mod admission;
 pub mod bpffs;
 pub mod datapath;
 mod devices;
 mod down;
 mod drift;
+mod facts;
 pub mod firewall;
 pub mod forwarding;
 mod gateway;
@@ -20,45 +20,19 @@ pub mod topology;
 pub mod uplinks;
 pub mod wireguard;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::collections::BTreeMap;
 
 use wgnode_api::ObjectId;
-use wgnode_core::desired::Network;
-use wgnode_core::guard::ReservedPrefix;
+pub use wgnode_core::assemble::{Admitted, Desired, Role};
 
-pub use self::admission::Admitted;
 pub use self::down::down;
+pub use self::facts::node_facts;
 pub use self::gateway::{Gateway, NodeSnapshot, PeerChanges, SnapshotHandle};
 pub use self::links::{OVERHEAD, uplink_mtu};
 pub use self::options::{BoundsOptions, Options};
 pub use self::privileges::require_privileges;
 pub use self::topology::main_address;
 pub use self::wireguard::Implementation;
-
-#[derive(Clone, Debug, Default)]
-pub struct Desired {
-    /// Of two new networks that cannot share the node, the first is served.
-    pub networks: Vec<Network>,
-    /// Networks that exist but cannot be described now. Their devices stay as they are.
-    pub untouched: BTreeSet<ObjectId>,
-    /// What no pool may capture, besides what the node's own routes show.
-    pub reserved: Vec<ReservedPrefix>,
-    /// The addresses of the cluster's nodes, where the install settings close them.
-    pub nodes: Vec<IpAddr>,
-    /// Which gateway the clients of each network are sent to. Without an entry, it is this one.
-    pub roles: BTreeMap<ObjectId, Role>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    #[default]
-    Active,
-    Standby,
-    /// Every gateway has some of them.
-    Shared,
-}
 
 /// A network on its device.
 #[derive(Clone)]

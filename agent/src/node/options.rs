@@ -1,4 +1,4 @@
-//! The install settings. No resource can undo them.
+//! The install settings: flags of `agent` and `up` that no resource can override.
 
 use ipnetwork::IpNetwork;
 use wgnode_abi::maps;
@@ -8,20 +8,20 @@ use wgnode_core::{alias, parse_prefix};
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Limits")]
 pub struct Options {
-    /// The size of the NAT's table, for each address family
+    /// How many flows the NAT table holds, for each address family
     #[arg(long, env = "WGNODE_MAX_FLOWS", value_name = "N", default_value_t = maps::FLOWS,
         value_parser = clap::value_parser!(u32).range(64..=1 << 24))]
     pub max_flows: u32,
     /// The most flows that one peer may have
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..))]
     pub flows_per_peer: u32,
-    /// IPv4 addresses under which the node knows a network whose pool another has
+    /// The IPv4 block that stands in, on this node, for a pool that another network already uses
     #[arg(long, value_name = "PREFIX", default_value = alias::DEFAULT_BLOCK, value_parser = ipv4_prefix)]
     pub alias_range: IpNetwork,
     /// Destinations that no peer may reach
     #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
     pub closed_ranges: Vec<IpNetwork>,
-    /// Close this node's own addresses to peers, and in a cluster those of every node
+    /// Block peers from this node's addresses, and in a cluster from those of every node
     #[arg(long)]
     pub close_nodes: bool,
     #[command(flatten)]

@@ -19,7 +19,7 @@ use wgnode_core::desired::device_name;
 use wgnode_core::guard::{ReservedKind, ReservedPrefix};
 use wgnode_core::pool::Family;
 
-/// A link's alias starts so when it is ours, and goes on with the network's name.
+/// wgnode marks its devices with a link alias: this prefix, then the network's `namespace/name`.
 pub const ALIAS_PREFIX: &str = "wgnode:";
 
 #[derive(Clone, Debug, Default)]
@@ -38,9 +38,10 @@ pub struct Link {
     pub layer: LinkLayerType,
     pub mtu: u32,
     pub is_up: bool,
-    /// The bridge or the bond that it is a port of.
+    /// The bridge or bond that this link is a port of.
     pub controller: Option<u32>,
-    /// A tunnel that takes its destination from each packet's route.
+    /// Whether this is a VXLAN device in external mode, which takes the remote address from each
+    /// packet's route.
     pub is_external: bool,
 }
 
@@ -49,20 +50,20 @@ pub struct Address {
     pub link: u32,
     /// The address, with its subnet's prefix length.
     pub subnet: IpNetwork,
-    /// Neither secondary nor temporary, and not on its way in or out.
+    /// False for a secondary, temporary, tentative or deprecated address.
     pub is_primary: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Route {
     pub destination: IpNetwork,
-    /// `None` for a blackhole and the like.
+    /// `None` for a blackhole, unreachable or prohibit route.
     pub link: Option<u32>,
     pub router: Option<IpAddr>,
     pub source: Option<IpAddr>,
     pub in_main_table: bool,
     pub metric: u32,
-    /// The kernel made it for an address.
+    /// Whether the kernel added this route itself, for an address's subnet.
     pub is_implied: bool,
 }
 
@@ -73,7 +74,8 @@ impl Link {
         (device_name(&id) == self.name).then_some(id)
     }
 
-    /// An alias holds 255 bytes, which a long name can exceed. Such a link is ours all the same.
+    /// Whether wgnode has marked this link. This holds even where [`Self::network`] is `None`
+    /// because a long name was cut to the 255 bytes of a link alias.
     pub fn is_ours(&self) -> bool {
         self.alias.starts_with(ALIAS_PREFIX)
     }
@@ -129,16 +131,17 @@ impl Topology {
         let rank = |address: &&Address| {
             let router = default.and_then(|route| route.router);
             let is_local = matches!(address.subnet.ip(), IpAddr::V6(v6) if v6.is_unique_local());
-            let is_lone = address.subnet == IpNetwork::from(address.subnet.ip());
+            let is_host_prefix = address.subnet == IpNetwork::from(address.subnet.ip());
             let beside_router = router.is_some_and(|router| address.subnet.contains(router));
-            // A lone address beside others is a virtual one, which may move to another node.
-            (!address.is_primary, !beside_router, is_local, is_lone)
+            // A /32 or /128 beside other addresses is usually a virtual IP, which may move to
+            // another node.
+            (!address.is_primary, !beside_router, is_local, is_host_prefix)
         };
         (default.and_then(|route| route.source))
             .or_else(|| candidates.min_by_key(rank).map(|address| address.subnet.ip()))
     }
 
-    /// The address by which the world knows this node.
+    /// The source address on the default route's link, or else on the first link that has one.
     pub fn main_address(&self, family: Family) -> Option<IpAddr> {
         let others = self.links.iter().filter(|link| link.is_up && !link.is_ours());
         let preferred = self.default_route(family).and_then(|route| route.link);
@@ -146,9 +149,15 @@ impl Topology {
             .find_map(|link| self.source_on(link, family))
     }
 
-    /// What the node needs for itself, leaving out what belongs to the link `except`.
+    /// The node's addresses, routes and routers, without those of the link `except`.
     pub fn reserved(&self, except: Option<u32>) -> Vec<ReservedPrefix> {
-        let place = |index: Option<u32>| match index.and_then(|index| self.link(index)) {
+        self.reserved_on(|link| except.is_none() || link != except)
+    }
+
+    /// The addresses, routes and routers of the links that `includes` selects by index. It is
+    /// called with `None` for a route that has no link.
+    pub fn reserved_on(&self, includes: impl Fn(Option<u32>) -> bool) -> Vec<ReservedPrefix> {
+        let owner = |index: Option<u32>| match index.and_then(|index| self.link(index)) {
             Some(link) => link.network().map_or(link.name.clone(), |id| format!("Wireguard {id}")),
             None => "this node".to_owned(),
         };
@@ -158,20 +167,20 @@ impl Topology {
         let mut reserved = Vec::new();
         let mut add =
             |prefix, kind, description| reserved.push(ReservedPrefix { prefix, kind, description });
-        for route in self.routes.iter().filter(|route| except.is_none() || route.link != except) {
+        for route in self.routes.iter().filter(|route| includes(route.link)) {
             let is_on_link = route.router.is_none() && route.link.is_some();
             let kind = match (is_ours(route.link), is_on_link) {
                 (true, _) => ReservedKind::Network,
                 (false, true) => ReservedKind::OnLink,
                 (false, false) => ReservedKind::Route,
             };
-            add(route.destination, kind, format!("a route of {}", place(route.link)));
+            add(route.destination, kind, format!("a route of {}", owner(route.link)));
             if let Some(router) = route.router {
                 add(router.into(), ReservedKind::Vital, "a router that this node uses".to_owned());
             }
         }
-        for address in self.addresses.iter().filter(|address| Some(address.link) != except) {
-            let description = format!("an address of {}", place(Some(address.link)));
+        for address in self.addresses.iter().filter(|address| includes(Some(address.link))) {
+            let description = format!("an address of {}", owner(Some(address.link)));
             let kind = if is_ours(Some(address.link)) {
                 ReservedKind::Network
             } else {
@@ -183,14 +192,22 @@ impl Topology {
     }
 }
 
-/// A connection that asks and listens to nothing.
+/// The errno of a failed rtnetlink request, if the kernel refused it.
+pub fn errno(error: &rtnetlink::Error) -> Option<i32> {
+    match error {
+        rtnetlink::Error::NetlinkError(message) => Some(-message.raw_code()),
+        _ => None,
+    }
+}
+
+/// Opens an rtnetlink connection for requests. It subscribes to no events.
 pub fn connect() -> Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection().context("opening rtnetlink")?;
     tokio::spawn(connection);
     Ok(handle)
 }
 
-/// The address by which the world knows this node, IPv4 first.
+/// This node's [`Topology::main_address`]: the IPv4 one, or else the IPv6 one.
 pub async fn main_address() -> Result<Option<IpAddr>> {
     let topology = Topology::read(&connect()?).await?;
     Ok(Family::ALL.into_iter().find_map(|family| topology.main_address(family)))
@@ -201,7 +218,7 @@ pub enum NextHop {
     Device { index: u32, router: Option<IpAddr> },
 }
 
-/// Asks the kernel what it would do with a packet that arrives on a device.
+/// Asks the kernel how it would route a packet that arrives on `device`, like `ip route get`.
 pub async fn next_hop(handle: &Handle, from: IpAddr, to: IpAddr, device: u32) -> Result<NextHop> {
     let bits = Family::of(to).bits();
     let question = RouteMessageBuilder::<IpAddr>::new()
@@ -209,9 +226,8 @@ pub async fn next_hop(handle: &Handle, from: IpAddr, to: IpAddr, device: u32) ->
         .source_prefix(from, bits)?;
     let answer =
         handle.route().get(question.input_interface(device).build()).execute().try_next().await;
-    let answer = answer.map_err(|error| {
-        std::io::Error::from_raw_os_error(super::links::errno(&error).unwrap_or(libc::EIO))
-    })?;
+    let answer = answer
+        .map_err(|error| std::io::Error::from_raw_os_error(errno(&error).unwrap_or(libc::EIO)))?;
     match answer.context("no answer")? {
         route if route.header.kind == RouteType::Local => Ok(NextHop::Local),
         route => (next_hops(&route).into_iter())
@@ -257,22 +273,22 @@ fn address(message: &AddressMessage) -> Option<Address> {
     for attribute in &message.attributes {
         match attribute {
             AddressAttribute::Local(address) => local = Some(*address),
-            // On a point-to-point link this one is the far end's.
+            // On a point-to-point link, IFA_ADDRESS is the remote end's address.
             AddressAttribute::Address(address) => other = Some(*address),
             AddressAttribute::Flags(all) => flags = *all,
             _ => {}
         }
     }
-    let passing = AddressFlags::Secondary | AddressFlags::Tentative | AddressFlags::Deprecated;
+    let not_primary = AddressFlags::Secondary | AddressFlags::Tentative | AddressFlags::Deprecated;
     let subnet = IpNetwork::new(local.or(other)?, message.header.prefix_len).ok()?;
     (message.header.scope == AddressScope::Universe).then_some(Address {
         link: message.header.index,
         subnet,
-        is_primary: !flags.intersects(passing),
+        is_primary: !flags.intersects(not_primary),
     })
 }
 
-/// One route for each next hop.
+/// Parses a route message into one [`Route`] for each next hop.
 fn next_hops(message: &RouteMessage) -> Vec<Route> {
     let header = &message.header;
     let ip = |address: &RouteAddress| match address {

@@ -14,7 +14,7 @@ use wgnode_core::keys::{GatewayKeys, SecretKey};
 const FILE: &str = "state.json";
 const VERSION: u32 = 1;
 
-/// Nothing here is removed when its object leaves the manifests, so a slip in a file loses no key.
+/// Nothing is removed when an object leaves the manifests, so a mistake in a file loses no key.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct State {
@@ -64,11 +64,11 @@ impl State {
             }
             result => result.with_context(|| format!("reading {}", path.display()))?,
         };
-        // serde's own message may quote a key.
+        // serde's own message may quote a key, so only its line number is shown.
         let damaged = |error: serde_json::Error| {
             let (path, line) = (path.display(), error.line());
             anyhow!(
-                "{path} is damaged at line {line}, and was left as it is: mend it or restore a backup"
+                "{path} is damaged at line {line}, and was left as it is: repair it or restore a backup"
             )
         };
         match serde_json::from_slice::<Header>(&bytes).map_err(damaged)?.version {
@@ -91,7 +91,8 @@ impl StateDir {
     pub fn open(dir: &Path) -> Result<Self> {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-            // A folder with other people's files, such as /tmp, keeps its mode. Ours are 0600 anyway.
+            // Only an empty folder is made private, so that one like /tmp keeps its mode. wgnode's
+            // own files are 0600 in any case.
             if fs::read_dir(dir)?.next().is_none() {
                 fs::set_permissions(dir, Permissions::from_mode(0o700))?;
             }
@@ -105,7 +106,7 @@ impl StateDir {
         open().with_context(|| format!("the state folder {}", dir.display()))
     }
 
-    /// When this returns, the state survives a power cut. If it fails, the old one is whole.
+    /// Replaces the state file atomically and syncs it. On failure the old file is intact.
     pub fn write(&self, state: &mut State) -> Result<()> {
         state.version = VERSION;
         let (draft, path) = (self.dir.join("state.json.new"), self.dir.join(FILE));

@@ -1,18 +1,19 @@
 //! The order in which a node is programmed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use ipnetwork::IpNetwork;
+use jiff::Timestamp;
 use wgnode_api::ObjectId;
-use wgnode_core::bounds::Bounds;
+use wgnode_core::assemble::{Admitted, Assembly, NodeFacts, assemble};
 use wgnode_core::desired::{Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 
 use super::Gateway;
-use crate::node::admission::{Admitted, admit};
+use crate::node::facts::node_facts;
 use crate::node::topology::Topology;
-use crate::node::{BoundNetwork, Desired, NetworkReport, Report, forwarding, links};
+use crate::node::{BoundNetwork, NetworkReport, Report, forwarding, links};
 
 const UNKEYED: &str = "its preshared key has not reached this node";
 
@@ -30,48 +31,47 @@ impl Gateway {
     /// Access is taken away first and given last, with the eBPF maps changed in between. So no peer
     /// is ever on a device without its policy, or under that of its address's last holder.
     pub async fn apply(&mut self) -> Result<()> {
-        let Some(desired) = self.desired.take() else { return Ok(()) };
+        let Some(inputs) = &self.inputs else { return Ok(()) };
         self.bound.clear();
-        let result = self.program(&desired).await;
-        let result = result.map(|report| {
-            log_changes(&std::mem::replace(&mut self.report, report), &self.report, &desired)
-        });
-        self.desired = Some(desired);
-        result
-    }
-
-    async fn program(&mut self, desired: &Desired) -> Result<Report> {
         let read_back = self.alarm.is_read_back_due();
-        let members = desired.networks.iter().flat_map(Network::members);
-        self.alarm.set(members.filter_map(|member| member.expires_at));
+        self.alarm.set(inputs.members().filter_map(|member| member.expires_at));
         if read_back {
             self.devices.forget();
             self.abandoned.clear();
             self.firewall.look(self.datapath.maps());
         }
-        let mut report = Report::new();
-        let mut networks = self.within_bounds(desired, &mut report);
-        let mut topology = Topology::read(&self.handle).await?;
-        let wanted = networks.iter().map(|network| &network.id).chain(&desired.untouched).collect();
-        if self.devices.keep_only(&wanted, &topology).await? > 0 {
+        let topology = Topology::read(&self.handle).await?;
+        let alias_on = |device| self.datapath.maps().alias_on(device);
+        let facts = node_facts(&topology, &self.options, alias_on);
+        let facts = NodeFacts { failed: self.abandoned.clone(), ..facts };
+        let assembly = assemble(inputs, &facts, Timestamp::now());
+
+        let untouched = assembly.untouched.clone();
+        let report = self.program(assembly, topology, read_back).await?;
+        log_changes(&std::mem::replace(&mut self.report, report), &self.report, &untouched);
+        Ok(())
+    }
+
+    async fn program(
+        &mut self,
+        assembly: Assembly,
+        mut topology: Topology,
+        read_back: bool,
+    ) -> Result<Report> {
+        if self.devices.keep_only(&assembly.wanted(), &topology).await? > 0 {
             topology = Topology::read(&self.handle).await?;
         }
+        let mut report = Report::new();
+        for (id, cause) in assembly.out_of_bounds {
+            report.entry(id).or_default().error = Some(cause);
+        }
+        for id in assembly.skipped {
+            report.extend(self.report.get(&id).map(|last| (id, last.clone())));
+        }
 
-        let (mut pending, mut taken) = (Vec::new(), desired.reserved.clone());
-        let device_of = |network: &Network| {
-            topology.link_named(&device_name(&network.id)).map(|link| link.index)
-        };
-        // Networks that are being served come first, so that a new one cannot take their addresses.
-        networks.sort_by_key(|network| device_of(network).is_none());
-        for network in networks {
-            let id = network.id.clone();
-            if self.abandoned.get(&id) == Some(&network.settings) {
-                report.extend(self.report.get(&id).map(|last| (id, last.clone())));
-                continue;
-            }
-            let device = device_of(network);
-            let last_alias = device.and_then(|device| self.datapath.maps().alias_on(device));
-            let admitted = admit(network, &topology, device, last_alias, &mut taken, &self.options);
+        let mut pending = Vec::new();
+        for admitted in assembly.networks {
+            let id = admitted.network.id.clone();
             match self.revoke(admitted, &topology).await {
                 Ok(network) => pending.push(network),
                 Err(error) => _ = report.insert(id.clone(), self.failed(&id, &error)),
@@ -85,7 +85,7 @@ impl Gateway {
             topology = Topology::read(&self.handle).await?;
         }
         let networks_bound: Vec<_> = pending.iter().map(|network| &network.bound).collect();
-        let closed_ranges = self.closed_ranges(desired, &topology);
+        let closed_ranges = self.closed_ranges(&topology);
         let mut closed = self
             .datapath
             .apply(&self.handle, &topology, &networks_bound, &closed_ranges, read_back)
@@ -107,28 +107,15 @@ impl Gateway {
         Ok(report)
     }
 
-    /// The controller refuses the others too, but whoever may write a status could get round that.
-    fn within_bounds<'a>(&self, desired: &'a Desired, report: &mut Report) -> Vec<&'a Network> {
-        let bounds = Bounds::from(&self.options.bounds);
-        let is_allowed = |Network { id, settings, .. }: &&Network| {
-            let allowed =
-                bounds.check_namespace(&id.namespace).and(bounds.check_pools(&settings.pools));
-            if let Err(problem) = &allowed {
-                report.entry(id.clone()).or_default().error = Some(problem.to_string());
-            }
-            allowed.is_ok()
-        };
-        desired.networks.iter().filter(is_allowed).collect()
-    }
-
-    fn closed_ranges(&self, desired: &Desired, topology: &Topology) -> Vec<IpNetwork> {
+    fn closed_ranges(&self, topology: &Topology) -> Vec<IpNetwork> {
         let own = topology.addresses.iter().flat_map(|address| match address.subnet {
             IpNetwork::V4(subnet) if subnet.prefix() < 31 => {
                 vec![subnet.ip().into(), subnet.broadcast().into()]
             }
             subnet => vec![subnet.ip()],
         });
-        let nodes = own.chain(desired.nodes.iter().copied()).filter(|_| self.options.close_nodes);
+        let others = self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses());
+        let nodes = own.chain(others).filter(|_| self.options.close_nodes);
         nodes.map(IpNetwork::from).chain(self.options.closed_ranges.iter().copied()).collect()
     }
 
@@ -188,10 +175,9 @@ pub(super) fn log_diff(network: &ObjectId, diff: &DeviceDiff) {
     }
 }
 
-fn log_changes(before: &Report, after: &Report, desired: &Desired) {
+fn log_changes(before: &Report, after: &Report, untouched: &BTreeSet<ObjectId>) {
     let nothing = NetworkReport::default();
-    for id in before.keys().filter(|id| !after.contains_key(id) && !desired.untouched.contains(id))
-    {
+    for id in before.keys().filter(|id| !after.contains_key(id) && !untouched.contains(id)) {
         tracing::info!("Wireguard {id} is no longer served here");
     }
     for (id, now) in after {

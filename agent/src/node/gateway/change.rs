@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use wgnode_api::ObjectId;
 use wgnode_core::desired::{Entry, Member};
 
 use super::Gateway;
 use super::apply::log_diff;
-use crate::node::admission::expiry;
 
 /// By network and by name. `None` is a peer that has gone.
 pub type PeerChanges = BTreeMap<ObjectId, BTreeMap<String, Option<Entry>>>;
@@ -19,10 +19,10 @@ impl Gateway {
     pub async fn change(&mut self, changes: PeerChanges) -> Result<()> {
         let mut is_done = true;
         for (id, peers) in changes {
-            let mut networks = self.desired.iter_mut().flat_map(|desired| &mut desired.networks);
-            let Some(network) = networks.find(|network| network.id == id) else { continue };
+            let known = self.inputs.as_mut().and_then(|inputs| inputs.peers_mut(&id));
+            let Some(known) = known else { continue };
             for (name, entry) in peers.clone() {
-                replace(&mut network.peers, name, entry);
+                replace(known, name, entry);
             }
             is_done = is_done && self.change_peers(&id, peers).await.is_some();
         }
@@ -36,12 +36,13 @@ impl Gateway {
     ) -> Option<()> {
         let (bound, report) = (self.bound.get_mut(id)?, self.report.get_mut(id)?);
         let (mut old, mut new) = (Vec::<Arc<Member>>::new(), Vec::<Arc<Member>>::new());
+        let now = Timestamp::now();
         for (name, entry) in peers {
             if report.refused.contains_key(&name) {
                 return None;
             }
-            let entry =
-                entry.map(|entry| entry.and_then(|member| expiry(&member).map_or(Ok(member), Err)));
+            let entry = entry
+                .map(|entry| entry.and_then(|member| member.expiry(now).map_or(Ok(member), Err)));
             new.extend(entry.clone().and_then(Result::ok));
             old.extend(
                 replace(&mut bound.admitted.network.peers, name, entry).and_then(Result::ok),

@@ -12,6 +12,7 @@ use anyhow::Result;
 use rtnetlink::Handle;
 use tokio::sync::{mpsc, oneshot};
 use wgnode_api::ObjectId;
+use wgnode_core::assemble::Inputs;
 use wgnode_core::keys::PublicKey;
 use wgnode_core::settings::NetworkSettings;
 
@@ -22,7 +23,7 @@ use super::devices::Devices;
 use super::drift::DriftWatch;
 use super::firewall::Watch;
 use super::topology::{self, Topology};
-use super::{BoundNetwork, Desired, Options, Report, down};
+use super::{BoundNetwork, Options, Report, down};
 
 pub struct Gateway {
     handle: Handle,
@@ -32,7 +33,7 @@ pub struct Gateway {
     devices: Devices,
     firewall: Watch,
     /// `None` until it is known. Nothing is touched before then.
-    desired: Option<Desired>,
+    inputs: Option<Inputs>,
     /// The networks that the last pass has programmed whole.
     bound: BTreeMap<ObjectId, BoundNetwork>,
     /// New networks whose device had to be removed again. Since that very change rings the alarm,
@@ -56,7 +57,7 @@ impl Gateway {
             handle,
             options,
             firewall: Watch::default(),
-            desired: None,
+            inputs: None,
             bound: BTreeMap::new(),
             abandoned: BTreeMap::new(),
             report: Report::new(),
@@ -67,13 +68,13 @@ impl Gateway {
     }
 
     /// Takes effect with the next [`Self::apply`].
-    pub fn set(&mut self, desired: Desired) {
+    pub fn set(&mut self, inputs: Inputs) {
         self.bound.clear();
-        self.desired = Some(desired);
+        self.inputs = Some(inputs);
     }
 
-    pub fn desired(&self) -> Option<&Desired> {
-        self.desired.as_ref()
+    pub fn inputs(&self) -> Option<&Inputs> {
+        self.inputs.as_ref()
     }
 
     pub fn report(&self) -> &Report {
@@ -89,7 +90,7 @@ impl Gateway {
     pub async fn needs_resync(&mut self) {
         loop {
             tokio::select! {
-                () = self.alarm.rings(), if self.desired.is_some() => return,
+                () = self.alarm.rings(), if self.inputs.is_some() => return,
                 Some(looker) = self.lookers.recv() => drop(looker.send(self.snapshot())),
             }
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot};
 use wgnode_api::ObjectId;
+use wgnode_core::assemble::Inputs;
 
 use super::Gateway;
 use crate::node::datapath::{Hooks, Maps};
@@ -46,7 +47,7 @@ impl Gateway {
     pub(super) fn snapshot(&self) -> NodeSnapshot {
         NodeSnapshot {
             options: self.options.clone(),
-            desired: self.desired.clone(),
+            desired: self.inputs.as_ref().map(Inputs::desired),
             bound: self.bound.clone(),
             report: self.report.clone(),
             devices: self

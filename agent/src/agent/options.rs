@@ -1,0 +1,15 @@
+//! The agent's settings.
+
+use crate::node;
+
+pub struct Options {
+    /// The name of this node's Node object.
+    pub node: String,
+    /// The namespace that wgnode is installed in.
+    pub namespace: String,
+    /// The DaemonSet that runs this agent, if one does.
+    pub daemon_set: Option<String>,
+    /// This agent's pod, if it runs in one.
+    pub pod: Option<String>,
+    pub gateway: node::Options,
+}

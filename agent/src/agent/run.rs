@@ -1,0 +1,214 @@
+//! The agent's loop: reads watch events, programs the node and publishes the result.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use kube::Client;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::cache::{AgentCache, Change, Work};
+use super::lease::Heartbeat;
+use super::options::Options;
+use super::planner::{NodePlanner, Plan};
+use super::shutdown::{LeaseAction, ShutdownReason};
+use super::watches;
+use crate::inspect::Paths;
+use crate::kube::client::{self, Requests};
+use crate::kube::report::GatewayReport;
+use crate::node::{self, Gateway};
+use crate::signals::Stop;
+use crate::telemetry::{self, Pass};
+
+/// The limit for each exchange with the API server during shutdown. The kubelet allows 30 s in all.
+const SHUTDOWN_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a node that has lost the gateway label waits for the controller to choose another gateway.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long it then keeps serving, so that kube-proxy can apply the new EndpointSlice.
+const KUBE_PROXY_DELAY: Duration = Duration::from_secs(2);
+/// The most watch events that are handled in one pass.
+const BATCH: usize = 1000;
+
+pub async fn run(options: Options, paths: &Paths) -> Result<()> {
+    let mut stop = Stop::listen()?;
+    node::require_privileges()?;
+    let config = client::config().await?;
+    let api_server =
+        config.cluster_url.host().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
+    let requests = Requests(Client::try_from(config)?);
+    let gateway = Gateway::open(&paths.bpf_dir, options.gateway.clone())?;
+    let _inspector = crate::inspect::serve(paths, gateway.snapshots(), &options.node);
+
+    let (reports, to_publish) = watch::channel(None);
+    let heartbeat = Heartbeat::new(requests.clone(), &options);
+    // The Lease is renewed on its own task, because programming the kernel blocks this one.
+    let renewals = tokio::spawn(heartbeat.clone().run(to_publish));
+    let changes = watches::changes(&requests, &options);
+    let cache = AgentCache::new(&options.node, options.daemon_set.is_some());
+    let mut agent = Agent {
+        requests,
+        options,
+        api_server,
+        heartbeat,
+        changes,
+        cache,
+        gateway,
+        reports,
+        planner: None,
+    };
+
+    let is_stopping = tokio::select! {
+        () = stop.asked() => true,
+        () = agent.serve_until(AgentCache::has_lost_label) => false,
+    };
+    renewals.abort();
+    let reason = if is_stopping {
+        let asked = ShutdownReason::ask(&agent.requests, &agent.options, &agent.cache);
+        let answer = timeout(SHUTDOWN_REQUEST_TIMEOUT, asked).await;
+        answer.unwrap_or(ShutdownReason::as_last_seen(&agent.cache))
+    } else {
+        ShutdownReason::Unlabelled
+    };
+    let (mut changes, mut cache) = agent.shut_down(reason).await?;
+    // If the agent exited now, the kubelet would restart it. So wait until the pod is stopped or
+    // the label returns.
+    while !is_stopping && cache.has_lost_label() {
+        tokio::select! {
+            () = stop.asked() => break,
+            Some(change) = changes.next() => cache.apply(change),
+        }
+    }
+    Ok(())
+}
+
+struct Agent {
+    requests: Requests,
+    options: Options,
+    api_server: Option<IpAddr>,
+    heartbeat: Heartbeat,
+    changes: BoxStream<'static, Change>,
+    cache: AgentCache,
+    gateway: Gateway,
+    reports: watch::Sender<Option<GatewayReport>>,
+    /// `None` until the first full pass. The node is not changed before then.
+    planner: Option<NodePlanner>,
+}
+
+impl Agent {
+    async fn serve_until(&mut self, is_done: impl Fn(&AgentCache) -> bool) {
+        let (mut last_error, mut has_warned) = (None, false);
+        while !is_done(&self.cache) {
+            let change = tokio::select! {
+                () = self.gateway.needs_resync() => None,
+                change = self.changes.next() => change,
+            };
+            let (started, needs_resync) = (Instant::now(), change.is_none());
+            let waiting = std::iter::from_fn(|| self.changes.next().now_or_never().flatten());
+            change
+                .into_iter()
+                .chain(waiting.take(BATCH))
+                .for_each(|change| self.cache.apply(change));
+            if self.cache.has_synced()
+                && self.cache.node.is_none()
+                && !std::mem::replace(&mut has_warned, true)
+            {
+                tracing::warn!(
+                    "waiting for the Node {} to exist; is --node-name right?",
+                    self.options.node
+                );
+            }
+            let may_program = self.cache.may_program(self.planner.is_some());
+
+            let work = if may_program { self.cache.take_work() } else { None };
+            let outcome = match work {
+                Some(Work::Everything) => Some((Pass::Full, self.program().await)),
+                Some(Work::Peers(changes)) => {
+                    Some((Pass::Peers, self.gateway.change(changes).await))
+                }
+                None if needs_resync => Some((Pass::Check, self.gateway.apply().await)),
+                None => None,
+            };
+            if let Some((pass, result)) = outcome {
+                telemetry::note_pass(pass, started, result.is_ok());
+                let error = result.err().map(|error| format!("{error:#}"));
+                if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+                    tracing::error!("{error}");
+                }
+                last_error = error;
+            }
+            if may_program && last_error.is_none() {
+                self.publish();
+            }
+        }
+    }
+
+    async fn program(&mut self) -> Result<()> {
+        let planner = match self.planner.take() {
+            Some(planner) => planner,
+            None => {
+                let last_report = self.heartbeat.last_report().await;
+                let mut planner = NodePlanner::new(&self.options.namespace, last_report);
+                planner.api_server = self.api_server;
+                planner.main_address = node::main_address().await.ok().flatten();
+                planner
+            }
+        };
+        let planner = self.planner.insert(planner);
+        if planner.service_ranges.is_none() {
+            planner.service_ranges = watches::service_ranges(&self.requests).await;
+        }
+        let Plan { inputs, demoted } = planner.plan(&self.cache);
+        self.gateway.set(inputs);
+        self.gateway.apply().await?;
+        for network in &demoted {
+            tracing::info!(
+                "Wireguard {network} has moved to another gateway: ending its sessions here"
+            );
+            self.gateway.end_sessions(network).await?;
+        }
+        if demoted.is_empty() { Ok(()) } else { self.gateway.apply().await }
+    }
+
+    fn publish(&self) {
+        let Some(planner) = &self.planner else { return };
+        if self.reports.borrow().is_none() {
+            tracing::info!("ready: this node is programmed");
+            telemetry::set_ready();
+        }
+        let keys_in_use = |network: &_, peer| self.gateway.keys_in_use(network, peer);
+        let report = Some(planner.report(&self.cache, self.gateway.report(), keys_in_use));
+        self.reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
+    }
+
+    /// Returns the watches and the cache, which keep working after the gateway has stopped.
+    async fn shut_down(
+        mut self,
+        reason: ShutdownReason,
+    ) -> Result<(BoxStream<'static, Change>, AgentCache)> {
+        let has_programmed = self.planner.is_some();
+        match reason.lease_action(has_programmed) {
+            LeaseAction::Extend => {
+                _ = timeout(SHUTDOWN_REQUEST_TIMEOUT, self.heartbeat.extend()).await
+            }
+            LeaseAction::Delete => {
+                _ = timeout(SHUTDOWN_REQUEST_TIMEOUT, self.heartbeat.delete()).await
+            }
+            LeaseAction::LetExpire => {}
+        }
+        if reason == ShutdownReason::Unlabelled && has_programmed {
+            timeout(HANDOVER_TIMEOUT, self.serve_until(AgentCache::has_handed_over)).await.ok();
+            sleep(KUBE_PROXY_DELAY).await;
+        }
+        match reason.cleanup_cause() {
+            Some(cause) => {
+                self.gateway.down().await?;
+                tracing::info!("{cause}: its tunnels are removed");
+            }
+            None => self.gateway.close().await,
+        }
+        Ok((self.changes, self.cache))
+    }
+}
