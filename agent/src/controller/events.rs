@@ -1,83 +1,59 @@
-//! Events and log lines for the changes of status that someone should hear of.
+//! Which changes of status deserve a Kubernetes Event.
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::runtime::events::{Event, EventType, Recorder};
-use kube::{Client, Resource};
-use wgnode_api::{CONFIG_OUTDATED, Object, Spec, Wireguard};
+use kube::Resource;
+use kube::runtime::events::EventType;
+use wgnode_api::{CONFIG_OUTDATED, Object, Spec, Wireguard, WireguardSpec};
 
 use crate::kube::conditions::{DEGRADED, MANAGED, READY, STALLED};
-use crate::kube::names::MANAGER;
 
-/// The API server refuses a longer note.
-const NOTE_BYTES: usize = 1024;
+#[derive(Debug)]
+pub struct Event {
+    pub object: ObjectReference,
+    pub type_: EventType,
+    pub reason: String,
+    pub message: String,
+}
 
-#[derive(Clone)]
-pub struct Events(Recorder);
-
-impl Events {
-    pub fn new(client: Client) -> Self {
-        Self(Recorder::new(client, MANAGER.into()))
+impl Event {
+    fn new<S: Spec>(object: &Object<S>, type_: EventType, reason: &str, message: &str) -> Self {
+        let (reason, message) = (reason.to_owned(), message.to_owned());
+        Self { object: object.object_ref(&()), type_, reason, message }
     }
+}
 
-    /// `has_ready_events` is false for peers, thousands of which may become ready at once.
-    pub async fn announce<S: Spec>(
-        &self,
-        object: &Object<S>,
-        before: &[Condition],
-        after: &[Condition],
-        has_ready_events: bool,
-    ) {
-        let is_new = |now: &&Condition| {
-            !before.iter().any(|then| {
-                (&then.type_, &then.status, &then.reason) == (&now.type_, &now.status, &now.reason)
-            })
+/// The Events for the conditions in `after` whose status or reason is new.
+pub fn for_conditions<S: Spec>(
+    object: &Object<S>,
+    before: &[Condition],
+    after: &[Condition],
+) -> Vec<Event> {
+    let is_new = |now: &&Condition| {
+        !before.iter().any(|then| {
+            (&then.type_, &then.status, &then.reason) == (&now.type_, &now.status, &now.reason)
+        })
+    };
+    let mut events: Vec<Event> = Vec::new();
+    for Condition { type_, status, reason, message, .. } in after.iter().filter(is_new) {
+        let type_ = match (type_.as_str(), status == "True") {
+            (STALLED | DEGRADED | CONFIG_OUTDATED, true) | (MANAGED, false) => EventType::Warning,
+            // A peer gets no Event for becoming ready, since thousands may do so at once.
+            (READY, true) if S::KIND == WireguardSpec::KIND => EventType::Normal,
+            _ => continue,
         };
-        let mut told = Vec::new();
-        for condition in after.iter().filter(is_new) {
-            let Condition { type_, status, reason, message, .. } = condition;
-            let type_ = match (type_.as_str(), status == "True") {
-                (STALLED | DEGRADED | CONFIG_OUTDATED, true) | (MANAGED, false) => {
-                    EventType::Warning
-                }
-                (READY, true) if has_ready_events => EventType::Normal,
-                _ => continue,
-            };
-            // An invalid network is both stalled and degraded, for one cause.
-            if told.contains(&message) {
-                continue;
-            }
-            told.push(message);
-            self.tell(object, type_, reason, message).await;
+        // An invalid network is both stalled and degraded, with the same message.
+        if events.iter().all(|event| event.message != *message) {
+            events.push(Event::new(object, type_, reason, message));
         }
     }
+    events
+}
 
-    pub async fn announce_move(&self, wireguard: &Wireguard, to: &str) {
-        let from = &wireguard.status.gateway;
-        if !from.is_empty() && !to.is_empty() && from != to {
-            let message = format!("its clients are now sent to {to}, and no longer to {from}");
-            self.tell(wireguard, EventType::Warning, "GatewayChanged", &message).await;
-        }
-    }
-
-    async fn tell<S: Spec>(
-        &self,
-        object: &Object<S>,
-        type_: EventType,
-        reason: &str,
-        message: &str,
-    ) {
-        match type_ {
-            EventType::Warning => tracing::warn!("{} {}: {message}", S::KIND, object.id()),
-            EventType::Normal => tracing::info!("{} {}: {message}", S::KIND, object.id()),
-        }
-        let event = Event {
-            type_,
-            reason: reason.to_owned(),
-            note: Some(message[..message.floor_char_boundary(NOTE_BYTES)].to_owned()),
-            action: "Reconcile".to_owned(),
-            secondary: None,
-        };
-        // The status has it all, so an Event that is lost is not tried again.
-        self.0.publish(&event, &object.object_ref(&())).await.ok();
-    }
+/// The Event for a change of `status.gateway` from one node to another.
+pub fn for_failover(wireguard: &Wireguard, to: &str) -> Option<Event> {
+    let from = &wireguard.status.gateway;
+    let message = format!("its clients are now sent to {to}, and no longer to {from}");
+    (!from.is_empty() && !to.is_empty() && from != to)
+        .then(|| Event::new(wireguard, EventType::Warning, "GatewayChanged", &message))
 }

@@ -1,47 +1,36 @@
-//! Leader election on a Lease. Every write is conditional, so two candidates cannot both win.
+//! Reads and writes the controllers' Lease, by the rules of `election`. kube has no leader election.
 
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use wgnode_api::ObjectId;
 
-use crate::kube::client::{Requests, status_code, version};
+use super::clock::Now;
+use super::election::Candidate;
+use crate::kube::client::{Requests, status_code};
 
-const VALID: Duration = Duration::from_secs(10);
-/// A leader that cannot renew stops this long after it last did, and so before another may start.
-const GIVE_UP: Duration = Duration::from_secs(8);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const RETRY_EVERY: Duration = Duration::from_secs(1);
 
-pub struct Election {
+pub struct Leader {
     requests: Requests,
-    id: ObjectId,
-    identity: String,
-    /// The Lease's version, and since when it has been that. Other machines' clocks are not trusted.
-    observed: (u64, Instant),
-    renewed_at: Instant,
+    lease: ObjectId,
+    candidate: Candidate,
 }
 
-impl Election {
+impl Leader {
     pub fn new(requests: Requests, namespace: &str) -> Result<Self> {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let nonce = getrandom::u32().map_err(|error| anyhow!("getting random bytes: {error}"))?;
-        let (id, now) = (ObjectId::new(namespace, "wgnode-controller"), Instant::now());
-        Ok(Self {
-            requests,
-            id,
-            identity: format!("{}-{nonce:08x}", host.trim()),
-            observed: (0, now),
-            renewed_at: now,
-        })
+        let candidate = Candidate::new(format!("{}-{nonce:08x}", host.trim()), Instant::now());
+        Ok(Self { requests, lease: ObjectId::new(namespace, "wgnode-controller"), candidate })
     }
 
-    pub async fn win(&mut self) {
+    /// Returns when this process leads.
+    pub async fn acquire(&mut self) {
         let mut last_error = String::new();
         loop {
             match self.try_to_lead().await {
@@ -52,14 +41,14 @@ impl Election {
                 }
                 _ => {}
             }
-            sleep(LOOK_EVERY).await;
+            sleep(RETRY_EVERY).await;
         }
     }
 
-    /// Returns when this candidate must stop acting as the leader.
+    /// Renews the Lease, and returns when this process must stop leading.
     pub async fn hold(&mut self) {
         loop {
-            let deadline = self.renewed_at + GIVE_UP;
+            let deadline = self.candidate.deadline();
             let renewal = async {
                 sleep(RENEW_EVERY).await;
                 self.try_to_lead().await
@@ -71,48 +60,34 @@ impl Election {
     }
 
     /// Lets the next candidate start at once.
-    pub async fn resign(&self) {
+    pub async fn release(&self) {
         let release = async {
-            let lease = self.requests.get::<Lease>(&self.id).await.ok()??;
-            let change = (holder(&lease) == Some(&self.identity))
-                .then(|| json!({"spec": {"holderIdentity": null}}))?;
-            self.requests.patch(&lease, change).await.ok()
+            let lease = self.requests.get::<Lease>(&self.lease).await.ok()??;
+            let spec = self.candidate.release(&lease)?;
+            self.requests.patch(&lease, json!({"spec": spec})).await.ok()
         };
         timeout(RENEW_EVERY, release).await.ok();
     }
 
     async fn try_to_lead(&mut self) -> Result<bool> {
         let started = Instant::now();
-        let now = MicroTime(Timestamp::now());
-        let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": VALID.as_secs(), "renewTime": now});
-        let written = match self.requests.get::<Lease>(&self.id).await? {
+        let lease = self.requests.get::<Lease>(&self.lease).await?;
+        let Some(spec) = self.candidate.claim(lease.as_ref(), Now::read()) else {
+            return Ok(false);
+        };
+        let written = match lease {
+            Some(lease) => self.requests.patch(&lease, json!({"spec": spec})).await,
             None => {
-                let metadata = json!({"namespace": self.id.namespace, "name": self.id.name});
-                self.requests
-                    .create(&serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?)
-                    .await
-            }
-            Some(lease) => {
-                if version(&lease) != self.observed.0 {
-                    self.observed = (version(&lease), Instant::now());
-                }
-                match holder(&lease) {
-                    Some(holder) if *holder == self.identity => {}
-                    Some(_) if self.observed.1.elapsed() < VALID => return Ok(false),
-                    _ => spec["acquireTime"] = json!(now),
-                }
-                self.requests.patch(&lease, json!({"spec": spec})).await
+                let metadata = json!({"namespace": self.lease.namespace, "name": self.lease.name});
+                let lease = serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?;
+                self.requests.create(&lease).await
             }
         };
         match written {
-            Ok(_) => self.renewed_at = started,
+            Ok(_) => self.candidate.renewed(started),
             Err(error) if status_code(&error) == Some(409) => return Ok(false),
             Err(error) => return Err(error),
         }
         Ok(true)
     }
-}
-
-fn holder(lease: &Lease) -> Option<&String> {
-    lease.spec.as_ref()?.holder_identity.as_ref().filter(|holder| !holder.is_empty())
 }

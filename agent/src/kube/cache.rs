@@ -1,4 +1,9 @@
 //! A local copy of the objects of one type, kept by a watch.
+//!
+//! `kube::runtime::reflector::Store` does not fit. It keeps whole objects, and a second copy of all
+//! of them during a relist, where an agent has 64 MiB for 10,000 peers. It cannot take in the answer
+//! to a write, so a controller would give out an address again before the watch showed it taken. And
+//! it does not report the objects that a relist found deleted, whose access must be revoked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,8 +16,8 @@ use wgnode_api::ObjectId;
 use super::client::{Kind, simplify_error, version};
 
 const RETRY: Duration = Duration::from_secs(1);
-/// A watch whose connection died without a word is noticed only when it should have ended, and no
-/// revocation arrives until then.
+/// Each watch is renewed after this long. A dead connection is noticed only when its watch should
+/// have ended, so this bounds how long it can delay a revocation.
 const WATCH_SECONDS: u32 = 45;
 
 /// The watch's events, for ever. A failure is logged once, and tried again.
@@ -54,7 +59,7 @@ pub fn named(name: &str) -> watcher::Config {
     watcher::Config::default().fields(&format!("metadata.name={name}"))
 }
 
-/// Keeps of each object only a `V`, so that 10,000 of them stay small.
+/// Keeps only a `V` for each object, so that 10,000 of them stay small.
 pub struct Cache<V> {
     objects: BTreeMap<ObjectId, (u64, V)>,
     /// During a listing, the objects that it has not shown yet. Before the first, an empty set.
@@ -74,7 +79,7 @@ impl<V> Cache<V> {
         self.unlisted.is_none()
     }
 
-    /// When whole, every write up to this version is in the copy.
+    /// Once the cache has synced, it holds every write up to this `resourceVersion`.
     pub fn newest(&self) -> u64 {
         self.newest
     }
@@ -117,7 +122,7 @@ impl<V> Cache<V> {
                 gone.into_iter().map(|id| self.remove(id)).collect()
             }
             Event::InitApply(object) => {
-                // A listing is the truth even if it is older, as after a restore of etcd.
+                // A listed object replaces the cached one even if it is older, as after a restore of etcd.
                 let (id, version) = (ObjectId::of(object.meta()), version(&object));
                 self.unlisted.iter_mut().for_each(|unlisted| _ = unlisted.remove(&id));
                 self.newest = self.newest.max(version);
@@ -145,8 +150,8 @@ impl<V> Cache<V> {
         keep: impl FnOnce(K) -> V,
     ) -> Option<(ObjectId, Option<V>)> {
         let (id, version) = (ObjectId::of(object.meta()), version(&object));
-        let is_news = self.objects.get(&id).is_none_or(|(known, _)| *known < version);
-        is_news.then(|| self.insert(id, version, keep(object)))
+        let is_newer = self.objects.get(&id).is_none_or(|(known, _)| *known < version);
+        is_newer.then(|| self.insert(id, version, keep(object)))
     }
 
     pub fn remove(&mut self, id: ObjectId) -> (ObjectId, Option<V>) {

@@ -1,4 +1,4 @@
-//! Talking to the API server.
+//! Requests to the API server, each with a deadline and an error that names its object.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -13,8 +13,8 @@ use wgnode_api::ObjectId;
 
 use super::names::MANAGER;
 
-/// Longer than any request should take, and shorter than a watch, which is not bound by it.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+/// The deadline of every request but a watch.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub trait Kind:
     Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
@@ -46,7 +46,7 @@ impl Requests {
     }
 
     pub async fn get<K: Namespaced>(&self, id: &ObjectId) -> Result<Option<K>> {
-        send::<K, _>("reading", id, self.api(&id.namespace).get_opt(&id.name)).await
+        send("reading", &K::kind(&()), id, self.api(&id.namespace).get_opt(&id.name)).await
     }
 
     /// The objects of one namespace, read in pages.
@@ -56,9 +56,8 @@ impl Requests {
 
     pub async fn create<K: Namespaced + serde::Serialize>(&self, object: &K) -> Result<K> {
         let id = ObjectId::of(object.meta());
-        let params =
-            PostParams { field_manager: Some(MANAGER.to_owned()), ..PostParams::default() };
-        send::<K, _>("creating", &id, self.api(&id.namespace).create(&params, object)).await
+        let api = self.api(&id.namespace);
+        send("creating", &K::kind(&()), &id, api.create(&post_params(), object)).await
     }
 
     /// A merge patch that applies only if the object is still as `seen`.
@@ -68,30 +67,15 @@ impl Requests {
 
     /// A merge patch that applies whatever the object is like now.
     pub async fn merge<K: Namespaced>(&self, id: &ObjectId, change: Value) -> Result<K> {
-        send::<K, _>(
-            "changing",
-            id,
-            self.api(&id.namespace).patch(&id.name, &params(), &Patch::Merge(change)),
-        )
-        .await
-    }
-
-    pub async fn patch_status<K: Namespaced>(&self, seen: &K, status: Value) -> Result<K> {
-        let (id, change) =
-            (ObjectId::of(seen.meta()), conditional(seen, serde_json::json!({"status": status})));
-        let api = self.api(&id.namespace);
-        send::<K, _>(
-            "writing the status of",
-            &id,
-            api.patch_status(&id.name, &params(), &Patch::Merge(change)),
-        )
-        .await
+        let (api, patch) = (self.api(&id.namespace), Patch::Merge(change));
+        send("changing", &K::kind(&()), id, api.patch(&id.name, &patch_params(), &patch)).await
     }
 
     /// An object that is gone already is no error.
     pub async fn delete<K: Namespaced>(&self, id: &ObjectId) -> Result<()> {
         let api = self.api::<K>(&id.namespace);
-        match send::<K, _>("deleting", id, api.delete(&id.name, &DeleteParams::background())).await
+        match send("deleting", &K::kind(&()), id, api.delete(&id.name, &DeleteParams::background()))
+            .await
         {
             Err(error) if status_code(&error) != Some(404) => Err(error),
             _ => Ok(()),
@@ -113,7 +97,11 @@ pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
     }
 }
 
-fn params() -> PatchParams {
+pub fn post_params() -> PostParams {
+    PostParams { field_manager: Some(MANAGER.to_owned()), ..PostParams::default() }
+}
+
+pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
 }
 
@@ -122,7 +110,7 @@ fn conditional<K: Kind>(seen: &K, mut change: Value) -> Value {
     change
 }
 
-/// The API server's answer, without the rest of its status.
+/// An error that the API server answered with.
 #[derive(Debug)]
 struct Refusal {
     code: u16,
@@ -137,15 +125,17 @@ impl std::fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
-async fn send<K: Kind, T>(
-    verb: &str,
+/// Awaits a request under the deadline. An error names the action and the object.
+pub async fn send<T>(
+    action: &str,
+    kind: &str,
     id: &ObjectId,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T> {
     let answer = match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
         Ok(Err(kube::Error::Api(status))) => {
-            // A refusal of a Secret's patch may quote the patch.
-            let quotes_keys = K::kind(&()) == "Secret" && matches!(status.code, 400 | 422);
+            // The message for an invalid Secret may quote the request, which holds keys.
+            let quotes_keys = kind == "Secret" && matches!(status.code, 400 | 422);
             let message = if quotes_keys { status.reason } else { status.message };
             Err(Refusal { code: status.code, message: message.replace(char::is_control, " ") }
                 .into())
@@ -153,10 +143,10 @@ async fn send<K: Kind, T>(
         Ok(answer) => answer.map_err(simplify_error),
         Err(_) => Err(anyhow::anyhow!("the API server did not answer")),
     };
-    answer.with_context(|| format!("{verb} {} {id}", K::kind(&())))
+    answer.with_context(|| format!("{action} {kind} {id}"))
 }
 
-/// Each layer of the client wraps a failure in words of its own, and only the innermost say anything.
+/// Keeps only the root cause. kube, tower and hyper each wrap it in words that add nothing.
 pub fn simplify_error(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref());
@@ -169,11 +159,6 @@ pub fn simplify_error(error: impl Into<anyhow::Error>) -> anyhow::Error {
         }
         _ => error,
     }
-}
-
-/// A write that we refuse ourselves, to be reported like one that the API server refuses.
-pub fn refused(message: String) -> anyhow::Error {
-    Refusal { code: 422, message }.into()
 }
 
 pub fn status_code(error: &anyhow::Error) -> Option<u16> {

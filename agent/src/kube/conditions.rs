@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 pub const READY: &str = "Ready";
 pub const PROGRESSING: &str = "Progressing";
 pub const DEGRADED: &str = "Degraded";
-/// kstatus, and so Flux, stops waiting for an object that has it.
+/// Flux, through kstatus, stops waiting for an object that has this condition.
 pub const STALLED: &str = "Stalled";
 /// False while a network is still wireguard-operator's.
 pub const MANAGED: &str = "Managed";
@@ -32,25 +32,26 @@ impl Phase {
     }
 }
 
-/// Where an object stands, and why.
+/// An object's phase, with the reason and the message of its `Ready` condition.
 #[derive(Clone, Debug)]
-pub struct Standing {
+pub struct Summary {
     pub phase: Phase,
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Standing {
+impl Summary {
     pub fn new(phase: Phase, reason: &'static str, message: impl ToString) -> Self {
         Self { phase, reason, message: message.to_string() }
     }
 }
 
-/// Edits an object's conditions. Those of other controllers stay, and so does the time of one whose
-/// status does not change, so that an unchanged meaning is an equal list.
+/// Edits an object's conditions. Other controllers' conditions stay. A condition whose status is
+/// unchanged keeps its transition time, so the list compares equal and causes no write.
 pub struct Conditions<'a> {
     pub list: &'a mut Vec<Condition>,
     pub generation: Option<i64>,
+    pub now: Timestamp,
 }
 
 impl Conditions<'_> {
@@ -59,7 +60,7 @@ impl Conditions<'_> {
         let place = self.list.iter().position(|condition| condition.type_ == kind);
         let unchanged =
             place.map(|place| &self.list[place]).filter(|before| before.status == status);
-        let now = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+        let now = Time(Timestamp::from_second(self.now.as_second()).unwrap_or_default());
         let condition = Condition {
             type_: kind.to_owned(),
             status: status.to_owned(),
@@ -75,7 +76,7 @@ impl Conditions<'_> {
         }
     }
 
-    /// A condition that is there only while it holds.
+    /// Sets a condition that is present only while it is true. `cause` is its reason and message.
     pub fn flag(&mut self, kind: &str, cause: Option<(&str, &str)>) {
         match cause {
             Some((reason, message)) => self.set(kind, true, reason, message),
@@ -83,13 +84,13 @@ impl Conditions<'_> {
         }
     }
 
-    /// Says that a condition is still as it was. `kubectl wait` ignores one of an older generation.
+    /// Moves a condition to the present generation, since `kubectl wait` ignores an older one.
     pub fn confirm(&mut self, kind: &str) {
         let found = self.list.iter_mut().filter(|condition| condition.type_ == kind);
         found.for_each(|condition| condition.observed_generation = self.generation);
     }
 
-    pub fn summarise(&mut self, Standing { phase, reason, message }: &Standing) {
+    pub fn summarise(&mut self, Summary { phase, reason, message }: &Summary) {
         self.set(READY, *phase == Phase::Ready, reason, message);
         self.flag(STALLED, (*phase == Phase::Error).then_some((reason, message)));
     }

@@ -22,7 +22,7 @@ pub fn surroundings(
     let port = service.and_then(udp_port);
     let (host, port) = match spec.and_then(|spec| spec.type_.as_deref()) {
         Some("LoadBalancer") => (service.and_then(load_balancer), port.map(|port| port.port)),
-        // Any node will do, so configs go on naming the same one for as long as it exists.
+        // Every node forwards a NodePort, so configs keep naming the same node while it exists.
         Some("NodePort") => {
             let external = nodes.iter().flat_map(|node| &node.external);
             let internal = nodes.iter().flat_map(|node| &node.internal);

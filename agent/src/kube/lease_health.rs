@@ -1,24 +1,26 @@
-//! The rhythm of a gateway's Lease, and what the controller may conclude from it.
+//! How often a gateway renews its Lease, and what the controller may conclude from the renewals.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// From the start of one renewal to that of the next.
+/// The time from the start of one renewal to the start of the next.
 pub const RENEW_EVERY: Duration = Duration::from_secs(2);
 pub const RETRY_AFTER: Duration = Duration::from_millis(500);
 pub const VALID: Duration = Duration::from_secs(7);
-/// An outage of the API server that can age a live gateway's Lease beyond [`VALID`] leaves a longer
-/// gap than this in every other's too.
+/// The longest gap between steady renewals. An API server outage that is long enough to expire one
+/// live gateway's Lease leaves a longer gap than this in every other gateway's renewals.
 const LONGEST_GAP: Duration = Duration::from_secs(4);
-/// How long the others get to report again after such a gap.
+/// After such a gap, how long a gateway must renew before it may take over. The active gateway has
+/// that long to renew too.
 const PROBATION: Duration = Duration::from_millis(3500);
 
 #[derive(Clone, Copy)]
 pub struct LeaseHealth {
     valid_for: Duration,
-    /// When the last renewal was seen, and since when they have come without a gap.
+    /// When the last renewal was seen.
     seen_at: Option<Instant>,
+    /// Since when renewals have come without a gap.
     steady_since: Instant,
 }
 
@@ -37,7 +39,8 @@ impl LeaseHealth {
         self.is_within(self.valid_for, now)
     }
 
-    /// Whether it shows that the API server has been working, so that another's silence is that one's own.
+    /// Whether the renewals show that the API server has been working. If so, a gateway that has
+    /// been silent meanwhile has really failed.
     pub fn is_steady(self, now: Instant) -> bool {
         self.is_within(LONGEST_GAP, now)
             && self.seen_at.is_some_and(|seen| seen >= self.steady_since + PROBATION)
@@ -60,7 +63,7 @@ mod tests {
     /// begins at its `phase` and cannot renew while it is `cut_off`; the watch is back `lag` later.
     fn failover(phases: [u64; 2], cut_off: [Range<u64>; 2], lag: u64) -> Option<u64> {
         let (start, mut due) = (Instant::now(), phases);
-        let (mut pulses, mut is_unseen) = ([None::<LeaseHealth>; 2], [false; 2]);
+        let (mut health, mut is_unseen) = ([None::<LeaseHealth>; 2], [false; 2]);
         let is_blind = |time| {
             !cut_off[1].is_empty() && (cut_off[1].start..cut_off[1].end + lag).contains(&time)
         };
@@ -73,10 +76,10 @@ mod tests {
                     is_unseen[gateway] |= works;
                 }
                 if !is_blind(*time) && std::mem::take(&mut is_unseen[gateway]) {
-                    pulses[gateway] = Some(LeaseHealth::after(pulses[gateway], VALID, Some(now), now));
+                    health[gateway] = Some(LeaseHealth::after(health[gateway], VALID, Some(now), now));
                 }
             }
-            matches!(pulses, [Some(active), Some(standby)] if !active.is_alive(now) && standby.is_steady(now))
+            matches!(health, [Some(active), Some(standby)] if !active.is_alive(now) && standby.is_steady(now))
         })
     }
 

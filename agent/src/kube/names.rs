@@ -14,12 +14,16 @@ pub const GATEWAY_ROLE: &str = "gateway";
 pub const KEYS_ROLE: &str = "gateway-keys";
 /// The entry of a gateway Secret.
 pub const KEYS_ENTRY: &str = "keys.json";
+/// On a gateway Secret: the network whose keys it holds.
+pub const NETWORK_ANNOTATION: &str = "vpn.wireguard-operator.io/network";
 /// Selects the objects that belong to some network, ours and wireguard-operator's alike.
 pub const APP_SELECTOR: &str = "app=wireguard";
 /// The name of the Service's UDP port.
 pub const PORT_NAME: &str = "wireguard";
 /// The name of its TCP port, if the network has a tunnel.
 pub const TUNNEL_PORT_NAME: &str = "tunnel";
+/// The port of a tunnel's pod. Whatever port the Service has, this one needs no privilege.
+pub const TUNNEL_POD_PORT: i32 = 8443;
 /// Selects the agents' pods.
 pub const AGENT_SELECTOR: &str = "app.kubernetes.io/name=wgnode,app.kubernetes.io/component=agent";
 pub const DEFAULT_NAMESPACE: &str = "wgnode-system";
@@ -55,6 +59,12 @@ pub fn old_deployment(network: &ObjectId) -> ObjectId {
     network.sibling(format!("{}-dep", network.name))
 }
 
+/// The network that a Service or a Deployment would belong to, by its name.
+pub fn network_of(object: &ObjectId) -> Option<ObjectId> {
+    let name = ["-svc", "-tunnel", "-dep"].iter().find_map(|end| object.name.strip_suffix(end))?;
+    Some(object.sibling(name))
+}
+
 /// The Secrets of client configs, counted from 1.
 pub fn configs(network: &str, number: usize) -> String {
     match number {
@@ -72,13 +82,13 @@ pub fn lease(node: &str) -> String {
     format!("gateway-{node}")
 }
 
-/// On a `Wireguard`: how far `wgnode migrate` has taken it. It is removed when that is done.
+/// On a `Wireguard`: the stage that `wgnode migrate` has reached. A finished migration removes it.
 pub const MIGRATION: &str = "vpn.wireguard-operator.io/migration";
 /// Gateways are programmed, and the Service still leads to the old pod.
 pub const PREPARING: &str = "preparing";
 /// The Service leads to a gateway, and the old pod is about to go.
 pub const CUTTING_OVER: &str = "cutting-over";
-/// It is wireguard-operator's again.
+/// The network is wireguard-operator's again.
 pub const ROLLED_BACK: &str = "rolled-back";
 
 pub fn migration(wireguard: &Wireguard) -> Option<&str> {
@@ -89,7 +99,7 @@ pub fn is_rolled_back(wireguard: &Wireguard) -> bool {
     migration(wireguard) == Some(ROLLED_BACK)
 }
 
-/// Where a command on someone's laptop takes wgnode to be installed.
+/// The namespace that wgnode is installed in, for a command that runs outside the cluster.
 pub fn install_namespace() -> String {
     std::env::var("WGNODE_NAMESPACE").unwrap_or_else(|_| DEFAULT_NAMESPACE.to_owned())
 }

@@ -37,11 +37,11 @@ pub struct ServedNetwork {
     pub error: Option<String>,
     /// What on the node keeps the network's packets from getting through.
     pub warning: Option<String>,
-    /// Clients have been sent here, and their sessions have not been ended since.
+    /// Whether clients were sent to this gateway, and it has not ended their sessions since.
     pub has_clients: bool,
     /// The peers that this gateway cannot serve, and why.
     pub refused: BTreeMap<String, String>,
-    /// More were refused than are named, so a peer that is not named may be one of them.
+    /// Whether `refused` was cut short, so that a peer that it does not name may be refused too.
     pub refused_more: bool,
     /// Peers with an outdated config that have since connected, and the keys that they used.
     pub connected: BTreeMap<String, String>,
@@ -54,8 +54,8 @@ impl GatewayReport {
     }
 }
 
-/// Stands for the part of a record that decides where and how a gateway listens. It leaves out the
-/// rest, so that a controller and an agent of different releases agree on it.
+/// A hash of the fields of a record that decide where and how a gateway listens. The list is fixed,
+/// so that a controller and an agent of different releases compute the same hash.
 pub fn record_hash(record: &NetworkRecord) -> String {
     let NetworkRecord { public_key, listen_port, pools, mtu, userspace, direct_path, .. } = record;
     let NetworkRecord { peer_isolation, masquerade, .. } = record;

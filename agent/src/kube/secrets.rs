@@ -3,22 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Secret;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use wgnode_api::ObjectId;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use wgnode_core::keys::KeySecret;
 
 use super::client::version;
 use super::names::{MANAGER, OLD_MANAGER};
 
+/// The most requests in flight for one network's Secrets and peers.
 pub const REQUESTS_AT_ONCE: usize = 16;
 
 pub struct Stored {
     pub version: u64,
     pub owners: Vec<OwnerReference>,
     pub keys: KeySecret,
-    /// The entries that are not keys: client configs, for one.
+    /// The entries that are not keys, such as client configs.
     pub texts: BTreeMap<String, Vec<u8>>,
-    /// Those of them that someone else wrote.
+    /// The names in `texts` that neither wgnode nor wireguard-operator wrote.
     pub foreign: BTreeSet<String>,
 }
 
@@ -51,16 +51,5 @@ impl Stored {
             texts,
             foreign,
         }
-    }
-
-    /// Enough of the Secret for a conditional patch.
-    pub fn seen(&self, id: &ObjectId) -> Secret {
-        let metadata = ObjectMeta {
-            namespace: Some(id.namespace.clone()),
-            name: Some(id.name.clone()),
-            resource_version: Some(self.version.to_string()),
-            ..ObjectMeta::default()
-        };
-        Secret { metadata, ..Secret::default() }
     }
 }

@@ -3,23 +3,37 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Service, ServicePort};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::names::{PORT_NAME, TUNNEL_PORT_NAME};
+use super::names::{self, PORT_NAME, TUNNEL_PORT_NAME};
 
-/// On the Service: what the spec last asked of it.
+/// On a Service or a Deployment of ours: what the spec last asked of it.
 pub const APPLIED: &str = "vpn.wireguard-operator.io/applied";
 
 /// Whether wgnode has made the Service or taken it over, and has not given it back.
 pub fn is_taken(service: &Service) -> bool {
-    note(service).is_some() && selector(service).is_none()
+    applied(&service.metadata).is_some() && selector(service).is_none()
 }
 
 pub fn selector(service: &Service) -> Option<&BTreeMap<String, String>> {
     service.spec.as_ref()?.selector.as_ref().filter(|selector| !selector.is_empty())
 }
 
-pub fn note(service: &Service) -> Option<&String> {
-    service.metadata.annotations.as_ref()?.get(APPLIED)
+pub fn applied(metadata: &ObjectMeta) -> Option<&String> {
+    metadata.annotations.as_ref()?.get(APPLIED)
+}
+
+/// Whether the Service has the name of the network's by chance, and leads to some other pods.
+pub fn is_foreign(service: &Service, network: &str) -> bool {
+    applied(&service.metadata).is_none()
+        && selector(service).is_some()
+        && !selects_old_pod(service, network)
+}
+
+/// Whether the Service leads to wireguard-operator's pod for the network.
+pub fn selects_old_pod(service: &Service, network: &str) -> bool {
+    let labels = names::labels(network);
+    selector(service).is_some_and(|all| labels.iter().all(|(k, v)| all.get(k) == Some(v)))
 }
 
 /// The port that clients' packets come in by, whatever it has been renamed to.

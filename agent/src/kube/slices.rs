@@ -1,5 +1,7 @@
 //! Reads EndpointSlices.
 
+use std::net::IpAddr;
+
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use wgnode_api::ObjectId;
 
@@ -10,6 +12,15 @@ pub const KUBERNETES_MANAGERS: [&str; 2] =
 
 pub fn label<'a>(slice: &'a EndpointSlice, key: &str) -> Option<&'a str> {
     slice.metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
+/// The address and the node of each ready endpoint.
+pub fn ready_endpoints(slice: &EndpointSlice) -> impl Iterator<Item = (IpAddr, Option<String>)> {
+    (slice.endpoints.iter().flatten())
+        .filter(|endpoint| endpoint.conditions.as_ref().is_none_or(|is| is.ready != Some(false)))
+        .filter_map(|endpoint| {
+            Some((endpoint.addresses.first()?.parse().ok()?, endpoint.node_name.clone()))
+        })
 }
 
 pub fn service_of(slice: &EndpointSlice) -> Option<ObjectId> {

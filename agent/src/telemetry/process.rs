@@ -30,6 +30,8 @@ pub enum Pass {
     Check,
     /// The controller reconciles a network.
     Network,
+    /// The controller chooses a network's gateway, and writes its slices.
+    Failover,
 }
 
 pub fn note_pass(pass: Pass, started: Instant, has_succeeded: bool) {
@@ -38,6 +40,7 @@ pub fn note_pass(pass: Pass, started: Instant, has_succeeded: bool) {
         Pass::Full => "full",
         Pass::Check => "check",
         Pass::Network => "network",
+        Pass::Failover => "failover",
     };
     tracing::debug!(kind, microseconds = started.elapsed().as_micros(), "a pass has ended");
     if let Some((times, errors)) = &*PASSES {

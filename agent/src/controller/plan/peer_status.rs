@@ -7,71 +7,77 @@ use wgnode_core::pool::Family;
 use wgnode_core::resolve::{Config, PeerOutcome, Verdict};
 
 use crate::kube::client::version;
-use crate::kube::conditions::{Conditions, DEGRADED, Phase, READY, Standing, holds};
+use crate::kube::conditions::{Conditions, DEGRADED, Phase, READY, Summary, holds};
 use crate::kube::report::ServedNetwork;
 
-/// The two reasons of a peer that its gateway has confirmed.
+/// The two reasons of `Ready` that show that the gateway has confirmed the peer.
 const PROGRAMMED: &str = "Programmed";
 const NO_ADDRESS: &str = "WaitingForAddress";
 
-/// What is known of the network that a peer is in.
-#[derive(Clone, Copy, Default)]
-pub struct Served<'a> {
+/// A gateway that has applied the network's present settings and keys.
+#[derive(Clone, Copy)]
+pub struct Gateway<'a> {
+    pub node: &'a str,
+    pub served: &'a ServedNetwork,
+    /// It has applied every peer whose `resourceVersion` is no greater.
+    pub peers_version: u64,
+}
+
+/// What a peer's status depends on, besides the peer and its outcome.
+#[derive(Clone, Copy)]
+pub struct Facts<'a> {
     /// Whether clients are sent to some gateway, even one that is silent just now.
     pub has_gateway: bool,
-    /// That gateway's node and report, and the newest peer that it has applied, if it has applied
-    /// the network's present settings and keys.
-    pub confirmed: Option<(&'a str, &'a ServedNetwork, u64)>,
+    pub confirmed: Option<Gateway<'a>>,
+    /// Whether a config that names an endpoint can be stored.
     pub has_endpoint: bool,
+    pub config_secret: Option<&'a String>,
+    pub now: Timestamp,
 }
 
 pub struct Judgement {
     pub status: PeerStatus,
-    /// The gateway's next report may change it.
+    /// Whether the gateway's next report may change the status.
     pub is_waiting: bool,
+    /// When the status will change to `expired`.
     pub expires_at: Option<Timestamp>,
 }
 
-pub fn judge(
-    peer: &WireguardPeer,
-    resolved: &PeerOutcome,
-    config_secret: Option<&String>,
-    served: Served<'_>,
-) -> Judgement {
+pub fn judge(peer: &WireguardPeer, resolved: &PeerOutcome, facts: Facts<'_>) -> Judgement {
     let PeerOutcome { outcome, .. } = resolved;
     let mut status = peer.status.clone();
     let expires_at = peer.spec.expires_at.trim().parse::<Timestamp>().ok();
-    let standing = standing(peer, resolved, served, expires_at);
-    let is_waiting = standing.is_none();
+    let summary = summary(peer, resolved, facts, expires_at);
+    let is_waiting = summary.is_none();
     let same_record = outcome.record == status.accepted;
     let generation = peer.metadata.generation;
-    let mut conditions = Conditions { list: &mut status.conditions, generation };
+    let mut conditions = Conditions { list: &mut status.conditions, generation, now: facts.now };
 
-    // A ready peer whose spec changed stays as it is until the gateway has the change. Its
-    // observedGeneration shows that, and it saves a write.
+    // A ready peer whose spec has changed keeps its status until the gateway has the change. That
+    // saves a write, and the old observedGeneration shows that the change is pending.
     if !(is_waiting
         && same_record
-        && served.has_gateway
+        && facts.has_gateway
         && peer.status.status == Phase::Ready.name())
     {
-        let waiting = Standing::new(
+        let waiting = Summary::new(
             Phase::Pending,
             "WaitingForGateway",
             "waiting for a gateway to program it",
         );
-        let mut standing = standing.unwrap_or(waiting);
-        outcome.warnings.iter().for_each(|warning| standing.message += &format!("; {warning}"));
-        conditions.summarise(&standing);
+        let mut summary = summary.unwrap_or(waiting);
+        outcome.warnings.iter().for_each(|warning| summary.message += &format!("; {warning}"));
+        conditions.summarise(&summary);
         conditions.confirm(CONFIG_OUTDATED);
-        status.status = standing.phase.name().to_owned();
-        status.message = outcome.degraded.as_ref().map_or(standing.message, ToString::to_string);
+        status.status = summary.phase.name().to_owned();
+        status.message = outcome.degraded.as_ref().map_or(summary.message, ToString::to_string);
         status.observed_generation = generation;
     }
     let degraded = outcome.degraded.as_ref().map(ToString::to_string);
     conditions.flag(DEGRADED, degraded.as_deref().map(|message| ("KeyUnavailable", message)));
 
     let keys = |record: &Option<PeerRecord>| record.as_ref().map(|record| record.keys.clone());
-    let connected = served.confirmed.and_then(|(_, network, _)| network.connected.get(peer.name()));
+    let connected = facts.confirmed.and_then(|gateway| gateway.served.connected.get(peer.name()));
     if status.accepted.is_some() && keys(&status.accepted) != keys(&outcome.record) {
         let message = "a key has changed: the client needs the new config";
         conditions.set(CONFIG_OUTDATED, true, "KeyRotated", message);
@@ -86,40 +92,40 @@ pub fn judge(
     }
 
     status.accepted.clone_from(&outcome.record);
-    status.config_secret = config_secret.filter(|_| resolved.config != Config::None).cloned();
-    Judgement { status, is_waiting, expires_at: expires_at.filter(|end| *end > Timestamp::now()) }
+    status.config_secret = facts.config_secret.filter(|_| resolved.config != Config::None).cloned();
+    Judgement { status, is_waiting, expires_at: expires_at.filter(|end| *end > facts.now) }
 }
 
-/// `None` while only the gateway's word is missing.
-fn standing(
+/// `None` while the peer waits only for its gateway's report.
+fn summary(
     peer: &WireguardPeer,
     resolved: &PeerOutcome,
-    served: Served<'_>,
+    facts: Facts<'_>,
     expires_at: Option<Timestamp>,
-) -> Option<Standing> {
-    let standing = |phase, reason, message: String| Some(Standing::new(phase, reason, message));
+) -> Option<Summary> {
+    let summary = |phase, reason, message: String| Some(Summary::new(phase, reason, message));
     match &resolved.outcome.verdict {
-        Verdict::Refused(problem) => return standing(Phase::Error, "Invalid", problem.to_string()),
+        Verdict::Refused(problem) => return summary(Phase::Error, "Invalid", problem.to_string()),
         Verdict::Waiting(problem) if problem.field.starts_with("spec.") => {
-            return standing(Phase::Pending, "WaitingForWireguard", problem.to_string());
+            return summary(Phase::Pending, "WaitingForWireguard", problem.to_string());
         }
         Verdict::Waiting(problem) => {
-            return standing(Phase::Pending, "WaitingForSecret", problem.to_string());
+            return summary(Phase::Pending, "WaitingForSecret", problem.to_string());
         }
         Verdict::NeedsKey(_) => {
-            return standing(Phase::Pending, "WaitingForKey", "its key is being made".to_owned());
+            return summary(Phase::Pending, "WaitingForKey", "its key is being made".to_owned());
         }
         Verdict::Accepted => {}
     }
     if peer.spec.disabled {
-        return standing(
+        return summary(
             Phase::Disabled,
             "Disabled",
             "disabled; it keeps its key and its address".to_owned(),
         );
     }
-    if let Some(end) = expires_at.filter(|end| *end <= Timestamp::now()) {
-        return standing(
+    if let Some(end) = expires_at.filter(|end| *end <= facts.now) {
+        return summary(
             Phase::Expired,
             "Expired",
             format!("expired at {end}; it keeps its key and its address"),
@@ -130,22 +136,23 @@ fn standing(
     let was_confirmed = peer.status.observed_generation == peer.metadata.generation
         && (peer.status.conditions.iter())
             .any(|c| c.type_ == READY && [PROGRAMMED, NO_ADDRESS].contains(&c.reason.as_str()));
-    let is_applied = match served.confirmed {
-        Some((node, network, _)) if let Some(cause) = network.refused.get(peer.name()) => {
-            return standing(Phase::Error, "GatewayError", format!("on {node}: {cause}"));
+    let is_applied = match facts.confirmed {
+        Some(Gateway { node, served, .. }) if let Some(cause) = served.refused.get(peer.name()) => {
+            return summary(Phase::Error, "GatewayError", format!("on {node}: {cause}"));
         }
-        Some((_, network, newest)) => newest >= version(peer) && !network.refused_more,
+        Some(gateway) => gateway.peers_version >= version(peer) && !gateway.served.refused_more,
         None => false,
     };
-    // Its own status and other people's labels move its version, and are no reason to wait again.
-    if !(is_stored && (is_applied || was_confirmed && served.has_gateway)) {
+    // A write to its status or its labels raises a peer's version too. That is no reason for a
+    // confirmed peer to wait for the gateway again.
+    if !(is_stored && (is_applied || was_confirmed && facts.has_gateway)) {
         return None;
     }
-    if !served.has_endpoint && resolved.config != Config::None {
+    if !facts.has_endpoint && resolved.config != Config::None {
         let message = "the gateway has it, but its Wireguard has no address for the config yet";
-        return standing(Phase::Pending, NO_ADDRESS, message.to_owned());
+        return summary(Phase::Pending, NO_ADDRESS, message.to_owned());
     }
-    standing(Phase::Ready, PROGRAMMED, "the gateway has this peer".to_owned())
+    summary(Phase::Ready, PROGRAMMED, "the gateway has this peer".to_owned())
 }
 
 /// The patch that fills in what the spec leaves empty, as wireguard-operator's users expect.

@@ -1,60 +1,64 @@
-//! What a network's status should say.
+//! What a network's status should say. `status.gateway` is the failover loop's to write.
 
+use jiff::Timestamp;
 use wgnode_api::{NetworkRecord, Wireguard, WireguardStatus};
 use wgnode_core::resolve::{Outcome, Verdict};
 
-use super::gateways::{GatewayHealth, Gateways};
+use crate::controller::cache::gateways::{GatewayHealth, Gateways};
+use crate::controller::clock::Now;
+use crate::controller::failover::slices::SliceProgress;
 use crate::kube::conditions::{
-    Conditions, DEGRADED, MANAGED, PROGRESSING, Phase, READY, STALLED, Standing,
+    Conditions, DEGRADED, MANAGED, PROGRESSING, Phase, READY, STALLED, Summary,
 };
 use crate::kube::names::{self, GATEWAY_LABEL};
 use crate::kube::report::{ServedNetwork, record_hash};
 
-pub struct Facts<'a> {
+pub struct Facts<'a, 'g> {
     pub wireguard: &'a Wireguard,
     pub outcome: &'a Outcome<NetworkRecord>,
     /// Why the Service or a Secret could not be written.
-    pub failure: Option<&'a str>,
-    pub gateways: &'a Gateways,
-    /// The gateway that clients are sent to.
-    pub gateway: Option<&'a GatewayHealth>,
-    /// It has a tunnel, and no pod of that is ready.
-    pub lacks_tunnel: bool,
+    pub refusal: Option<&'a str>,
+    pub gateways: &'g Gateways,
+    /// The gateway that `status.gateway` names, if it serves the network.
+    pub gateway: Option<&'g GatewayHealth>,
+    pub slices: SliceProgress,
+    pub now: Now,
 }
 
-impl Facts<'_> {
-    /// What the gateway says of the network, if that is about the present record.
-    pub fn confirmation(&self) -> Option<&ServedNetwork> {
-        let record = record_hash(self.outcome.record.as_ref()?);
+impl<'g> Facts<'_, 'g> {
+    /// The gateway's report, once it has applied the present record and the Service leads there.
+    pub fn confirmation(&self) -> Option<&'g ServedNetwork> {
+        let record = record_hash(self.outcome.record.as_ref().filter(|_| !self.slices.lacks_port)?);
         self.gateway?.network(&self.wireguard.id()).filter(|served| served.record == record)
     }
 
     pub fn status(&self) -> WireguardStatus {
         let Self { wireguard, outcome, gateway, .. } = self;
         let mut status = wireguard.status.clone();
-        let mut standing = self.standing();
-        outcome.warnings.iter().for_each(|warning| standing.message += &format!("; {warning}"));
+        let mut summary = self.summary();
+        outcome.warnings.iter().for_each(|warning| summary.message += &format!("; {warning}"));
 
         let blocked = self.confirmation().zip(*gateway).and_then(|(served, gateway)| {
             Some(format!("on {}, {}", gateway.node, served.warning.as_ref()?))
         });
-        standing.message.extend(blocked.iter().flat_map(|blocked| ["; ", blocked]));
+        summary.message.extend(blocked.iter().flat_map(|blocked| ["; ", blocked]));
 
         let generation = wireguard.metadata.generation;
-        let mut conditions = Conditions { list: &mut status.conditions, generation };
-        conditions.summarise(&standing);
+        let mut conditions =
+            Conditions { list: &mut status.conditions, generation, now: self.now.time };
+        conditions.summarise(&summary);
         conditions.set(
             PROGRESSING,
-            standing.phase == Phase::Pending,
-            standing.reason,
-            &standing.message,
+            summary.phase == Phase::Pending,
+            summary.reason,
+            &summary.message,
         );
-        match (&outcome.degraded, standing.phase) {
+        match (&outcome.degraded, summary.phase) {
             (Some(problem), _) => {
                 conditions.set(DEGRADED, true, "KeyUnavailable", &problem.to_string())
             }
             (None, Phase::Error) => {
-                conditions.set(DEGRADED, true, standing.reason, &standing.message)
+                conditions.set(DEGRADED, true, summary.reason, &summary.message)
             }
             (None, _) if let Some(blocked) = &blocked => {
                 conditions.set(DEGRADED, true, "ForwardingBlocked", blocked)
@@ -77,42 +81,41 @@ impl Facts<'_> {
             gateway.and_then(|gateway| gateway.network(&wireguard.id())?.implementation);
         let has_tunnel = outcome.record.as_ref().is_some_and(|record| record.tunnel_port.is_some());
         WireguardStatus {
-            status: standing.phase.name().to_owned(),
-            message: outcome.degraded.as_ref().map_or(standing.message, ToString::to_string),
+            status: summary.phase.name().to_owned(),
+            message: outcome.degraded.as_ref().map_or(summary.message, ToString::to_string),
             observed_generation: generation,
             tunnel: if has_tunnel { "wstunnel" } else { "disabled" }.to_owned(),
-            gateway: gateway.map(|gateway| gateway.node.clone()).unwrap_or_default(),
             implementation: implementation.map(|found| found.to_string()).unwrap_or_default(),
             accepted: outcome.record.clone(),
             ..status
         }
     }
 
-    fn standing(&self) -> Standing {
-        let pending = |reason, message: &str| Standing::new(Phase::Pending, reason, message);
-        match (&self.outcome.verdict, self.failure) {
+    fn summary(&self) -> Summary {
+        let pending = |reason, message: &str| Summary::new(Phase::Pending, reason, message);
+        match (&self.outcome.verdict, self.refusal) {
             (Verdict::Refused(problem), _) if self.outcome.record.is_some() => {
                 let message = format!("{problem}; the last valid settings stay in force");
-                return Standing::new(Phase::Error, "Invalid", message);
+                return Summary::new(Phase::Error, "Invalid", message);
             }
             (Verdict::Refused(problem), _) => {
-                return Standing::new(Phase::Error, "Invalid", problem);
+                return Summary::new(Phase::Error, "Invalid", problem);
             }
-            (_, Some(failure)) => return Standing::new(Phase::Error, "WriteRefused", failure),
+            (_, Some(refusal)) => return Summary::new(Phase::Error, "WriteRefused", refusal),
             (Verdict::Accepted, None) => {}
             _ => return pending("WaitingForKey", "the server key is being made"),
         }
         let Some(gateway) = self.gateway else { return self.without_gateway() };
         let node = &gateway.node;
         match self.confirmation() {
-            _ if !gateway.is_alive() => {
+            _ if !gateway.is_alive(self.now.instant) => {
                 pending("GatewaySilent", &format!("the agent on {node} has stopped reporting"))
             }
             None => {
                 pending("WaitingForGateway", &format!("waiting for {node} to apply the settings"))
             }
             Some(ServedNetwork { error: Some(error), .. }) => {
-                Standing::new(Phase::Error, "GatewayError", format!("on {node}: {error}"))
+                Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}"))
             }
             Some(_)
                 if self
@@ -126,23 +129,23 @@ impl Facts<'_> {
                     "the Service has no address yet; with no load balancer, set spec.address or use serviceType NodePort",
                 )
             }
-            Some(_) if self.lacks_tunnel => {
+            Some(_) if self.slices.lacks_tunnel => {
                 let deployment = names::tunnel(&self.wireguard.id());
                 pending("WaitingForTunnel", &format!("no pod of Deployment {deployment} is ready"))
             }
-            Some(_) => Standing::new(Phase::Ready, "Programmed", format!("served by {node}")),
+            Some(_) => Summary::new(Phase::Ready, "Programmed", format!("served by {node}")),
         }
     }
 
-    fn without_gateway(&self) -> Standing {
+    fn without_gateway(&self) -> Summary {
         let id = self.wireguard.id();
-        let alive = || self.gateways.all().filter(|gateway| gateway.is_alive());
+        let alive = || self.gateways.all().filter(|gateway| gateway.is_alive(self.now.instant));
         let failed = alive()
             .find_map(|gateway| Some((&gateway.node, gateway.network(&id)?.error.as_ref()?)));
         let label = format!("kubectl label node NODE {GATEWAY_LABEL}=true");
         let message = match failed {
             Some((node, error)) => {
-                return Standing::new(Phase::Error, "GatewayError", format!("on {node}: {error}"));
+                return Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}"));
             }
             None if alive().next().is_none() => {
                 format!("there is no gateway; make a node one with: {label}")
@@ -154,12 +157,12 @@ impl Facts<'_> {
                 "no gateway that matches spec.nodeSelector serves it; add one with: {label}"
             ),
         };
-        Standing::new(Phase::Pending, "NoGateway", message)
+        Summary::new(Phase::Pending, "NoGateway", message)
     }
 }
 
-/// The status of a network that wgnode leaves to wireguard-operator. The rest of it is theirs.
-pub fn left_alone(wireguard: &Wireguard) -> WireguardStatus {
+/// The status of a network that wgnode leaves to wireguard-operator, whose own fields stay.
+pub fn unmanaged(wireguard: &Wireguard, now: Timestamp) -> WireguardStatus {
     let mut status = WireguardStatus { accepted: None, ..wireguard.status.clone() };
     let id = wireguard.id();
     let message = format!(
@@ -168,8 +171,8 @@ pub fn left_alone(wireguard: &Wireguard) -> WireguardStatus {
         id.namespace, id.name
     );
     let mut conditions =
-        Conditions { list: &mut status.conditions, generation: wireguard.metadata.generation };
-    // After a rollback, what we said of our gateway is no longer true.
+        Conditions { list: &mut status.conditions, generation: wireguard.metadata.generation, now };
+    // After a rollback, the conditions that describe our gateway are no longer true.
     if wireguard.status.accepted.is_some() {
         [READY, PROGRESSING, DEGRADED, STALLED].iter().for_each(|kind| conditions.flag(kind, None));
         status.message.clone_from(&message);

@@ -1,0 +1,12 @@
+//! The controller's install settings.
+
+use wgnode_core::bounds::Bounds;
+
+#[derive(Clone)]
+pub struct Options {
+    /// The namespace that wgnode is installed in.
+    pub namespace: String,
+    /// wgnode's own image, for the relay beside wstunnel. Without it `spec.tunnel` is refused.
+    pub image: Option<String>,
+    pub bounds: Bounds,
+}

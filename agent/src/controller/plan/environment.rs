@@ -1,0 +1,44 @@
+//! What the cluster offers a network where its spec says nothing: an endpoint, DNS and a port.
+
+use k8s_openapi::api::core::v1::Service;
+use wgnode_api::{ObjectId, Wireguard};
+use wgnode_core::resolve::Environment;
+
+use crate::controller::cache::ControllerCache;
+use crate::kube::endpoint;
+
+pub fn of(
+    cache: &ControllerCache,
+    wireguard: &Wireguard,
+    service: Option<&Service>,
+) -> Environment {
+    // Gateways come first, since a NodePort on a gateway saves clients a hop.
+    let gateways = (cache.networks.gateways.all())
+        .filter_map(|gateway| cache.nodes.get(&ObjectId::new("default", &gateway.node)));
+    let nodes: Vec<_> = gateways.chain(cache.nodes.values()).collect();
+    let dns = cache.dns.values().find_map(|dns| *dns);
+    Environment {
+        ports_taken: ports_taken(cache, wireguard)
+            .filter_map(|port| port.try_into().ok())
+            .collect(),
+        bounds: cache.options.bounds.clone(),
+        ..endpoint::surroundings(wireguard, service, &nodes, dns)
+    }
+}
+
+fn ports_taken(cache: &ControllerCache, wireguard: &Wireguard) -> impl Iterator<Item = i32> {
+    fn port(wireguard: &Wireguard) -> Option<i32> {
+        wireguard.status.accepted.as_ref().map(|record| record.listen_port)
+    }
+    let age =
+        |wireguard: &Wireguard| (wireguard.metadata.creation_timestamp.clone(), wireguard.id());
+    let (network, own) = (wireguard.id(), port(wireguard));
+    // Two leaders may have given one port to two networks. The older network keeps it.
+    let recorded = (cache.networks.wireguards.values())
+        .filter(move |other| port(other) != own || age(other) < age(wireguard))
+        .filter_map(port);
+    let reserved = (cache.reserved_ports.iter())
+        .filter(move |(other, port)| **other != network && Some(**port) != own)
+        .map(|(_, port)| *port);
+    recorded.chain(reserved)
+}

@@ -1,0 +1,128 @@
+//! Plans the writes to peers: the record and the status, and what goes back into the spec.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use wgnode_api::{PeerStatus, WireguardPeer};
+use wgnode_core::resolve::{PeerOutcome, Verdict, peer_secret_name};
+
+use super::configs::Placement;
+use super::draft::Draft;
+use super::keys::UncopiedKeys;
+use super::member::{Member, PEERS_IN_A_PLAN};
+use super::peer_status::{Facts, Gateway, address_field, judge, write_back};
+use crate::controller::events;
+use crate::controller::request::{Kind, Request, Target};
+use crate::controller::write::Write;
+use crate::kube::client::{merge_patch, version};
+use crate::kube::names;
+
+/// A far expiry is checked again after this long, since the wall clock may be set meanwhile.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
+/// What the rest of the plan has decided about the peers' network.
+#[derive(Default)]
+pub struct Network<'a> {
+    /// The write of the network's status, if that changes its record.
+    pub new_record: Option<Target>,
+    pub has_gateway: bool,
+    pub confirmed: Option<Gateway<'a>>,
+    pub has_endpoint: bool,
+    pub keys: UncopiedKeys,
+    pub configs: Placement,
+}
+
+enum Change {
+    Status(Box<PeerStatus>),
+    Spec(Value),
+}
+
+pub fn plan(draft: &mut Draft<'_>, members: &[Member<'_>], network: &Network<'_>) {
+    let mut changes = Vec::new();
+    for member @ Member { peer, resolved, .. } in members.iter().filter(|m| m.has_secrets) {
+        let is_refused = network.configs.is_refused(peer.name());
+        let facts = Facts {
+            has_gateway: network.has_gateway,
+            confirmed: network.confirmed,
+            has_endpoint: network.has_endpoint && !is_refused,
+            config_secret: match is_refused {
+                true => peer.status.config_secret.as_ref(),
+                false => network.configs.secret_of(peer.name()),
+            },
+            now: draft.now.time,
+        };
+        let judgement = judge(peer, resolved, facts);
+        draft.needs.awaits_report |= judgement.is_waiting;
+        if let Some(end) = judgement.expires_at {
+            let wait = Duration::try_from(draft.now.time.duration_until(end)).unwrap_or_default();
+            draft.plan.again_after(wait.min(LONGEST_WAIT));
+        }
+        changes.extend(next_change(peer, resolved, judgement.status).map(|next| (member, next)));
+    }
+    // A revocation or a new peer does not wait behind thousands that are merely becoming ready.
+    changes.sort_by_key(|(member, change)| {
+        matches!(change, Change::Status(status) if status.accepted == member.peer.status.accepted)
+    });
+    // Writes that must wait do not count, so that failing peers cannot crowd out the others.
+    let limit = draft.plan.count() + PEERS_IN_A_PLAN;
+    for (member, change) in changes {
+        if draft.plan.count() >= limit {
+            break;
+        }
+        let after = dependencies(member, network);
+        draft.plan.add(Write { after, ..write(member.peer, change) });
+    }
+}
+
+/// A peer gets one write in each plan, in an order that a crash between any two cannot spoil.
+fn next_change(peer: &WireguardPeer, resolved: &PeerOutcome, status: PeerStatus) -> Option<Change> {
+    if let Some(family) = resolved.doubly_assigned {
+        return Some(Change::Spec(json!({"spec": {address_field(family): null}})));
+    }
+    if matches!(resolved.outcome.verdict, Verdict::NeedsKey(_)) {
+        return None;
+    }
+    // A `spec.publicKey` that differs from the record's counts as the user's own. So when a Secret's
+    // key has changed, the old key leaves the spec before the record changes.
+    if let Some(new) = &status.accepted
+        && resolved.outcome.verdict == Verdict::Accepted
+        && new.key_from_secret
+        && !["", &new.public_key].contains(&peer.spec.public_key.trim())
+    {
+        return Some(Change::Spec(json!({"spec": {"publicKey": null}})));
+    }
+    match write_back(peer, resolved) {
+        Some(patch) if status.accepted == peer.status.accepted => Some(Change::Spec(patch)),
+        _ => (status != peer.status).then(|| Change::Status(status.into())),
+    }
+}
+
+/// A write that takes a peer off the gateways depends on nothing.
+fn dependencies(Member { peer, resolved, .. }: &Member<'_>, network: &Network<'_>) -> Vec<Target> {
+    if resolved.outcome.verdict != Verdict::Accepted {
+        return Vec::new();
+    }
+    let name = peer.name();
+    // A peer's Secret is adopted only while the peer has no record.
+    let adoption = Kind::Secret.named(peer.id().sibling(peer_secret_name(name)));
+    let dependencies = [
+        Some(adoption).filter(|_| peer.status.accepted.is_none()),
+        network.keys.of_peer(name),
+        network.configs.write_of(name),
+        network.configs.write_of(&names::tunnel_config(name)),
+        network.new_record.clone(),
+    ];
+    dependencies.into_iter().flatten().collect()
+}
+
+fn write(peer: &WireguardPeer, change: Change) -> Write {
+    let target = Kind::WireguardPeer.named(peer.id());
+    match change {
+        Change::Spec(patch) => Request::patch(target, version(peer), patch).into(),
+        Change::Status(status) => {
+            let patch = merge_patch(&json!(peer.status), &json!(status));
+            let events = events::for_conditions(peer, &peer.status.conditions, &status.conditions);
+            Write { events, ..Request::patch_status(target, version(peer), patch).into() }
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The plan's decisions, as scenarios in a simulated cluster.
+
+mod keys;
+mod migration;
+mod peers;
+mod services;

@@ -1,0 +1,75 @@
+//! A gateway as the controller sees it: a Lease that reports whatever the store holds as applied.
+
+use std::net::IpAddr;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use wgnode_api::{NetworkRecord, ObjectId};
+
+use super::store::Store;
+use crate::controller::clock::Now;
+use crate::kube::lease_health::{RENEW_EVERY, VALID};
+use crate::kube::names::{self, DEFAULT_NAMESPACE};
+use crate::kube::report::{ANNOTATION, GatewayReport, ServedNetwork, record_hash};
+use crate::node::Implementation;
+
+pub struct Agent {
+    address: IpAddr,
+    /// What it reports of every network, besides the record and the keys.
+    pub served: ServedNetwork,
+    /// While true it renews its Lease, but applies nothing new.
+    pub is_stuck: bool,
+    last: Option<(Instant, GatewayReport)>,
+}
+
+impl Agent {
+    pub fn new(address: IpAddr) -> Self {
+        let served =
+            ServedNetwork { implementation: Some(Implementation::Kernel), ..Default::default() };
+        Self { address, served, is_stuck: false, last: None }
+    }
+
+    pub fn step(&mut self, node: &str, store: &mut Store, now: Now) {
+        let report = match &self.last {
+            Some((_, last)) if self.is_stuck => last.clone(),
+            _ => self.report(store),
+        };
+        let is_current = |(at, last): &(Instant, GatewayReport)| {
+            now.instant < *at + RENEW_EVERY && *last == report
+        };
+        if self.last.as_ref().is_some_and(is_current) {
+            return;
+        }
+        let lease = json!({
+            "metadata": {"annotations": {ANNOTATION: json!(report).to_string()}},
+            "spec": {"holderIdentity": node, "leaseDurationSeconds": VALID.as_secs(), "renewTime": MicroTime(now.time)},
+        });
+        let id = ObjectId::new(DEFAULT_NAMESPACE, names::lease(node));
+        store
+            .patch("Lease", &id, &lease, false)
+            .or_else(|_| store.create("Lease", &id, &lease))
+            .unwrap();
+        self.last = Some((now.instant, report));
+    }
+
+    fn report(&self, store: &Store) -> GatewayReport {
+        let version = |object: &Value| -> u64 {
+            object["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
+        };
+        let networks = store.list("Wireguard").filter_map(|(id, wireguard)| {
+            let record: NetworkRecord =
+                serde_json::from_value(wireguard["status"]["accepted"].clone()).ok()?;
+            let keys = ObjectId::new(DEFAULT_NAMESPACE, names::gateway_secret(id));
+            let keys_version = version(store.get("Secret", &keys)?);
+            let record = record_hash(&record);
+            Some((id.clone(), ServedNetwork { record, keys_version, ..self.served.clone() }))
+        });
+        let peers = store.list("WireguardPeer").map(|(_, peer)| version(peer));
+        GatewayReport {
+            addresses: vec![self.address],
+            peers_version: peers.max().unwrap_or(0),
+            networks: networks.collect(),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Decides which network to plan next, and which of the plans' requests to send. It does no I/O and
+//! reads no clock, so tests drive it against an in-memory store.
+//!
+//! `kube::runtime::Controller` does not fit here. It awaits a whole reconcile and backs off a whole
+//! object, so one peer's hanging or failing write would delay every other peer of its network.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use wgnode_api::ObjectId;
+
+use super::attempts::Attempts;
+use super::plan::{Plan, Write};
+use crate::controller::cache::watches::Change;
+use crate::controller::clock::Now;
+use crate::controller::events::Event;
+use crate::controller::request::{Answer, Failure, Object, Request, Target};
+use crate::kube::secrets::REQUESTS_AT_ONCE;
+
+/// The bound on requests in flight. One network has at most [`REQUESTS_AT_ONCE`] of them, so that
+/// a webhook that hangs for its namespace leaves room for the others.
+const MOST_IN_FLIGHT: usize = 4 * REQUESTS_AT_ONCE;
+/// A network is planned again when its last plan's requests are answered, or when none has been
+/// for this long. Planning after every answer would resolve 10,000 peers for each write.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+
+/// A cache, and the plan that is made from it. The methods that return networks return those that
+/// need a new plan.
+pub trait Reconciler {
+    /// The longest wait before a failed request is sent again.
+    const LONGEST_RETRY: Duration;
+    /// Logged when the cache is first complete.
+    const SYNCED_MESSAGE: &str;
+
+    fn has_synced(&self) -> bool;
+    fn observe(&mut self, change: Change, now: Now) -> Vec<ObjectId>;
+    /// Takes in the object as a successful request left it.
+    fn record(&mut self, request: &Request, object: Option<Object>, now: Now) -> Vec<ObjectId>;
+    /// A conflict has shown that what the cache has of the target is stale.
+    fn invalidate(&mut self, target: &Target);
+    fn plan(&mut self, network: &ObjectId, attempts: &Attempts, now: Now) -> Plan;
+    /// Updates the metrics for a pass that has ended.
+    fn export_pass(&self, started: Instant, has_succeeded: bool);
+}
+
+pub enum Effect {
+    /// Send this, and give the result to [`Scheduler::answer`].
+    Send(Arc<Request>),
+    Publish(Box<Event>),
+    PassEnded {
+        started: Instant,
+        has_succeeded: bool,
+    },
+}
+
+/// One plan, while its requests are being sent.
+struct Pass {
+    started: Instant,
+    last_answer: Instant,
+    unsent: VecDeque<Write>,
+    /// The targets of the requests that are unsent or in flight.
+    unanswered: BTreeSet<Target>,
+    has_succeeded: bool,
+}
+
+impl Pass {
+    /// Drops the writes that depend on a failed one, directly or not.
+    fn drop_dependants(&mut self, failed: &Target) {
+        let mut dropped = BTreeSet::from([failed.clone()]);
+        self.unsent.retain(|write| {
+            let is_dependant = write.after.iter().any(|other| dropped.contains(other));
+            dropped.extend(is_dependant.then(|| write.request.target.clone()));
+            !is_dependant
+        });
+        dropped.iter().for_each(|target| _ = self.unanswered.remove(target));
+    }
+
+    fn take_sendable(&mut self, attempts: &Attempts) -> Option<Write> {
+        let place = self.unsent.iter().position(|write| {
+            attempts.sender_of(&write.request.target).is_none()
+                && !write.after.iter().any(|other| self.unanswered.contains(other))
+        })?;
+        self.unsent.remove(place)
+    }
+
+    fn ended(&self) -> Effect {
+        Effect::PassEnded { started: self.started, has_succeeded: self.has_succeeded }
+    }
+}
+
+pub struct Scheduler<R> {
+    pub reconciler: R,
+    attempts: Attempts,
+    /// When each network needs its next plan.
+    due: BTreeMap<ObjectId, Instant>,
+    passes: BTreeMap<ObjectId, Pass>,
+    effects: Vec<Effect>,
+}
+
+impl<R: Reconciler> Scheduler<R> {
+    pub fn new(reconciler: R) -> Self {
+        let (attempts, effects) = (Attempts::new(R::LONGEST_RETRY), Vec::new());
+        Self { reconciler, attempts, due: BTreeMap::new(), passes: BTreeMap::new(), effects }
+    }
+
+    pub fn observe(&mut self, change: Change, now: Now) {
+        change.observed().into_iter().for_each(|observed| self.attempts.observe(observed));
+        for network in self.reconciler.observe(change, now) {
+            self.schedule(network, now.instant);
+        }
+    }
+
+    pub fn answer(&mut self, target: &Target, result: Result<Answer, Failure>, now: Now) {
+        let Some(sent) = self.attempts.finish(target) else { return };
+        let pass = self.passes.get_mut(&sent.network);
+        // The answer may be to an earlier plan, which stalled.
+        let mut pass = pass.filter(|pass| pass.unanswered.contains(target));
+        if let Some(pass) = &mut pass {
+            pass.unanswered.remove(target);
+            pass.last_answer = now.instant;
+        }
+        match result {
+            Ok(Answer { version, object }) => {
+                self.attempts.succeeded(&sent, version, now.instant);
+                if version >= sent.watched_version {
+                    for network in self.reconciler.record(&sent.request, object, now) {
+                        self.schedule(network, now.instant);
+                    }
+                }
+                self.effects.extend(sent.events.into_iter().map(Box::new).map(Effect::Publish));
+            }
+            Err(failure) => {
+                let is_new = self.attempts.failed(&sent, &failure, now.instant);
+                if failure.is_conflict() {
+                    self.reconciler.invalidate(target);
+                } else if is_new {
+                    tracing::warn!("Wireguard {}: {}; trying again", sent.network, failure.message);
+                }
+                if let Some(pass) = pass {
+                    pass.has_succeeded &= failure.is_conflict();
+                    pass.drop_dependants(target);
+                }
+            }
+        }
+        self.schedule(sent.network, now.instant);
+    }
+
+    /// Plans at most one network, so that changes and answers are taken in between two plans.
+    pub fn poll(&mut self, now: Now) -> Vec<Effect> {
+        self.advance_passes();
+        if let Some((_, network)) = self.next_plan().filter(|(at, _)| *at <= now.instant) {
+            self.start_pass(network.clone(), now);
+            self.advance_passes();
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// When [`Self::poll`] has something to do, if no change and no answer comes first.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.next_plan().map(|(at, _)| at)
+    }
+
+    fn schedule(&mut self, network: ObjectId, at: Instant) {
+        self.due.entry(network).and_modify(|due| *due = at.min(*due)).or_insert(at);
+    }
+
+    /// The network that has waited longest goes first, so a large one takes turns with the others.
+    fn next_plan(&self) -> Option<(Instant, &ObjectId)> {
+        if !self.reconciler.has_synced() || self.attempts.in_flight() >= MOST_IN_FLIGHT {
+            return None;
+        }
+        let times = self.due.iter().map(|(network, due)| match self.passes.get(network) {
+            Some(pass) => ((pass.last_answer + STALLED_AFTER).max(*due), network),
+            None => (*due, network),
+        });
+        times.min()
+    }
+
+    fn start_pass(&mut self, network: ObjectId, now: Now) {
+        self.due.remove(&network);
+        let Plan { writes, targets, again_at } =
+            self.reconciler.plan(&network, &self.attempts, now);
+        self.attempts.prune(&network, &targets, now.instant);
+        again_at.into_iter().for_each(|at| self.schedule(network.clone(), at));
+        let pass = Pass {
+            started: now.instant,
+            last_answer: now.instant,
+            unanswered: writes.iter().map(|write| write.request.target.clone()).collect(),
+            unsent: writes.into(),
+            has_succeeded: true,
+        };
+        let stalled = self.passes.insert(network, pass);
+        self.effects.extend(stalled.as_ref().map(Pass::ended));
+    }
+
+    /// Sends what there is room for, and ends the passes that are done.
+    fn advance_passes(&mut self) {
+        // During a listing, the cache could not tell whether an answer is newer than the list.
+        let may_send = self.reconciler.has_synced();
+        for (network, pass) in self.passes.iter_mut().filter(|_| may_send) {
+            while self.attempts.in_flight() < MOST_IN_FLIGHT
+                && self.attempts.in_flight_for(network) < REQUESTS_AT_ONCE
+                && let Some(write) = pass.take_sendable(&self.attempts)
+            {
+                let request = Arc::new(write.request);
+                self.attempts.start(network.clone(), Arc::clone(&request), write.events);
+                self.effects.push(Effect::Send(request));
+            }
+        }
+        let ended = self.passes.extract_if(.., |_, pass| pass.unanswered.is_empty());
+        self.effects.extend(ended.map(|(_, pass)| pass.ended()));
+    }
+}
+
+#[cfg(test)]
+mod tests;

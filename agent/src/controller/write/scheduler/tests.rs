@@ -1,0 +1,122 @@
+//! What a failing, hanging or ineffective write does and does not hold up.
+
+use serde_json::json;
+
+use super::{MOST_IN_FLIGHT, REQUESTS_AT_ONCE};
+use crate::controller::request::Kind;
+use crate::controller::simulation::{Cluster, Fault, NETWORK, PEER};
+
+fn in_flight(cluster: &Cluster) -> usize {
+    cluster.main.as_ref().unwrap().sent.len()
+}
+
+#[test]
+fn a_peer_whose_writes_fail_or_hang_holds_up_no_other_peer() {
+    for (kind, fault) in [
+        (Kind::WireguardPeer, Fault::Status(500)),
+        (Kind::WireguardPeer, Fault::Hang),
+        (Kind::Secret, Fault::Status(500)),
+        (Kind::Secret, Fault::Hang),
+    ] {
+        let mut cluster = Cluster::serving(json!({}), &[]);
+        cluster.fault(kind, "broken", fault);
+        ["broken", "laptop"].iter().for_each(|name| cluster.add_peer(name, json!({})));
+        cluster.run(3);
+        assert_eq!(
+            [cluster.reason(PEER, "broken"), cluster.reason(PEER, "laptop")],
+            ["", "Programmed"]
+        );
+
+        cluster.server.faults.clear();
+        cluster.run(10);
+        assert_eq!(cluster.reason(PEER, "broken"), "Programmed");
+    }
+}
+
+#[test]
+fn more_failing_peers_than_fit_in_a_plan_do_not_crowd_out_another() {
+    let mut cluster = Cluster::serving(json!({}), &[]);
+    cluster.fault(Kind::WireguardPeer, "broken", Fault::Status(500));
+    for number in 0..140 {
+        let public_key = cluster.key_pair().1;
+        cluster.add_peer(&format!("broken{number}"), json!({"publicKey": public_key}));
+    }
+    cluster.add_peer("laptop", json!({}));
+    cluster.run(1);
+    assert_eq!(cluster.reason(PEER, "laptop"), "Programmed");
+}
+
+#[test]
+fn a_failed_write_holds_up_its_dependants_and_no_other() {
+    let mut cluster = Cluster::serving(json!({}), &["old", "bad"]);
+    cluster.fault(Kind::Secret, "vpn-peer-configs", Fault::Status(500));
+    let public_key = cluster.key_pair().1;
+    cluster.add_peer("needs-config", json!({}));
+    cluster.add_peer("needs-none", json!({"publicKey": public_key}));
+    cluster.edit(PEER, "old", json!({"disabled": true}));
+    cluster.edit(PEER, "bad", json!({"dns": "not a server"}));
+    let reasons =
+        ["needs-config", "needs-none", "old", "bad"].map(|name| cluster.reason(PEER, name));
+    assert_eq!(reasons, ["", "Programmed", "Disabled", "Invalid"]);
+}
+
+#[test]
+fn a_record_waits_until_the_gateways_have_its_keys() {
+    let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+    cluster.fault(Kind::Secret, "wgn", Fault::Status(500));
+    let preshared = cluster.key_pair().0;
+    cluster.put_secret("laptop-peer", json!({"presharedKey": preshared}));
+    cluster.add_peer("phone", json!({}));
+    cluster.add_network("lab", json!({}));
+    cluster.settle();
+    assert_eq!(cluster.get(PEER, "laptop")["status"]["accepted"]["preshared"], false);
+    assert!(cluster.get(NETWORK, "lab")["status"].is_null());
+    assert_eq!(cluster.reason(PEER, "phone"), "Programmed");
+}
+
+#[test]
+fn requests_are_bounded_for_each_network_and_for_all_together() {
+    let mut cluster = Cluster::serving(json!({}), &[]);
+    cluster.fault(Kind::Secret, "slow", Fault::Hang);
+    let add_slow_peers = |cluster: &mut Cluster, network: &str| {
+        for number in 0..20 {
+            cluster.add_peer(&format!("slow-{network}-{number}"), json!({"wireguardRef": network}));
+        }
+    };
+    add_slow_peers(&mut cluster, "vpn");
+    let others = ["a", "b", "c", "d"];
+    others.iter().for_each(|name| cluster.add_network(name, json!({})));
+    cluster.settle();
+    assert_eq!(in_flight(&cluster), REQUESTS_AT_ONCE);
+    assert_eq!(cluster.reason(NETWORK, "d"), "Programmed");
+
+    others.iter().for_each(|name| add_slow_peers(&mut cluster, name));
+    cluster.settle();
+    assert_eq!(in_flight(&cluster), MOST_IN_FLIGHT);
+}
+
+#[test]
+fn a_write_that_fails_or_changes_nothing_is_repeated_ever_more_slowly() {
+    for fault in [Fault::Status(500), Fault::Status(409), Fault::Ignore] {
+        let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+        cluster.fault(Kind::WireguardPeer, "laptop", fault);
+        cluster.edit(PEER, "laptop", json!({"disabled": true}));
+        cluster.run(30);
+        let repeats = cluster.run(60).len();
+        assert!((5..=7).contains(&repeats), "{repeats} requests in a minute");
+    }
+}
+
+#[test]
+fn a_changed_request_does_not_wait_for_the_backoff_of_the_old_one() {
+    let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+    cluster.fault(Kind::Service, "vpn-svc", Fault::Status(422));
+    cluster.edit(NETWORK, "vpn", json!({"port": 30020}));
+    cluster.run(13);
+    cluster.assert_status(NETWORK, "vpn", "WriteRefused", "422");
+
+    cluster.server.faults.clear();
+    let requests = cluster.edit(NETWORK, "vpn", json!({"port": 30021}));
+    assert_eq!(requests, ["Patch Service vpn-svc", "PatchStatus Wireguard vpn"]);
+    assert_eq!(cluster.reason(NETWORK, "vpn"), "Programmed");
+}
