@@ -47,7 +47,10 @@ pub fn listings() -> [Change; 6] {
 /// The cache of a DaemonSet's agent on a labelled node, after its first pass.
 pub fn synced(changes: impl IntoIterator<Item = Change>) -> AgentCache {
     let mut cache = AgentCache::new(NODE, true);
-    let all = listings().into_iter().chain([own_node(true)]).chain(changes);
+    // The cache ignores an older version, and `changes` were made before this call.
+    let metadata = json!({"name": NODE, "resourceVersion": "0", "labels": {GATEWAY_LABEL: "true"}});
+    let node = Event::Apply(serde_json::from_value(json!({"metadata": metadata})).unwrap());
+    let all = listings().into_iter().chain([Change::Node(Box::new(node))]).chain(changes);
     all.for_each(|change| cache.apply(change));
     cache.take_work();
     cache
