@@ -1,14 +1,15 @@
-//! Networks that share a pool. The node's routes and conntrack cannot tell two peers at one address
-//! apart, so the later network's addresses are swapped, without state, at its WireGuard hooks.
+//! Lets networks share a pool. The node's routes and conntrack cannot tell two peers with the same
+//! address apart, so the WireGuard hooks map the later network's pool to an alias range,
+//! statelessly.
 
 use wgnode_abi::{Alias, Counter};
 
-use crate::family::Family;
 use crate::maps::entry;
-use crate::packet::{End, Kind, Packet};
+use crate::packet::{End, Family, Kind, Packet};
 use crate::skb::Skb;
 
-/// The alias of the network on `device`, if it has one. IPv6 pools have none, and no such code.
+/// The alias of the network on `device`, if it has one. Only IPv4 pools can, so this compiles to
+/// nothing for IPv6.
 #[inline(always)]
 pub fn of<A: Family>(device: u32) -> Option<&'static Alias<A>> {
     if A::VERSION == 4 {
@@ -18,14 +19,14 @@ pub fn of<A: Family>(device: u32) -> Option<&'static Alias<A>> {
     }
 }
 
-/// Moves every address of the packet that is in `alias.from` to `alias.to`, in a quoted header too.
+/// Maps each address in `alias.from` to `alias.to`, also in the packet that an ICMP error quotes.
 #[inline(always)]
 pub fn swap<A: Family>(skb: Skb, alias: &Alias<A>) -> Result<(), Counter> {
     swap_end(skb, alias, End::Source)?;
     swap_end(skb, alias, End::Destination)
 }
 
-/// Reads the headers anew, since a rewrite builds on the checksum that the last one left.
+/// Parses the packet again, because each rewrite starts from the checksum that the last one wrote.
 #[inline(never)]
 fn swap_end<A: Family>(skb: Skb, alias: &Alias<A>, end: End) -> Result<(), Counter> {
     let mut packet = Packet::<A>::at(0);

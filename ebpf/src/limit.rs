@@ -1,33 +1,33 @@
-//! What a peer may use: speed, flows and answers to rejected packets.
+//! Enforces each peer's limits: speed, number of flows, and ICMP errors for rejected packets.
 
 use wgnode_abi::flow::Way;
 use wgnode_abi::peer::{PeerLimits, flag};
 use wgnode_abi::{Address, Counter, MILLISECOND, PeerEntry, SECOND};
 
-use crate::maps::{self, ENDED, METERS, TERMS, entry};
+use crate::maps::{self, ENDED, LIMITS, METERS, entry};
 use crate::skb;
 
-/// A peer gets 100 answers a second, and as many in a burst.
+/// A peer gets at most 100 ICMP errors a second, with a burst of 100.
 const BETWEEN_REJECTIONS: u64 = 10 * MILLISECOND;
 
-/// On the kernel's path, where only a peer with a limit pays for looking it up.
+/// Applies the speed limit on the kernel's path. A peer without a limit skips the map lookup.
 #[inline(always)]
 pub fn police<A: Address>(peer: &PeerEntry<A>, way: Way, bytes: u32) -> Result<(), Counter> {
-    match peer.has(flag::LIMITED).then(|| TERMS.get(peer.slot)).flatten() {
-        Some(terms) => charge(terms, peer.slot, way, bytes, skb::now()),
+    match peer.has(flag::LIMITED).then(|| LIMITS.get(peer.slot)).flatten() {
+        Some(limits) => charge(limits, peer.slot, way, bytes, skb::now()),
         None => Ok(()),
     }
 }
 
 #[inline(always)]
 pub fn charge(
-    terms: &PeerLimits,
+    limits: &PeerLimits,
     slot: u32,
     way: Way,
     bytes: u32,
     now: u64,
 ) -> Result<(), Counter> {
-    let rate = way.pick(&terms.upload, &terms.download);
+    let rate = way.pick(&limits.upload, &limits.download);
     if rate.cost != 0
         && let Some(meter) = entry(METERS.get_ptr_mut(slot))
     {
@@ -40,17 +40,18 @@ pub fn charge(
 }
 
 #[inline(always)]
-pub fn may_be_told(slot: u32) -> bool {
+pub fn may_send_rejection(slot: u32) -> bool {
     entry(METERS.get_ptr_mut(slot)).is_some_and(|meter| {
         spend(&mut meter.rejections_until, BETWEEN_REJECTIONS, SECOND, skb::now())
     })
 }
 
-/// Any allowance that is left admits a packet, and the rest is owed: a large packet has the same
-/// chance as a small one.
+/// Takes `time` from a rate limiter's allowance, and returns whether the packet may pass. Any
+/// remaining allowance admits a packet and the excess becomes debt, so that a large packet has the
+/// same chance as a small one.
 #[inline(always)]
 fn spend(until: &mut u64, time: u64, burst: u64, now: u64) -> bool {
-    // A debt beyond that dates from a lower limit.
+    // A debt of over twice the burst was run up under an earlier, lower limit, and is forgiven.
     if *until > now && *until <= now + 2 * burst {
         return false;
     }
@@ -63,12 +64,12 @@ fn spend(until: &mut u64, time: u64, burst: u64, now: u64) -> bool {
     true
 }
 
-/// Fails if the peer in `slot`, or in slot 0 the node, has all the flows that it may have.
+/// Fails if the peer in `slot` (the node, for slot 0) has used up its flow quota.
 #[inline(always)]
-pub fn room_for_a_flow(slot: u32) -> Result<(), Counter> {
-    match (TERMS.get(slot), METERS.get(slot), ENDED.get(slot)) {
-        (Some(terms), Some(meter), Some(ended))
-            if meter.opened.saturating_sub(*ended) >= terms.flows =>
+pub fn check_flow_quota(slot: u32) -> Result<(), Counter> {
+    match (LIMITS.get(slot), METERS.get(slot), ENDED.get(slot)) {
+        (Some(limits), Some(meter), Some(ended))
+            if meter.opened.saturating_sub(*ended) >= limits.flows =>
         {
             Err(Counter::OverQuota)
         }
@@ -77,7 +78,7 @@ pub fn room_for_a_flow(slot: u32) -> Result<(), Counter> {
 }
 
 #[inline(always)]
-pub fn count_a_flow(slot: u32) {
+pub fn count_flow(slot: u32) {
     if let Some(meter) = entry(METERS.get_ptr_mut(slot)) {
         maps::add(&mut meter.opened, 1);
     }

@@ -5,15 +5,16 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "the only way to an atomic addition on this target")]
 
+mod action;
 mod alias;
 mod direct;
 mod drops;
-mod family;
 mod hooks;
 mod limit;
 mod maps;
 mod nat;
 mod packet;
+mod peers;
 mod policy;
 mod reject;
 mod skb;
@@ -21,26 +22,11 @@ mod skb;
 use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
-use wgnode_abi::{Counter, V4, V6};
+use wgnode_abi::{V4, V6};
 
-use crate::family::Family;
-use crate::packet::ETHERNET_HEADER;
+use crate::action::{Action, Outcome};
+use crate::packet::{ETHERNET_HEADER, Family};
 use crate::skb::Skb;
-
-/// What a hook does with a packet that it does not drop. As wide as a [`Counter`], so that no bits of
-/// an [`Outcome`] are undefined: LLVM may leave a pointer there, which the verifier refuses to shift.
-#[repr(u32)]
-#[derive(Clone, Copy)]
-enum Action {
-    /// On to other programs and the kernel.
-    Pass,
-    Redirect,
-    /// Dropped, and counted already.
-    Discard,
-}
-
-/// An error drops the packet, and is counted.
-type Outcome = Result<Action, Counter>;
 
 #[inline(always)]
 fn run<A: Family>(skb: Skb, link_header: u32, hook: impl Fn(Skb, u32, &mut u32) -> Outcome) -> i32 {
@@ -56,7 +42,8 @@ fn run<A: Family>(skb: Skb, link_header: u32, hook: impl Fn(Skb, u32, &mut u32) 
     }
 }
 
-/// Runs a hook for the packet's family. A packet that is not IP comes out of no tunnel.
+/// Defines a program that runs `$hook` for the packet's address family. It passes a packet that is
+/// not IP, since none can come from a tunnel.
 macro_rules! program {
     ($name:ident, $hook:ident, $link_header:expr, is_egress: $is_egress:literal) => {
         #[classifier]

@@ -1,16 +1,16 @@
-//! The flow table: finds flows, makes them, and follows their state.
+//! The NAT's flow table: looks flows up, creates them, and tracks their state.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use wgnode_abi::flow::{self, Flow, NODE, Owner, PORTS, Tuple, Way};
 use wgnode_abi::{Counter, SECOND};
 
-use crate::family::Family;
 use crate::limit;
 use crate::maps::{self, entry};
-use crate::packet::{ACK, FIN, Packet, RST, SYN};
+use crate::packet::{ACK, FIN, Family, Packet, RST, SYN};
 use crate::skb::{self, Repeat};
 
-/// With nine ports in ten towards a destination in use, one new flow in a thousand finds none.
+/// How many ports to try. With 90% of the ports towards a destination in use, one new flow in a
+/// thousand finds none.
 const PROBES: u32 = 64;
 const ENOMEM: i32 = -12;
 const EEXIST: i32 = -17;
@@ -41,7 +41,8 @@ pub fn answered<A: Family>(owner: &Owner<A>, reply: &Tuple<A>) -> Option<&'stati
     flow(&owner.flow(reply)).filter(|flow| flow.has_port_of(reply))
 }
 
-/// Makes the flow for `key`, in place of any that another peer or another uplink left there.
+/// Allocates a port and creates the flow for `key`, replacing one that another peer or another
+/// uplink left under that key.
 #[inline(never)]
 pub fn open<A: Family>(
     key: &Tuple<A>,
@@ -56,9 +57,10 @@ pub fn open<A: Family>(
         }
         replace(key, old);
     }
-    // Over its quota the node still gets away from a port that a peer has.
+    // The node's flows are not checked here: one that collides with a peer's port must move, even
+    // over the node's quota.
     if peer != NODE {
-        limit::room_for_a_flow(slot)?;
+        limit::check_flow_quota(slot)?;
     }
     let owner = Owner {
         address: key.source,
@@ -84,17 +86,18 @@ pub fn open<A: Family>(
     if inserted != 0 {
         A::ports().remove(reply).ok();
     }
-    // If another CPU made the same flow first, its port serves both.
+    // If another CPU created the same flow first, this packet uses that one.
     if matches!(inserted, 0 | EEXIST) { Ok(()) } else { Err(Counter::TableFull) }
 }
 
-/// Makes a flow whose replies leave as they are, in place of any that another peer left there.
+/// Creates a flow whose packets are not masqueraded, replacing one that another peer left under
+/// that key.
 #[inline(never)]
 pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64, slot: u32) -> Result<(), Counter> {
     if let Some(old) = flow(key) {
         replace(key, old);
     }
-    limit::room_for_a_flow(slot)?;
+    limit::check_flow_quota(slot)?;
     match insert(key, peer, slot, &key.source, key.source_port) {
         0 | EEXIST => Ok(()),
         _ => Err(Counter::TableFull),
@@ -103,24 +106,26 @@ pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64, slot: u32) -> Res
 
 #[inline(always)]
 fn insert<A: Family>(key: &Tuple<A>, peer: u64, slot: u32, address: &A, port: u16) -> i32 {
-    let Some(draft) = entry(A::draft().get_ptr_mut(0)) else { return ENOMEM };
-    // Its other fields are never written, and stay zero.
-    (draft.peer, draft.slot, draft.address, draft.port) = (peer, slot, *address, port);
-    draft.sent_at = skb::now();
-    let result = errno(A::flows().insert(key, draft, BPF_NOEXIST.into()));
+    let Some(scratch) = entry(A::scratch().get_ptr_mut(0)) else { return ENOMEM };
+    // The scratch value's other fields are never written, and stay zero.
+    (scratch.peer, scratch.slot, scratch.address, scratch.port) = (peer, slot, *address, port);
+    scratch.sent_at = skb::now();
+    let result = errno(A::flows().insert(key, scratch, BPF_NOEXIST.into()));
     if result == 0 {
-        limit::count_a_flow(slot);
+        limit::count_flow(slot);
     }
     result
 }
 
-/// A plain number has no undefined bits, in which LLVM could leave a pointer for the verifier to find.
+/// Flattens a result to a number. A `Result` has undefined bits, in which LLVM could leave part of
+/// a pointer that the verifier then rejects.
 #[inline(always)]
 fn errno(result: Result<(), i32>) -> i32 {
     result.err().unwrap_or(0)
 }
 
-/// The search for a port. `reply` names the one to try next, or the one that was taken.
+/// The state of a search for a free port. `reply` holds the port to try next, and in the end the
+/// one that was allocated.
 struct Search<A> {
     reply: Tuple<A>,
     owner: Owner<A>,
@@ -139,7 +144,7 @@ extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
     Repeat::Again
 }
 
-/// A frame of its own, since [`open`] has no stack to spare.
+/// Removes the flow `old`. Not inlined, since [`open`] has no stack to spare.
 #[inline(never)]
 fn replace<A: Family>(key: &Tuple<A>, old: &Flow<A>) {
     close(key, &key.reply_to(old.address, old.port));
@@ -147,24 +152,26 @@ fn replace<A: Family>(key: &Tuple<A>, old: &Flow<A>) {
 
 #[inline(always)]
 fn close<A: Family>(key: &Tuple<A>, reply: &Tuple<A>) {
-    // Whoever removes the flow removes its port, so no one removes a port that has a new owner.
+    // Only the CPU that removes the flow removes its port. A second removal could hit the port
+    // after a new flow has taken it.
     if A::flows().remove(key).is_ok() {
         A::ports().remove(reply).ok();
     }
 }
 
-/// Frees a port whose flow is spent.
+/// Frees the port if its flow is finished. Returns whether the port is worth trying again.
 #[inline(always)]
 fn reclaim<A: Family>(reply: &Tuple<A>) -> bool {
     let Some(owner) = owner(reply) else { return true };
     let key = owner.flow(reply);
-    let is_over = flow(&key).is_some_and(|flow| {
-        flow.has_port_of(reply) && flow.is_spent(reply.protocol, reply.source_port, skb::now())
+    let is_finished = flow(&key).is_some_and(|flow| {
+        flow.has_port_of(reply)
+            && flow.is_reclaimable(reply.protocol, reply.source_port, skb::now())
     });
-    if is_over {
+    if is_finished {
         close(&key, reply);
     }
-    is_over
+    is_finished
 }
 
 #[inline(always)]
@@ -172,14 +179,15 @@ fn port_from(number: u32) -> u16 {
     (PORTS.start + (number % u32::from(PORTS.end - PORTS.start)) as u16).to_be()
 }
 
-/// Notes a packet that is translated on the kernel's path.
+/// Updates the flow's times and TCP state for a packet on the kernel's path.
 #[inline(always)]
 pub fn note<A: Family>(flow: &mut Flow<A>, way: Way, packet: &Packet<A>, now: u64) {
     if packet.tcp_flags & (SYN | ACK) == SYN {
         (flow.outbound_ended, flow.inbound_ended, flow.answered_at) = (0, 0, 0);
     }
     *way.pick(&mut flow.sent_at, &mut flow.answered_at) = now;
-    // Sequence numbers are not checked here, so a reset counts only until its sender speaks again.
+    // Sequence numbers are not checked, so a reset may be forged: it counts only until the next
+    // packet from the same side.
     const { assert!(FIN == flow::FIN && RST == flow::RESET) };
     let ended = way.pick(&mut flow.outbound_ended, &mut flow.inbound_ended);
     *ended = *ended & FIN | packet.tcp_flags & (FIN | RST);

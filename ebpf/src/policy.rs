@@ -1,26 +1,15 @@
-//! Where a peer may send, and where it keeps its address.
+//! Decides where a peer may send, and towards which destinations it is not masqueraded.
 
 use aya_ebpf::maps::lpm_trie::Key;
 use wgnode_abi::peer::{Purpose, RangeKey, flag, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT};
 use wgnode_abi::{Counter, PeerEntry};
 
-use crate::family::Family;
-use crate::maps::{self, POLICY, entry};
-use crate::packet::{Kind, Packet, Piece};
+use crate::maps::{self, POLICY, VERDICT_CACHE_BITS, entry};
+use crate::packet::{Family, Fragment, Kind, Packet};
 
-const REMEMBERED_BITS: u32 = 10;
-pub const REMEMBERED: u32 = 1 << REMEMBERED_BITS;
-
-/// A question that a policy has accepted. A table is named by its content, so that never goes stale.
-#[repr(C)]
-pub struct Remembered<A> {
-    table: u64,
-    protocol_and_port: u32,
-    destination: A,
-}
-
-/// Fails for what no rule can open. `on_node` is the destination under its alias.
+/// Fails for a destination that is closed whatever the peer's policy says. `on_node` is the
+/// destination after aliasing.
 #[inline(always)]
 pub fn guard<A: Family>(
     packet: &Packet<A>,
@@ -30,14 +19,14 @@ pub fn guard<A: Family>(
     let purpose = match packet.kind {
         Kind::Ports if packet.tuple.destination_port == 53u16.to_be() => Purpose::Dns,
         Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => Purpose::Icmp,
-        _ if packet.piece == Piece::Later => Purpose::LaterFragment,
+        _ if packet.fragment == Fragment::Later => Purpose::LaterFragment,
         _ => Purpose::Other,
     };
     let to = &packet.tuple.destination;
     if peer.is_kept_from(*to, purpose) {
         return Err(Counter::ClosedAddress);
     }
-    // An IPv4 option can be a source route, which names a destination that is not looked at here.
+    // An IPv4 option can be a source route, whose final destination would escape this check.
     if A::VERSION == 4 && packet.has_options && peer.has(flag::HAS_CLOSED_RANGES) {
         return Err(Counter::ClosedRange);
     }
@@ -60,28 +49,32 @@ fn range_of<A: Family>(device: u32, address: &A) -> u32 {
     A::ranges().get(&key).copied().unwrap_or(range::NONE)
 }
 
-/// Looks the packet up in the compiled policy that starts at `table`.
+/// Whether the compiled policy with the root `table` accepts the packet.
 #[inline(never)]
 pub fn accepts<A: Family>(packet: &Packet<A>, table: u64) -> bool {
     let (to, port) = (packet.tuple.destination, packet.tuple.destination_port);
-    if packet.piece == Piece::Later {
+    if packet.fragment == Fragment::Later {
         return lookup(PolicyKey::destination(table, to)) != REJECT;
     }
-    // As above: the rules would never see where a source route leads.
+    // An IPv4 option can be a source route, whose final destination the rules would not see.
     if A::VERSION == 4 && packet.has_options {
         return false;
     }
-    let question = packet.tuple.protocol << 16 | u32::from(port);
-    let cell = maps::hash(question ^ table as u32, to.words()) >> (32 - REMEMBERED_BITS);
+    let protocol_and_port = packet.tuple.protocol << 16 | u32::from(port);
+    let cell =
+        maps::hash(protocol_and_port ^ table as u32, to.words()) >> (32 - VERDICT_CACHE_BITS);
     let Some(last) = entry(A::verdicts().get_ptr_mut(cell)) else { return false };
-    if last.table == table && last.protocol_and_port == question && last.destination.same(&to) {
+    if last.table == table
+        && last.protocol_and_port == protocol_and_port
+        && last.destination.same(&to)
+    {
         return true;
     }
     let ports = lookup(PolicyKey::destination(table, to));
     let is_accepted = ports != REJECT
         && lookup(PolicyKey::port::<A>(ports, packet.tuple.protocol as u8, port)) == ACCEPT;
     if is_accepted {
-        (last.table, last.protocol_and_port, last.destination) = (table, question, to);
+        (last.table, last.protocol_and_port, last.destination) = (table, protocol_and_port, to);
     }
     is_accepted
 }

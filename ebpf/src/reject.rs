@@ -2,11 +2,11 @@
 
 use wgnode_abi::Counter;
 
-use crate::family::Family;
+use crate::action::Action;
+use crate::limit;
 use crate::packet::checksum::Sum;
-use crate::packet::{Kind, Packet, Piece, SHORT_TRANSPORT_HEADER};
+use crate::packet::{Family, Fragment, Kind, Packet, SHORT_TRANSPORT_HEADER};
 use crate::skb::Skb;
-use crate::{Action, limit};
 
 /// Enough of the rejected packet for the longest IPv4 header and the ports.
 const QUOTED_WORDS: usize = 18;
@@ -16,22 +16,26 @@ const QUOTED_WORDS: usize = 18;
 #[inline(never)]
 pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, slot: u32) -> Action {
     // RFC 1812, section 4.3.2.7: no error about an error or a later fragment.
-    let is_owed = packet.kind != Kind::IcmpError && packet.piece != Piece::Later;
-    match is_owed && limit::may_be_told(slot) && turn_around(skb, packet).is_ok() {
+    let may_answer = packet.kind != Kind::IcmpError && packet.fragment != Fragment::Later;
+    match may_answer
+        && limit::may_send_rejection(slot)
+        && rewrite_as_unreachable(skb, packet).is_ok()
+    {
         true => skb.redirect(skb.device()),
         false => Action::Discard,
     }
 }
 
-/// Returns its sum. The quote is moved in pieces, since the stack has no room for it whole.
+/// Moves the start of the packet to the offset `to`, where the ICMP error quotes it, and returns
+/// its sum. It moves in chunks, since the stack has no room for all of it.
 #[inline(always)]
 fn move_quote(skb: Skb, to: u32) -> Result<u32, Counter> {
-    const PIECE: usize = 6;
+    const CHUNK: usize = 6;
     let mut sum = Sum::ZERO;
     // Last to first, so that none is overwritten before it has moved.
-    for piece in (0..QUOTED_WORDS / PIECE).rev() {
-        let offset = (4 * PIECE * piece) as u32;
-        let words: [u32; PIECE] = skb.load(offset).ok_or(Counter::RewriteFailed)?;
+    for chunk in (0..QUOTED_WORDS / CHUNK).rev() {
+        let offset = (4 * CHUNK * chunk) as u32;
+        let words: [u32; CHUNK] = skb.load(offset).ok_or(Counter::RewriteFailed)?;
         skb.store(to + offset, &words, 0)?;
         sum = sum.and(Sum::of(&words));
     }
@@ -39,7 +43,7 @@ fn move_quote(skb: Skb, to: u32) -> Result<u32, Counter> {
 }
 
 #[inline(always)]
-fn turn_around<A: Family>(skb: Skb, packet: &Packet<A>) -> Result<(), Counter> {
+fn rewrite_as_unreachable<A: Family>(skb: Skb, packet: &Packet<A>) -> Result<(), Counter> {
     let header = size_of::<A::Header>() as u32;
     let payload = SHORT_TRANSPORT_HEADER + 4 * QUOTED_WORDS as u32;
     skb.resize(header + payload)?;

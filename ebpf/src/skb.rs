@@ -1,7 +1,8 @@
-//! The kernel's packet buffer and helpers, behind safe names.
+//! Safe wrappers for the kernel's packet buffer and BPF helpers.
 //!
-//! Helpers reach headers outside the linear data, and cost a few calls. A program that writes without
-//! them makes the kernel unshare every cloned packet, so only the one that sees none of the node's does.
+//! The load and store helpers reach headers outside the linear data, but each costs a call. If a
+//! program writes to packets directly, the kernel copies every cloned packet before running it. So
+//! only the WireGuard ingress program, which sees none of the node's own traffic, does that.
 
 use core::mem::MaybeUninit;
 
@@ -10,13 +11,13 @@ use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::programs::TcContext;
 use wgnode_abi::Counter;
 
-use crate::Action;
+use crate::action::Action;
 
-/// Left in the control block of a redirected packet. IP forwarding clears that word, and its first
-/// byte is there the length of the IP options, so no packet from outside can carry this value.
+/// Marks a redirected packet, in its control block. No packet from outside can carry this value: IP
+/// forwarding clears that word, and uses its first byte for the length of the IP options.
 const REDIRECTED: u32 = u32::from_ne_bytes(*b"wgn!");
 
-/// The verifier wants a bound on an offset into the packet.
+/// The verifier requires an upper bound on an offset into the packet.
 const LONGEST_HEADERS: u32 = 255;
 
 /// Integers and `repr(C)` collections of them.
@@ -84,7 +85,7 @@ impl Skb {
         }
     }
 
-    /// Where `T` lies at `offset`, if it is all in the linear data.
+    /// A pointer to the `T` at `offset`, if all of it is in the linear data.
     #[inline(always)]
     fn place<T: Plain>(self, offset: u32) -> Option<*mut T> {
         // SAFETY: the context is valid. The verifier turns these two fields into pointers.
@@ -98,15 +99,17 @@ impl Skb {
         (offset <= LONGEST_HEADERS && at + size_of::<T>() <= end as usize).then_some(at as *mut T)
     }
 
-    /// Like [`Self::load`] without a call, if it is all in the linear data.
+    /// Like [`Self::load`] but without a helper call. `None` unless all of `T` is in the linear
+    /// data.
     #[inline(always)]
     pub fn in_place<T: Plain>(self, offset: u32) -> Option<T> {
-        // SAFETY: it is within the packet, and `Plain`. The kernel aligns the IP header, or runs on
-        // a processor that does not mind.
+        // SAFETY: `T` is within the packet, and `Plain`. The kernel aligns the IP header on
+        // processors that require it.
         self.place::<T>(offset).map(|at| unsafe { at.read() })
     }
 
-    /// Like [`Self::store`], for a packet that has just been decrypted.
+    /// Like [`Self::store`], but writes directly where it can. Only for the WireGuard ingress
+    /// program: the module's comment says why.
     #[inline(always)]
     pub fn overwrite<T: Plain>(self, offset: u32, value: &T) -> Result<(), Counter> {
         let Some(at) = self.place::<T>(offset) else { return self.store(offset, value, 0) };
@@ -122,7 +125,8 @@ impl Skb {
         changed(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, size, flags.into()) })
     }
 
-    /// Tells the transport checksum at `offset` that the bytes it covers changed by `difference`.
+    /// Updates the transport checksum at `offset` for a change of `difference` in the bytes it
+    /// covers.
     #[inline(always)]
     pub fn adjust_checksum(self, offset: u32, difference: u32, flags: u32) -> Result<(), Counter> {
         let (to, flags) = (difference.into(), flags.into());
@@ -137,14 +141,14 @@ impl Skb {
         changed(unsafe { helpers::bpf_skb_change_head(self.0, bytes, 0) })
     }
 
-    /// Cuts the packet, or fills it up with zeros.
+    /// Truncates the packet to `bytes`, or pads it with zeros.
     #[inline(always)]
     pub fn resize(self, bytes: u32) -> Result<(), Counter> {
         // SAFETY: no pointer into the packet is held.
         changed(unsafe { helpers::bpf_skb_change_tail(self.0, bytes, 0) })
     }
 
-    /// Sends the packet out of `device`, whose egress hook will leave it alone.
+    /// Sends the packet out of `device`, marked so that our egress hook there skips it.
     #[inline(always)]
     pub fn redirect(self, device: u32) -> Action {
         // SAFETY: the context is valid, and its control block is the program's to write.
@@ -180,8 +184,8 @@ pub enum Repeat {
     Stop = 1,
 }
 
-/// Calls `step` up to `times` times. The verifier walks a plain loop once for each round, and that
-/// of Linux 6.1 refuses some of the ways in which LLVM lays one out.
+/// Calls `step` up to `times` times, through `bpf_loop`. The verifier walks a plain loop once for
+/// each iteration, and Linux 6.1's rejects some of the ways in which LLVM lays one out.
 #[inline(always)]
 pub fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u64, &mut T) -> Repeat) {
     // SAFETY: the helper passes `state` on to `step`, and keeps neither.

@@ -1,4 +1,4 @@
-//! wgnode is a guest on the node's devices.
+//! wgnode shares the node's devices with other tools, and restores what they remove.
 
 use anyhow::Result;
 use aya::programs::{SchedClassifier, TcAttachType};
@@ -31,7 +31,7 @@ fn what_someone_removes_is_put_back() -> Result<()> {
     gateway.run(&format!("ip -6 address flush dev {device} scope global"))?;
     eventually("the repair", || Ok(alice.pings(SERVER[0]) && alice.pings(SERVER[1])))?;
 
-    // Without its session the client would wait 15 s before it tried again.
+    // Deleting the device ends the session, and the client would wait 15 s before a new handshake.
     gateway.run(&format!("ip link del {device}"))?;
     eventually("a new device", || Ok(gateway.run("ip route get 10.8.0.2")?.contains(&device)))?;
     alice.configure(&site.wgnode.config("alice")?)?;

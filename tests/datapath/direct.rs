@@ -1,4 +1,4 @@
-//! The direct path must carry the traffic, and be invisible to everything but the clock.
+//! The direct path must carry the traffic, and change nothing but its speed.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -24,7 +24,7 @@ fn until_direct(site: &Site, mut keep_busy: impl FnMut() -> Result<()>) -> Resul
 fn netfilter_sees_under_15_percent_of_a_ten_second_flow() -> Result<()> {
     let (site, alice) = site_with_alice()?;
     let probes = [Probe::start(alice.host(), SERVER[0])?, Probe::start(alice.host(), SERVER[1])?];
-    // The flow's length is the point here, not a wait for something.
+    // This sleep sets the flow's duration. It does not wait for a condition.
     std::thread::sleep(Duration::from_secs(10));
     let mut packets = 0;
     for probe in probes {
@@ -67,7 +67,7 @@ fn a_long_transfer_stays_intact_as_it_moves_between_the_paths() -> Result<()> {
 #[test]
 fn a_server_can_speak_first_after_a_direct_flow_has_been_idle() -> Result<()> {
     let (site, alice) = site_with_alice()?;
-    // Conntrack uses these for a connection whose last data it did not see acknowledged.
+    // Conntrack applies these timeouts to a connection whose last data it did not see acknowledged.
     site.gateway.sysctl("net.netfilter.nf_conntrack_tcp_timeout_unacknowledged", "3")?;
     site.gateway.sysctl("net.netfilter.nf_conntrack_tcp_timeout_max_retrans", "3")?;
     site.gateway.sysctl("net.netfilter.nf_conntrack_tcp_loose", "0")?;
@@ -85,7 +85,7 @@ fn a_server_can_speak_first_after_a_direct_flow_has_been_idle() -> Result<()> {
     while started.elapsed() < Duration::from_millis(2500) {
         until_direct(&site, &mut talk)?;
     }
-    // The idleness is the point here.
+    // Stay idle for longer than the shortened conntrack timeouts.
     std::thread::sleep(Duration::from_secs(6));
     talk()
 }

@@ -1,12 +1,12 @@
-//! What one peer may use, so that it cannot take it from the others.
+//! The limits on speed, flows and packet size, which keep one peer from starving the others.
 
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use wgnode_lab::manifest::{key, peer, secret};
+use wgnode_lab::manifest::peer;
 use wgnode_lab::site::{self, SERVER, Site};
-use wgnode_lab::traffic::{self, ECHO, Transfer, WHO, exchange, seen_over_udp, udp};
+use wgnode_lab::traffic::{self, Transfer, WHO, exchange, seen_over_udp, udp};
 use wgnode_tests::until_direct;
 
 use crate::eventually;
@@ -22,11 +22,11 @@ fn blast(from: &UdpSocket, to: &UdpSocket) -> Result<(u64, u64)> {
         }
     }
     to.set_read_timeout(Some(traffic::patience()))?;
-    // The burst is 64 KiB, and one more packet may be owed.
+    // The burst is 64 KiB, and the limiter admits one more packet on credit.
     Ok((arrived, 67 + started.elapsed().as_millis() as u64 / 100))
 }
 
-/// How closely TCP comes to the limit is for the benchmark to show.
+/// The benchmark measures how close TCP comes to the limit.
 #[test]
 fn speed_limits_hold_in_both_directions_and_on_both_paths() -> Result<()> {
     let limits = "uploadSpeed: {config: 80, unit: kbps}, downloadSpeed: {config: 80, unit: kbps}";
@@ -39,7 +39,7 @@ fn speed_limits_hold_in_both_directions_and_on_both_paths() -> Result<()> {
     client.send(b"x")?;
     server.set_read_timeout(Some(traffic::patience()))?;
     server.connect(server.recv_from(&mut [0])?.1)?;
-    // A large packet each way shows the direct path what the route carries.
+    // Offload the flow with large packets both ways, so that packets of that size may go direct.
     site.wgnode.reload("vpn.yaml", &manifest(true, ""))?;
     let talk = || {
         [(&server, &client), (&client, &server)].iter().try_for_each(|(from, to)| {
@@ -73,19 +73,6 @@ fn a_peer_over_its_quota_and_a_full_table_lose_only_new_flows() -> Result<()> {
     site.wgnode.start()?;
     let (alice, bob) = (site.connect("alice")?, site.connect("bob")?);
 
-    // Closed connections are given back long before they expire.
-    (0..40).try_for_each(|_| traffic::tcp(alice.host(), (SERVER[0], ECHO)).map(drop))?;
-    eventually("the sweep", || {
-        Ok(site.wgnode.json("flows")?["flows"].as_array().is_some_and(|all| all.len() < 20))
-    })?;
-    // Below half of the quota the rest stay, so a new key takes them away.
-    site.wgnode
-        .reload("key.yaml", &secret("alice-peer", &format!("privateKey: {}", key("alice"))))?;
-    alice.configure(&site.wgnode.config("alice")?)?;
-    eventually("an empty table", || {
-        Ok(site.wgnode.json("status")?["gateways"][0]["nat"][0]["flows"] == 0)
-    })?;
-
     let mut open = Vec::new();
     for (client, name, count, reason) in
         [(&alice, "alice", 40, "over_quota"), (&bob, "bob", 24, "table_full")]
@@ -110,10 +97,11 @@ fn a_narrow_path_that_sends_no_errors_does_not_hang_tcp() -> Result<()> {
     let site = Site::start(&(site::network("mtu: '1300'") + &peer("alice", "")))?;
     site.gateway.run("iptables -A OUTPUT -p icmp -j DROP")?;
     site.gateway.run("ip6tables -A OUTPUT -p icmpv6 --icmpv6-type packet-too-big -j DROP")?;
-    // So that each segment is a packet of its own on the way back.
+    // Without segmentation offload, each segment of the reply is a packet of its own.
     site.server.run("ethtool -K eth0 tso off gso off")?;
     let alice = site.connect("alice")?;
-    // The client believes in a wider tunnel than the gateway has; and then the uplink is the narrowest.
+    // First the client's MTU is larger than the gateway's tunnel allows. Then the uplink is the
+    // narrowest link.
     alice.host().run(&format!("ip link set {} mtu 1420", alice.device()))?;
     for uplink in [1500, 1280] {
         site.gateway.run(&format!("ip link set lan mtu {uplink}"))?;

@@ -1,7 +1,7 @@
 //! A running gateway's pinned maps.
 
 use anyhow::Result;
-use aya::maps::{HashMap, Map, MapData, PerCpuArray};
+use aya::maps::{Array, HashMap, Map, MapData, PerCpuArray};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::{Counter, V4};
 use wgnode_lab::site::Site;
@@ -16,6 +16,12 @@ pub fn flows(site: &Site) -> Result<HashMap<MapData, Tuple<V4>, Flow<V4>>> {
 
 pub fn ports(site: &Site) -> Result<HashMap<MapData, Tuple<V4>, Owner<V4>>> {
     Ok(Map::HashMap(pinned(site, "ports4_1")?).try_into()?)
+}
+
+/// How many of the slot's flows the sweep has recorded as ended.
+pub fn ended(site: &Site, slot: u32) -> Result<u64> {
+    let ended: Array<_, u64> = Map::Array(pinned(site, "ended_1")?).try_into()?;
+    Ok(ended.get(&slot, 0)?)
 }
 
 pub fn count(site: &Site, counter: Counter) -> Result<u64> {

@@ -1,9 +1,11 @@
+//! The NAT, with real sockets on both sides.
+
 use std::io::ErrorKind;
 use std::net::{IpAddr, UdpSocket};
 
 use anyhow::Result;
+use wgnode_abi::Counter;
 use wgnode_abi::flow::PORTS;
-use wgnode_abi::{Counter, SECOND};
 use wgnode_lab::manifest::peer;
 use wgnode_lab::netns::{self, Netns};
 use wgnode_lab::site::{self, GATEWAY, SERVER, Site};
@@ -50,7 +52,8 @@ fn the_node_and_a_peer_never_get_each_others_replies() -> Result<()> {
     let peers = udp(alice.host(), 4000, server)?;
     let port = seen_over_udp(&peers)?.port();
 
-    // The node comes second, as kube-proxy's masquerade may, and is moved to another port.
+    // The node picks a port that the peer already has, as kube-proxy's masquerade may, and is moved
+    // to another.
     let nodes = udp(&site.gateway, port, server)?;
     assert_ne!(seen_over_udp(&nodes)?.port(), port);
     assert_eq!(seen_over_udp(&peers)?.port(), port);
@@ -67,44 +70,30 @@ fn the_node_and_a_peer_never_get_each_others_replies() -> Result<()> {
 }
 
 #[test]
-fn an_idle_flow_expires_and_a_removed_peers_flows_end() -> Result<()> {
+fn a_removed_peers_flows_end_and_their_ports_and_quota_are_freed() -> Result<()> {
     let (site, alice) = site_with_alice()?;
     let listener = site.server.enter(|| Ok(UdpSocket::bind((SERVER[0], 9))?))?;
     listener.set_read_timeout(Some(traffic::patience()))?;
-    let (idle, live) =
-        (udp(alice.host(), 4000, (SERVER[0], 9))?, udp(alice.host(), 4001, (SERVER[0], 9))?);
-    let mut seen = Vec::new();
-    for socket in [&idle, &live] {
-        socket.send(b"x")?;
-        seen.push(listener.recv_from(&mut [0; 8])?.1);
-    }
-
-    // The clock cannot be moved, so one flow is made 301 s older instead.
-    let mut flows = maps::flows(&site)?;
-    let (key, mut flow) =
-        flows.iter().flatten().find(|(key, _)| key.source_port == 4000u16.to_be()).unwrap();
-    flow.sent_at = flow.sent_at.wrapping_sub(301 * SECOND);
-    flows.insert(key, flow, 0)?;
-    eventually("the sweep", || {
-        Ok((flows.keys().count(), maps::ports(&site)?.keys().count()) == (1, 1))
-    })?;
-    listener.send_to(b"late", seen[0])?;
-    listener.send_to(b"soon", seen[1])?;
-    assert_eq!(live.recv(&mut [0; 8])?, 4);
-    idle.set_nonblocking(true)?;
-    assert_eq!(idle.recv(&mut [0; 8]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    udp(alice.host(), 4000, (SERVER[0], 9))?.send(b"x")?;
+    let seen = listener.recv_from(&mut [0; 8])?.1;
+    let (flows, ports) = (maps::flows(&site)?, maps::ports(&site)?);
+    let (key, flow) = flows.iter().next().unwrap()?;
+    let reply = key.reply_to(flow.address, flow.port);
+    assert!(ports.get(&reply, 0).is_ok());
 
     // Bob takes over the address, and a reply to Alice must not reach him.
     site.wgnode.reload("vpn.yaml", &(site::network("") + &peer("bob", "")))?;
     let bob = site.connect("bob")?;
     assert_eq!(bob.addresses(), alice.addresses());
-    let heir = udp(bob.host(), 4001, (SERVER[0], 9))?;
+    let bobs = udp(bob.host(), 4000, (SERVER[0], 9))?;
     assert!(bob.pings(SERVER[0]));
-    listener.send_to(b"for alice", seen[1])?;
-    assert_eq!(heir.recv(&mut [0; 16]).unwrap_err().kind(), ErrorKind::WouldBlock);
-    eventually("Alice's flow to go", || {
-        Ok(!flows.keys().flatten().any(|key| key.source_port == 4001u16.to_be()))
-    })
+    listener.send_to(b"for alice", seen)?;
+    assert_eq!(bobs.recv(&mut [0; 16]).unwrap_err().kind(), ErrorKind::WouldBlock);
+
+    eventually("the sweep", || Ok(maps::ended(&site, flow.slot)? == 1))?;
+    assert!(flows.get(&key, 0).is_err() && ports.get(&reply, 0).is_err());
+    assert!(flows.keys().next().is_some(), "the flow of Bob's ping stays");
+    Ok(())
 }
 
 #[test]
@@ -170,9 +159,9 @@ fn the_next_holder_of_an_address_gets_no_reply_through_a_service() -> Result<()>
 
     site.wgnode.reload("vpn.yaml", &(site::network("") + &peer("bob", "")))?;
     let bob = site.connect("bob")?;
-    let heir = udp(bob.host(), 4000, service)?;
+    let bobs = udp(bob.host(), 4000, service)?;
     assert!(bob.addresses() == alice.addresses() && bob.pings(SERVER[0]));
     server.send(b"for alice")?;
-    assert_eq!(heir.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(bobs.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     Ok(())
 }

@@ -48,7 +48,8 @@ fn translation_gives_the_bytes_that_an_independent_builder_gives_and_is_undone_e
         Ok(())
     })?;
 
-    // Cut short or with a byte changed, a packet is translated or dropped, and never left as it is.
+    // A truncated or corrupted packet is translated or dropped. It never leaves with the peer's
+    // address.
     let mangled =
         (flows(), any::<prop::sample::Index>(), any::<prop::sample::Index>(), any::<u8>());
     Ok(seeded(2000).run(
@@ -121,7 +122,7 @@ fn when_the_ports_run_out_only_new_flows_are_dropped_until_a_connection_closes()
     for port in 1..=3000 {
         assert_eq!(send(port, true), given[usize::from(port) - 1]);
     }
-    // More than were free, so they can only be the closed connections' ports.
+    // These flows outnumber the free ports, so they must get those of the closed connections.
     crate::eventually("ports to be reclaimed", || {
         Ok((9000..9200).all(|port| send(port, false).is_some()))
     })?;

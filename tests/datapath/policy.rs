@@ -1,3 +1,5 @@
+//! Egress policy, and the destinations that are closed whatever it says.
+
 use std::io::ErrorKind;
 use std::net::IpAddr;
 

@@ -138,7 +138,8 @@ fn peers_keep_their_addresses_where_the_network_says_so_and_isolation_keeps_them
     assert_eq!([seen(0)?, seen(1)?], [GATEWAY[0], alice.addresses()[1]]);
     assert!(bob.pings("10.8.0.1") && !alice.pings(bob.addresses()[0]));
     assert_eq!(site.wgnode.drops("bob", "isolated")?, 1);
-    // Conntrack puts fragments together, and the kernel makes new ones.
+    // Isolation must hold for fragments too, which conntrack reassembles and the kernel fragments
+    // again.
     for (count, to) in (1..).zip(bob.addresses()) {
         udp(alice.host(), 0, (*to, ECHO))?.send(&[0; 1500])?;
         eventually(&to.to_string(), || Ok(site.wgnode.drops("bob", "isolated")? > count))?;
@@ -154,7 +155,7 @@ fn peers_keep_their_addresses_where_the_network_says_so_and_isolation_keeps_them
     let socket = udp(alice.host(), 4000, (SERVER[0], ECHO))?;
     wgnode_tests::until_direct(&site, 4000, || Ok(exchange(&socket, b"x").map(drop)?))?;
 
-    // Beyond the node no one could tell two such networks apart.
+    // Without masquerade, hosts beyond the node could not tell two networks with one pool apart.
     site.wgnode.reload("other.yaml", &network("other", "masquerade: {enabled: false}"))?;
     assert!(site.wgnode.daemon()?.output().contains("only a masqueraded network can share a pool"));
     Ok(())

@@ -35,7 +35,7 @@ fn address(block: usize, number: usize) -> String {
     format!("10.8.{}.{}", block + number / 200, 1 + number % 200)
 }
 
-fn crowd(size: usize, block: usize) -> String {
+fn many_peers(size: usize, block: usize) -> String {
     let one = |n| {
         peer(
             &format!("p{n}"),
@@ -49,7 +49,7 @@ fn crowd(size: usize, block: usize) -> String {
     (0..size).map(one).collect()
 }
 
-fn assert_holds_crowd(site: &Site, size: usize, block: usize) -> Result<()> {
+fn assert_has_many_peers(site: &Site, size: usize, block: usize) -> Result<()> {
     let mut shown = show(site, "allowed-ips")?;
     shown.retain(|line| !line.contains(&"10.8.0.2/32".to_owned()));
     let shown: BTreeSet<BTreeSet<String>> = shown.into_iter().map(BTreeSet::from_iter).collect();
@@ -72,20 +72,20 @@ fn a_bystander_loses_nothing_while_1000_peers_are_added_changed_and_removed() ->
     let probe = Probe::start(alice.host(), SERVER[0])?;
     let handshake = alice.last_handshake()?;
 
-    site.wgnode.reload("crowd.yaml", &crowd(1000, 10))?;
-    assert_holds_crowd(&site, 1000, 10)?;
+    site.wgnode.reload("peers.yaml", &many_peers(1000, 10))?;
+    assert_has_many_peers(&site, 1000, 10)?;
     // Each moves to an address that another has just left, and every tenth gets a preshared key.
     let preshared: String = (0..100)
         .map(|n| secret(&format!("p{}-peer", 10 * n), &format!("presharedKey: {}", key("psk"))))
         .collect();
-    site.wgnode.reload("crowd.yaml", &(crowd(1000, 11) + &preshared))?;
-    assert_holds_crowd(&site, 1000, 11)?;
+    site.wgnode.reload("peers.yaml", &(many_peers(1000, 11) + &preshared))?;
+    assert_has_many_peers(&site, 1000, 11)?;
     assert_eq!(
         show(&site, "preshared-keys")?.iter().filter(|line| line[1] == key("psk")).count(),
         100
     );
-    site.wgnode.reload("crowd.yaml", "# nobody")?;
-    assert_holds_crowd(&site, 0, 0)?;
+    site.wgnode.reload("peers.yaml", "# nobody")?;
+    assert_has_many_peers(&site, 0, 0)?;
 
     let tally = probe.finish()?;
     println!("{tally:?}");
@@ -105,7 +105,8 @@ fn a_bystander_loses_nothing_while_1000_peers_are_added_changed_and_removed() ->
 
 #[test]
 fn killing_and_restarting_wgnode_loses_no_packet() -> Result<()> {
-    // Not clamped, unlike what the kernel reads back. Writing it again would end every session.
+    // This key is not clamped, so it differs from what the kernel reads back. Writing it again
+    // after a restart would end every session.
     let server_key = secret("vpn", &format!("privateKey: {}8=", "/".repeat(42)));
     let mut site = start(
         &(peer("alice", "egressNetworkPolicies: [{action: Accept, to: {port: 7}}]") + &server_key),
@@ -123,7 +124,7 @@ fn killing_and_restarting_wgnode_loses_no_packet() -> Result<()> {
         } else {
             assert!(site.wgnode.daemon()?.terminate()?.success())
         }
-        // With no agent, leases run out and new flows start; policy holds.
+        // With no agent, offloads expire, new flows still open, and policy still holds.
         probe.advance(300)?;
         let transfer = Transfer::gentle(alice.host(), SERVER[1])?;
         transfer.advance(100_000)?;
@@ -144,10 +145,10 @@ fn killing_and_restarting_wgnode_loses_no_packet() -> Result<()> {
 
 #[test]
 fn a_device_with_5000_peers_reads_back_right() -> Result<()> {
-    let mut site = start(&crowd(5000, 10))?;
-    assert_holds_crowd(&site, 5000, 10)?;
+    let mut site = start(&many_peers(5000, 10))?;
+    assert_has_many_peers(&site, 5000, 10)?;
 
-    // Of all that a new process reads, just what someone else has changed must differ.
+    // The restarted agent must write only the three peers that `wg set` has changed.
     site.wgnode.daemon()?.kill()?;
     let device = site.wgnode.device()?.0;
     let many: Vec<String> =
@@ -162,5 +163,5 @@ fn a_device_with_5000_peers_reads_back_right() -> Result<()> {
     site.wgnode.start()?;
     let log = site.wgnode.daemon()?.output();
     assert!(log.contains("peers: 1 added, 1 changed, 1 removed network="), "{log}");
-    assert_holds_crowd(&site, 5000, 10)
+    assert_has_many_peers(&site, 5000, 10)
 }

@@ -17,11 +17,11 @@ fn an_upgrade_keeps_open_flows_or_says_that_it_cannot_and_is_never_without_polic
     let transfer = Transfer::gentle(alice.host(), SERVER[0])?;
     let (forbidden, is_done) =
         (site.server.enter(|| Ok(UdpSocket::bind((SERVER[0], 9))?))?, AtomicBool::new(false));
-    let intruder = udp(alice.host(), 0, (SERVER[0], 9))?;
+    let sender = udp(alice.host(), 0, (SERVER[0], 9))?;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for _ in (0..100_000).take_while(|_| !is_done.load(Relaxed)) {
-                intruder.send(b"x").ok();
+                sender.send(b"x").ok();
                 std::thread::sleep(traffic::patience() / 2000);
             }
         });
@@ -32,7 +32,7 @@ fn an_upgrade_keeps_open_flows_or_says_that_it_cannot_and_is_never_without_polic
             transfer.finish()?;
             assert!(!site.wgnode.daemon()?.output().contains("reset"));
 
-            // As a release with other layouts would have named them.
+            // Rename the maps as a release with another layout would have named them.
             let maps = site.wgnode.bpf_dir().join("maps");
             for file in fs::read_dir(&maps)?.collect::<Result<Vec<_>, _>>()? {
                 fs::rename(

@@ -1,5 +1,6 @@
-//! The datapath beside what it replaces, and beside itself. These send too much for an emulated kernel.
+//! Compares the datapath with iptables, and the direct path with the kernel's. These tests send too
+//! much traffic for an emulated kernel.
 
-mod crowd;
+mod many_flows;
 mod oracle;
 mod paths;

@@ -149,7 +149,7 @@ fn prepare(site: &Site, client: &Netns) -> Result<()> {
 }
 
 #[test]
-fn ten_thousand_verdicts_equal_those_of_iptables_and_trace_foretells_them() -> Result<()> {
+fn ten_thousand_verdicts_equal_those_of_iptables_and_trace_predicts_them() -> Result<()> {
     let (ours, theirs) = (Site::start(&(site::network("") + &peer("alice", "")))?, Site::new("")?);
     let (alice, plain) = (ours.connect("alice")?, PlainTunnel::connect(&theirs, &theirs.gateway)?);
     prepare(&ours, alice.host())?;
@@ -203,7 +203,7 @@ fn ten_thousand_verdicts_equal_those_of_iptables_and_trace_foretells_them() -> R
                     "{trace}"
                 );
             }
-            // A peer is told of 100 rejections a second.
+            // A peer gets at most 100 ICMP errors a second.
             std::thread::sleep(Duration::from_millis(if seen.is_ok() { 0 } else { 9 }));
         }
     }

@@ -1,4 +1,5 @@
-//! Each case that a direct path can get wrong, with it and without it, and with short conntrack timeouts.
+//! Cases that the direct path could get wrong. Each runs without it, with it, and with it under
+//! short conntrack timeouts.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpListener, UdpSocket};
@@ -20,7 +21,7 @@ struct Lab {
 }
 
 impl Lab {
-    fn warm(&self, port: u16, mut keep_busy: impl FnMut() -> Result<()>) -> Result<()> {
+    fn warm_up(&self, port: u16, mut keep_busy: impl FnMut() -> Result<()>) -> Result<()> {
         if self.is_direct {
             return until_direct(&self.site, port, keep_busy);
         }
@@ -31,13 +32,13 @@ impl Lab {
 
     fn echoing(&self, port: u16, to: IpAddr) -> Result<UdpSocket> {
         let socket = udp(self.alice.host(), port, (to, ECHO))?;
-        // Beside a transfer, a full queue may take one.
+        // A concurrent transfer can fill a queue and cost a datagram, so try twice.
         let echo = || exchange(&socket, b"x").or_else(|_| exchange(&socket, b"x"));
-        self.warm(port, || Ok(echo().map(drop)?)).map(|()| socket)
+        self.warm_up(port, || Ok(echo().map(drop)?)).map(|()| socket)
     }
 }
 
-/// Runs a case three ways. It asserts what the kernel's path alone gives.
+/// Runs `case` in all three setups. Its assertions describe what the kernel's path alone does.
 fn on_each_path(case: impl Fn(&Lab) -> Result<()> + Sync) -> Result<()> {
     let run = |(is_direct, is_short): (bool, bool)| {
         let site = Site::start(
@@ -118,8 +119,8 @@ fn a_server_behind_a_service_can_speak_first_after_a_long_idle() -> Result<()> {
             server.write_all(b"?").and_then(|()| client.read_exact(&mut [0]))?;
             Ok(client.write_all(b"!").and_then(|()| server.read_exact(&mut [0]))?)
         };
-        lab.warm(5000, &mut talk)?;
-        // The idleness is the point here.
+        lab.warm_up(5000, &mut talk)?;
+        // Stay idle for longer than the shortened conntrack timeouts.
         std::thread::sleep(Duration::from_secs(6));
         talk()
     })
@@ -140,7 +141,7 @@ fn one_source_port_reaches_a_service_and_its_pod_and_a_new_endpoint_is_followed(
                     Ok(())
                 })
             };
-            lab.warm(port, both)?;
+            lab.warm_up(port, both)?;
             (0..500).try_for_each(|_| both())?;
         }
 
@@ -153,7 +154,7 @@ fn one_source_port_reaches_a_service_and_its_pod_and_a_new_endpoint_is_followed(
         ))?;
         lab.site.gateway.run("conntrack -D --orig-dst 10.31.0.7")?;
         eventually("the new endpoint", || Ok(exchange(&socket, b"x")? != b"x"))?;
-        lab.warm(4002, || traffic::seen_over_udp(&socket).map(drop))
+        lab.warm_up(4002, || traffic::seen_over_udp(&socket).map(drop))
     })
 }
 
@@ -164,18 +165,17 @@ fn the_firewall_decides_about_replies_new_connections_and_open_flows() -> Result
             let socket = lab.echoing(port, SERVICE.into())?;
             site.firewall(&format!("-I FORWARD 2 -p udp {rule} 7 -j DROP"))?;
             socket.set_read_timeout(Some(traffic::patience() / 8))?;
-            eventually(
-                "the rule to bite",
-                || Ok((0..3).all(|_| exchange(&socket, b"x").is_err())),
-            )?;
+            eventually("the rule to take effect", || {
+                Ok((0..3).all(|_| exchange(&socket, b"x").is_err()))
+            })?;
             site.firewall("-D FORWARD 2")?;
         }
         let connect = || tcp_from(alice.host(), 5000, (SERVER[0], ECHO).into());
         let stream = connect()?;
-        lab.warm(5000, || traffic::echo(&stream))?;
+        lab.warm_up(5000, || traffic::echo(&stream))?;
         site.firewall("-I FORWARD 2 -p tcp -m conntrack --ctstate NEW -j REJECT")?;
         traffic::echo(&stream)?;
-        eventually("the lease to lapse", || Ok(!site.wgnode.goes_direct(5000)?))?;
+        eventually("the offload to end", || Ok(!site.wgnode.goes_direct(5000)?))?;
         drop(stream);
         assert_eq!(refusal(connect()), Some(ErrorKind::ConnectionRefused));
         Ok(())

@@ -1,4 +1,4 @@
-//! The WireGuard devices that this process serves, by network: makes, adopts and removes them.
+//! Creates, adopts and removes the WireGuard devices, one for each network.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,9 +7,9 @@ use rtnetlink::Handle;
 use wgnode_api::ObjectId;
 use wgnode_core::desired::{Network, device_name};
 
-use super::links;
 use super::topology::Topology;
 use super::wireguard::{Device, Implementation};
+use super::{links, port};
 
 pub struct Devices {
     handle: Handle,
@@ -34,11 +34,11 @@ impl Devices {
     }
 
     /// Makes the next plan read each device again.
-    pub fn forget(&mut self) {
-        self.open.values_mut().for_each(Device::forget);
+    pub fn invalidate(&mut self) {
+        self.open.values_mut().for_each(Device::invalidate);
     }
 
-    /// The network's device, and whether it was made just now.
+    /// The network's device, and whether this call created it.
     pub async fn ensure(
         &mut self,
         network: &Network,
@@ -46,11 +46,11 @@ impl Devices {
     ) -> Result<(&mut Device, bool)> {
         let mut link = topology.link_named(&device_name(&network.id));
         if self.get(&network.id).is_some_and(|device| !device.suits(network, link)) {
-            let ended = self.release(&network.id).await?;
-            link = link.filter(|link| Some(link.index) != ended);
+            let deleted = self.release(&network.id).await?;
+            link = link.filter(|link| Some(link.index) != deleted);
         }
         if link.is_none() {
-            links::try_port(network.listen_port())?;
+            port::try_port(network.listen_port())?;
         }
         let device = match self.open.remove(&network.id) {
             Some(device) => device,
@@ -59,8 +59,8 @@ impl Devices {
         Ok((self.open.entry(network.id.clone()).or_insert(device), link.is_none()))
     }
 
-    /// Removes every device of ours but those of `wanted`, also ones that an earlier process made.
-    /// Returns how many that was.
+    /// Deletes every device of ours except those of `wanted`, including an earlier process's.
+    /// Returns how many it deleted.
     pub async fn keep_only(
         &mut self,
         wanted: &BTreeSet<&ObjectId>,
@@ -87,22 +87,25 @@ impl Devices {
         links::delete(&self.handle, index).await
     }
 
-    /// Ends the userspace devices, which cannot outlive the process.
+    /// Stops the userspace devices, which cannot outlive the process.
     pub async fn close(self) {
         for device in self.open.into_values() {
             device.close().await;
         }
     }
 
-    /// Lets go of a device. The kernel's stays; of a userspace one, returns the index that it had.
+    /// Closes a device. A kernel device stays on the node. A userspace device is deleted, and its
+    /// index returned.
     async fn release(&mut self, id: &ObjectId) -> Result<Option<u32>> {
         let Some(device) = self.open.remove(id) else { return Ok(None) };
-        let ended = (device.implementation() == Implementation::Userspace).then_some(device.index);
+        let deleted =
+            (device.implementation() == Implementation::Userspace).then_some(device.index);
         device.close().await;
-        // A TUN device goes with its last descriptor, which a task of gotatun's may hold for a while.
-        if let Some(index) = ended {
+        // A TUN device lasts until its last descriptor is closed, and a gotatun task may hold one
+        // for a while. So delete the link explicitly.
+        if let Some(index) = deleted {
             links::delete(&self.handle, index).await?;
         }
-        Ok(ended)
+        Ok(deleted)
     }
 }

@@ -1,4 +1,4 @@
-//! What wakes the gateway to look at the node again.
+//! Tells the gateway when the node may have drifted from what it programmed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +10,10 @@ use rtnetlink::MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Li
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-/// WireGuard and tc announce no changes, so they are read back this often.
-const READ_BACK: Duration = Duration::from_secs(4);
-/// Changes to links and routes come in bursts.
-const SETTLE: Duration = Duration::from_millis(10);
+/// WireGuard and tc send no change events, so their state is read back this often.
+const READ_BACK_INTERVAL: Duration = Duration::from_secs(4);
+/// Link and route events come in bursts. This pause lets one pass handle a whole burst.
+const DEBOUNCE: Duration = Duration::from_millis(10);
 
 pub struct DriftWatch {
     changed: Arc<Notify>,
@@ -37,31 +37,50 @@ impl DriftWatch {
         Ok(Self { changed, read_back_at: Instant::now() })
     }
 
-    pub async fn rings(&self) {
+    /// Returns when a link, an address or a route has changed, or a read-back is due.
+    pub async fn wait(&self) {
         if timeout_at(self.read_back_at, self.changed.notified()).await.is_ok() {
-            // Whoever waits for this may give up during the pause, so the next wait must wake too.
+            // The caller's `select!` may cancel this future during the pause. Put the notification
+            // back until the pause is over, so that the event is not lost.
             self.changed.notify_one();
-            tokio::time::sleep(SETTLE).await;
+            tokio::time::sleep(DEBOUNCE).await;
             self.changed.notified().await;
         }
     }
 
-    /// Whether it is time to read everything back.
+    /// Whether this pass should read everything back. If so, it schedules the next read-back.
     pub fn is_read_back_due(&mut self) -> bool {
         let is_due = Instant::now() >= self.read_back_at;
         if is_due {
-            self.read_back_at = Instant::now() + READ_BACK;
+            self.read_back_at = Instant::now() + READ_BACK_INTERVAL;
         }
         is_due
     }
 
-    /// Makes it ring no later than at the first of these times that is still to come.
-    pub fn set(&mut self, times: impl Iterator<Item = Timestamp>) {
-        let now = Timestamp::now();
-        if let Some(wait) =
-            times.filter_map(|time| Duration::try_from(now.duration_until(time)).ok()).min()
-        {
-            self.read_back_at = self.read_back_at.min(Instant::now() + wait.min(READ_BACK));
+    /// Schedules a read-back for no later than the first of `times` that is still to come.
+    pub fn wake_by(&mut self, times: impl Iterator<Item = Timestamp>) {
+        if let Some(wait) = time_until_first(times, Timestamp::now()) {
+            self.read_back_at = self.read_back_at.min(Instant::now() + wait);
         }
+    }
+}
+
+/// Capped at the read-back interval, so that a far-off time cannot overflow an `Instant`.
+fn time_until_first(times: impl Iterator<Item = Timestamp>, now: Timestamp) -> Option<Duration> {
+    let waits = times.filter_map(|time| Duration::try_from(now.duration_until(time)).ok());
+    waits.min().map(|wait| wait.min(READ_BACK_INTERVAL))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_expiry_sets_the_wait_and_past_ones_do_not() {
+        let at = |second: &i64| Timestamp::from_second(*second).unwrap();
+        let wait = |times: &[i64]| time_until_first(times.iter().map(at), at(&100));
+        assert_eq!(wait(&[103, 99, 102]), Some(Duration::from_secs(2)));
+        assert_eq!(wait(&[99]), None);
+        assert_eq!(wait(&[4_000_000_000]), Some(READ_BACK_INTERVAL));
     }
 }

@@ -1,4 +1,5 @@
-//! The forwarding sysctls. They are never turned off again: other software may have come to rely on them.
+//! The IP forwarding sysctls. wgnode never turns them off again, since other software may have come
+//! to rely on them.
 
 use std::fs;
 use std::path::Path;
@@ -8,6 +9,7 @@ use wgnode_core::pool::Family;
 
 const IPV6_DEVICES: &str = "/proc/sys/net/ipv6/conf";
 
+/// The path of the family's forwarding sysctl.
 pub fn switch(family: Family) -> &'static Path {
     Path::new(match family {
         Family::V4 => "/proc/sys/net/ipv4/ip_forward",
@@ -16,8 +18,9 @@ pub fn switch(family: Family) -> &'static Path {
 }
 
 pub fn is_enabled(family: Family) -> Result<bool> {
-    let state =
-        fs::read_to_string(switch(family)).with_context(|| format!("this node has no {family}"))?;
+    let state = fs::read_to_string(switch(family)).with_context(|| {
+        format!("cannot read the {family} forwarding sysctl: is {family} disabled on this node?")
+    })?;
     Ok(state.trim() != "0")
 }
 
@@ -38,7 +41,8 @@ pub fn enable(family: Family) -> Result<()> {
     Ok(())
 }
 
-/// A router ignores advertisements unless `accept_ra` is 2, and would lose its default route.
+/// With forwarding on, Linux ignores router advertisements unless `accept_ra` is 2, and the node
+/// would lose its IPv6 default route.
 fn keep_router_advertisements() -> std::io::Result<()> {
     for device in fs::read_dir(IPV6_DEVICES)? {
         let device = device?;

@@ -1,10 +1,7 @@
-//! Writes a device's link settings, addresses and routes over rtnetlink, where they differ.
+//! Creates and deletes devices, and writes their settings, addresses and routes, over rtnetlink.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, UdpSocket};
 
 use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
@@ -13,15 +10,11 @@ use netlink_packet_route::address::{AddressAttribute, AddressFlags};
 use netlink_packet_route::route::{RouteMessage, RouteScope};
 use rtnetlink::{Handle, LinkUnspec, LinkWireguard, RouteMessageBuilder};
 use wgnode_api::ObjectId;
-use wgnode_core::desired::Network;
-use wgnode_core::pool::Family;
+use wgnode_core::assemble::Admitted;
+use wgnode_core::pool::canonical;
 
+use super::port::port_in_use;
 use super::topology::{ALIAS_PREFIX, Link, Topology, errno};
-use super::{Admitted, BoundNetwork};
-
-/// WireGuard's overhead inside IPv4, and inside IPv6.
-pub const OVERHEAD: [u32; 2] = [60, 80];
-const ETHERNET_MTU: u32 = 1500;
 
 /// Returns `false` if the kernel has no WireGuard.
 pub async fn create_wireguard(handle: &Handle, name: &str) -> Result<bool> {
@@ -32,11 +25,15 @@ pub async fn create_wireguard(handle: &Handle, name: &str) -> Result<bool> {
     }
 }
 
-/// Marks the device as ours, and returns its index.
+/// Marks the device as wgnode's with a link alias, and returns its index.
 pub async fn claim(handle: &Handle, name: &str, network: &ObjectId) -> Result<u32> {
     let link = handle.link().get().match_name(name.to_owned()).execute().try_next().await?;
-    let index = link.with_context(|| format!("the device {name} has vanished"))?.header.index;
+    let index = link
+        .with_context(|| format!("the device {name} was deleted while it was being set up"))?
+        .header
+        .index;
     let mut alias = format!("{ALIAS_PREFIX}{network}");
+    // The kernel limits the length of a link alias.
     alias.truncate(alias.floor_char_boundary(254));
     handle.link().set(LinkUnspec::new_with_index(index).alias(alias).build()).execute().await?;
     Ok(index)
@@ -56,56 +53,39 @@ pub async fn configure(
     handle: &Handle,
     topology: &Topology,
     link: &Link,
-    bound: &BoundNetwork,
+    admitted: &Admitted,
+    mtu: u32,
 ) -> Result<()> {
-    let Admitted { network, ranges, routes, .. } = &bound.admitted;
-    let mtu = bound.mtu;
     if link.mtu != mtu || !link.is_up {
         let message = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
         match handle.link().set(message).execute().await {
             // The kernel binds WireGuard's socket when the link comes up.
             Err(error) if errno(&error) == Some(libc::EADDRINUSE) => {
-                bail!(port_in_use(network.listen_port()))
+                bail!(port_in_use(admitted.network.listen_port()))
             }
             result => result.context("bringing the device up")?,
         }
     }
 
-    let pools = ranges.iter();
-    let wanted =
-        pools.filter_map(|pool| IpNetwork::new(pool.gateway(), pool.prefix().prefix()).ok());
-    let wanted: BTreeSet<IpNetwork> = wanted.collect();
-    let present: BTreeSet<IpNetwork> =
-        topology.addresses_on(link.index).map(|a| a.subnet).collect();
+    let diff = LinkDiff::between(topology, link, admitted);
     let request =
         |address: &IpNetwork| handle.address().add(link.index, address.ip(), address.prefix());
-    for address in wanted.difference(&present) {
+    for address in &diff.add_addresses {
         let mut request = request(address);
         request.message_mut().attributes.push(AddressAttribute::Flags(AddressFlags::Nodad));
         request.execute().await.with_context(|| format!("adding the address {address}"))?;
     }
-    for address in present.difference(&wanted) {
+    for address in &diff.remove_addresses {
         let removal = handle.address().del(request(address).message_mut().clone());
         removal.execute().await.with_context(|| format!("removing the address {address}"))?;
     }
-
-    // A pool's route comes with its address. Only if someone has removed it is one added here.
-    let on_link = || topology.routes_on(link.index).filter(|route| route.in_main_table);
-    let implied: BTreeSet<IpNetwork> =
-        on_link().filter(|route| route.is_implied).map(|route| route.destination).collect();
-    let settled = wanted.intersection(&present).filter(|_| link.is_up);
-    let bare = settled.map(|address| wgnode_core::pool::canonical(*address));
-    let routes: BTreeSet<IpNetwork> =
-        bare.filter(|pool| !implied.contains(pool)).chain(routes.iter().copied()).collect();
-    let present: BTreeSet<IpNetwork> =
-        on_link().filter(|route| !route.is_implied).map(|route| route.destination).collect();
-    for prefix in routes.difference(&present) {
-        let addition = handle.route().add(route(link.index, *prefix)?);
+    for prefix in diff.add_routes {
+        let addition = handle.route().add(route(link.index, prefix)?);
         addition.execute().await.with_context(|| format!("adding the route to {prefix}"))?;
     }
-    for prefix in present.difference(&routes) {
-        match handle.route().del(route(link.index, *prefix)?).execute().await {
-            // Someone else's route into our device has another protocol, and is theirs to keep.
+    for prefix in diff.remove_routes {
+        match handle.route().del(route(link.index, prefix)?).execute().await {
+            // A route that someone else added has another protocol, so it does not match and stays.
             Err(error) if errno(&error) == Some(libc::ESRCH) => {}
             result => result.with_context(|| format!("removing the route to {prefix}"))?,
         }
@@ -113,19 +93,40 @@ pub async fn configure(
     Ok(())
 }
 
-/// Fails if this process could not listen on the port.
-pub fn try_port(port: u16) -> Result<()> {
-    match UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).map_err(|error| error.kind()) {
-        Err(ErrorKind::PermissionDenied) => bail!(
-            "UDP port {port} needs CAP_NET_BIND_SERVICE: set a spec.agentListenPort above 1023"
-        ),
-        Err(_) => bail!(port_in_use(port)),
-        Ok(_) => Ok(()),
-    }
+/// The changes that give a device its network's addresses and routes.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct LinkDiff {
+    add_addresses: BTreeSet<IpNetwork>,
+    remove_addresses: BTreeSet<IpNetwork>,
+    add_routes: BTreeSet<IpNetwork>,
+    remove_routes: BTreeSet<IpNetwork>,
 }
 
-pub fn port_in_use(port: u16) -> String {
-    format!("UDP port {port} is in use on this node: free it, or set spec.agentListenPort")
+impl LinkDiff {
+    fn between(topology: &Topology, link: &Link, admitted: &Admitted) -> Self {
+        let addresses: BTreeSet<IpNetwork> = (admitted.ranges.iter())
+            .filter_map(|pool| IpNetwork::new(pool.gateway(), pool.prefix().prefix()).ok())
+            .collect();
+        let present_addresses = topology.addresses_on(link.index).map(|a| a.subnet).collect();
+        let [implied_routes, present_routes] = [true, false].map(|is_implied| {
+            let routes = topology.routes_on(link.index);
+            let routes =
+                routes.filter(|route| route.in_main_table && route.is_implied == is_implied);
+            routes.map(|route| route.destination).collect::<BTreeSet<_>>()
+        });
+        // The kernel adds a pool's route when its address is added or the link comes up. So a pool
+        // needs a route from us only if neither is about to happen, and someone has removed it.
+        let unchanged = addresses.intersection(&present_addresses).filter(|_| link.is_up);
+        let unrouted =
+            unchanged.map(|a| canonical(*a)).filter(|pool| !implied_routes.contains(pool));
+        let routes: BTreeSet<IpNetwork> = unrouted.chain(admitted.routes.iter().copied()).collect();
+        Self {
+            add_addresses: &addresses - &present_addresses,
+            remove_addresses: &present_addresses - &addresses,
+            add_routes: &routes - &present_routes,
+            remove_routes: &present_routes - &routes,
+        }
+    }
 }
 
 fn route(link: u32, prefix: IpNetwork) -> Result<RouteMessage> {
@@ -134,21 +135,65 @@ fn route(link: u32, prefix: IpNetwork) -> Result<RouteMessage> {
     Ok(builder.output_interface(link).scope(RouteScope::Link).build())
 }
 
-/// The MTU of the device with the default route.
-pub fn uplink_mtu(topology: &Topology) -> u32 {
-    let uplink = Family::ALL
-        .into_iter()
-        .find_map(|family| topology.link(topology.default_route(family)?.link?));
-    uplink.map_or(ETHERNET_MTU, |link| link.mtu)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::testing::{address, bound, link, member, prefix, route};
+    use crate::node::topology::Route;
 
-/// What was asked for, or else what suits both families, as far as it fits the main uplink.
-pub fn mtu(network: &Network, topology: &Topology) -> u32 {
-    let room = uplink_mtu(topology);
-    let mtu = match network.settings.mtu {
-        Some(asked) => u32::from(asked).min(room.saturating_sub(OVERHEAD[0])),
-        None => room.min(ETHERNET_MTU).saturating_sub(OVERHEAD[1]),
-    };
-    // Below 1280 the kernel turns IPv6 off on the device.
-    mtu.max(if network.settings.pool(Family::V6).is_some() { 1280 } else { 576 })
+    const DEVICE: u32 = 5;
+
+    /// For the pool 10.8.0.0/24, with a peer that has the site 172.16.5.0/24.
+    fn diff(is_up: bool, addresses: &[&str], routes: Vec<Route>) -> LinkDiff {
+        let addresses = addresses.iter().map(|text| address(DEVICE, text)).collect();
+        let network = bound(DEVICE, "", &[member("office", &["10.8.0.2", "172.16.5.0/24"])]);
+        let link = Link { is_up, ..link(DEVICE, None) };
+        LinkDiff::between(&Topology { links: vec![], addresses, routes }, &link, &network.admitted)
+    }
+
+    fn implied(pool: &str) -> Route {
+        Route { is_implied: true, ..route(DEVICE, pool) }
+    }
+
+    fn site() -> Route {
+        route(DEVICE, "172.16.5.0/24")
+    }
+
+    fn one(text: &str) -> BTreeSet<IpNetwork> {
+        BTreeSet::from([prefix(text)])
+    }
+
+    #[test]
+    fn a_new_device_gets_the_gateways_address_and_routes_only_for_sites() {
+        let (add_addresses, add_routes) = (one("10.8.0.1/24"), one("172.16.5.0/24"));
+        assert_eq!(
+            diff(false, &[], vec![]),
+            LinkDiff { add_addresses, add_routes, ..LinkDiff::default() }
+        );
+    }
+
+    #[test]
+    fn a_configured_device_needs_nothing_whatever_other_tables_and_devices_hold() {
+        let other_table = Route { in_main_table: false, ..route(DEVICE, "172.17.0.0/24") };
+        let routes = vec![implied("10.8.0.0/24"), site(), other_table, route(2, "0.0.0.0/0")];
+        assert_eq!(diff(true, &["10.8.0.1/24"], routes), LinkDiff::default());
+    }
+
+    #[test]
+    fn a_pools_removed_route_is_restored_once_unless_the_link_is_about_to_come_up() {
+        assert_eq!(diff(true, &["10.8.0.1/24"], vec![site()]).add_routes, one("10.8.0.0/24"));
+        let restored = vec![site(), route(DEVICE, "10.8.0.0/24")];
+        assert_eq!(diff(true, &["10.8.0.1/24"], restored), LinkDiff::default());
+        assert_eq!(diff(false, &["10.8.0.1/24"], vec![site()]), LinkDiff::default());
+    }
+
+    #[test]
+    fn an_old_pools_address_and_an_old_sites_route_are_removed() {
+        let routes = vec![implied("10.9.0.0/24"), site(), route(DEVICE, "172.17.0.0/24")];
+        let diff = diff(true, &["10.9.0.1/24"], routes);
+        assert_eq!(
+            [diff.remove_addresses, diff.remove_routes],
+            ["10.9.0.1/24", "172.17.0.0/24"].map(one)
+        );
+    }
 }

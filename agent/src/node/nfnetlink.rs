@@ -1,4 +1,5 @@
-//! Requests to netfilter: conntrack and nftables share one netlink family.
+//! A blocking netlink client for netfilter, which serves both conntrack and nftables. It hands out
+//! raw messages, so that a dump of thousands is neither decoded in full nor held in memory.
 
 use std::io;
 
@@ -10,7 +11,7 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
 
-/// The kernel fills no more of a buffer than this.
+/// The kernel puts at most this many bytes in one datagram of a dump.
 const BUFFER: usize = 32 << 10;
 
 #[derive(Default)]
@@ -20,9 +21,10 @@ pub struct Netfilter {
 }
 
 impl Netfilter {
-    /// Hands each message of the answer, whole, to `each`. A request that is no dump must have exactly
-    /// one answer: an object, an acknowledgement or an error.
-    pub fn ask(
+    /// Sends `request`, and calls `each` with every message of the answer, header included. A
+    /// request other than a dump must have exactly one answer: an object, an acknowledgement or an
+    /// error.
+    pub fn request(
         &mut self,
         family: NetfilterProtoFamily,
         request: impl Into<NetfilterMessageInner>,
@@ -40,7 +42,8 @@ impl Netfilter {
         self.buffer.resize(message.buffer_len(), 0);
         message.serialize(&mut self.buffer);
 
-        // After a failure the socket is dropped, so that no late answer is taken for the next one's.
+        // An early return drops the socket, so that a late answer is not taken for the next
+        // request's.
         let socket = self.socket.take().map_or_else(|| Socket::new(NETLINK_NETFILTER), Ok)?;
         socket.send_to(&self.buffer, &SocketAddr::new(0, 0), 0)?;
         let code = 'answer: loop {

@@ -1,12 +1,16 @@
-//! Finds the devices that peers' packets may leave by, and the hooks that each needs.
+//! Finds the uplinks, the devices that peers' packets may leave by, and the programs that each
+//! device needs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
+use aya::programs::TcAttachType;
 use netlink_packet_route::link::{InfoKind, LinkLayerType};
+use wgnode_abi::{Address, Uplink};
+use wgnode_core::pool::Family;
 
 use super::topology::{Link, Topology};
 
-/// A program, by its name in the object.
+/// One of the tc programs in the eBPF object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Program {
     FromPeer,
@@ -41,10 +45,14 @@ impl Program {
     pub fn is_ingress(self) -> bool {
         matches!(self, Self::FromPeer | Self::FromEthernet | Self::FromIp)
     }
+
+    pub fn direction(self) -> TcAttachType {
+        if self.is_ingress() { TcAttachType::Ingress } else { TcAttachType::Egress }
+    }
 }
 
-/// Every device with a route, and so pods' devices too. One with an address alone counts as well,
-/// so that its programs are in place before its routes come back.
+/// Every device with a route, which includes pods' devices. A device with only an address counts
+/// too, so that its programs are in place before its routes come back.
 pub fn uplinks(topology: &Topology) -> impl Iterator<Item = &Link> {
     let routed = topology.routes.iter().filter_map(|route| route.link);
     let used: BTreeSet<u32> = routed.chain(topology.addresses.iter().map(|a| a.link)).collect();
@@ -53,9 +61,16 @@ pub fn uplinks(topology: &Topology) -> impl Iterator<Item = &Link> {
     })
 }
 
-/// The programs for each uplink, by device index.
+/// The programs that each device should have, by device index.
 pub fn hooks(topology: &Topology) -> BTreeSet<(u32, Program)> {
-    let mut hooks = BTreeSet::new();
+    let tunnels = topology.links.iter().filter(|link| link.is_ours());
+    let mut hooks: BTreeSet<_> = tunnels
+        .flat_map(|link| [(link.index, Program::FromPeer), (link.index, Program::ToPeer)])
+        .collect();
+    // A node that serves no network gets no programs, so its packets cost nothing extra.
+    if hooks.is_empty() {
+        return hooks;
+    }
     for link in uplinks(topology) {
         let (from, to) = match link.layer {
             LinkLayerType::Ether => (Program::FromEthernet, Program::ToEthernet),
@@ -63,8 +78,9 @@ pub fn hooks(topology: &Topology) -> BTreeSet<(u32, Program)> {
         };
         hooks.insert((link.index, to));
         if link.kind == Some(InfoKind::Bridge) {
-            // With br_netfilter, conntrack sees a reply between the port and the bridge. Were it
-            // still translated there, it would be judged INVALID, and kube-proxy would drop it.
+            // With br_netfilter, conntrack sees a reply between the port and the bridge. If the
+            // masquerade were not undone by then, it would be INVALID, and kube-proxy would drop
+            // it.
             let ports = topology.links.iter().filter(|port| port.controller == Some(link.index));
             hooks.extend(ports.map(|port| (port.index, from)));
         } else {
@@ -74,13 +90,119 @@ pub fn hooks(topology: &Topology) -> BTreeSet<(u32, Program)> {
     hooks
 }
 
-/// Whether the device can send a packet that has no route attached. IP-in-IP cannot, nor can a
-/// tunnel in external mode, so a kind that is not known to stays on the kernel's path.
+/// The uplinks map of one family. A device without an address of that family gets the node's main
+/// one, and no entry if the node has none.
+pub fn entries<A: Address>(topology: &Topology) -> HashMap<u32, Uplink<A>> {
+    let family = Family::of(A::default().ip());
+    let fallback = topology.main_address(family);
+    let entry = |link: &Link| {
+        let address = A::from_ip(topology.source_on(link.index, family).or(fallback)?)?;
+        let takes_redirects = takes_redirects(link).into();
+        Some((link.index, Uplink { address, takes_redirects, mtu: link.mtu }))
+    };
+    uplinks(topology).filter_map(entry).collect()
+}
+
+/// Whether the device can send a packet that has no route attached, as the direct path needs.
+/// IP-in-IP and tunnels in external mode cannot, so a kind that is not listed here stays on the
+/// kernel's path.
 pub fn takes_redirects(link: &Link) -> bool {
     use InfoKind::{Bond, Bridge, MacVlan, Tun, Veth, Vlan, Vxlan, Wireguard};
     match &link.kind {
         None => link.layer == LinkLayerType::Ether,
         Some(Vxlan) => !link.is_external,
         Some(kind) => matches!(kind, Bond | Bridge | MacVlan | Tun | Veth | Vlan | Wireguard),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wgnode_abi::{V4, V6};
+
+    use super::Program::{FromEthernet, FromIp, FromPeer, ToEthernet, ToIp, ToPeer};
+    use super::*;
+    use crate::node::testing::{address, link, route, v4};
+    use crate::node::topology::ALIAS_PREFIX;
+
+    /// Loopback, a network card with the default route, our tunnel, and `others`.
+    fn node(others: Vec<Link>) -> Topology {
+        let loopback = Link { layer: LinkLayerType::Loopback, ..link(1, None) };
+        let alias = format!("{ALIAS_PREFIX}team/vpn");
+        let tunnel = Link { alias, ..link(3, Some(InfoKind::Wireguard)) };
+        Topology {
+            links: [vec![loopback, link(2, None), tunnel], others].concat(),
+            addresses: vec![
+                address(1, "203.0.113.9/32"),
+                address(2, "192.0.2.1/24"),
+                address(3, "10.8.0.1/24"),
+            ],
+            routes: vec![route(2, "0.0.0.0/0")],
+        }
+    }
+
+    fn programs_on(topology: &Topology, device: u32) -> Vec<Program> {
+        hooks(topology).into_iter().filter(|hook| hook.0 == device).map(|hook| hook.1).collect()
+    }
+
+    #[test]
+    fn a_device_with_a_route_or_an_address_is_an_uplink_unless_it_is_loopback_or_ours() {
+        let mut topology = node(vec![link(4, None), link(5, None), link(6, None)]);
+        topology.routes.push(route(4, "10.244.0.2/32"));
+        topology.addresses.push(address(5, "198.51.100.1/24"));
+        assert!(uplinks(&topology).map(|link| link.index).eq([2, 4, 5]));
+    }
+
+    #[test]
+    fn each_device_gets_the_programs_for_its_link_layer() {
+        let mut topology = node(vec![Link { layer: LinkLayerType::None, ..link(4, None) }]);
+        topology.routes.push(route(4, "10.244.1.0/24"));
+        assert_eq!(programs_on(&topology, 2), [FromEthernet, ToEthernet]);
+        assert_eq!(programs_on(&topology, 3), [FromPeer, ToPeer]);
+        assert_eq!(programs_on(&topology, 4), [FromIp, ToIp]);
+    }
+
+    #[test]
+    fn replies_are_translated_on_a_bridges_ports_but_not_on_a_bonds() {
+        for (kind, on_controller, on_port) in [
+            (InfoKind::Bridge, vec![ToEthernet], vec![FromEthernet]),
+            (InfoKind::Bond, vec![FromEthernet, ToEthernet], vec![]),
+        ] {
+            let port = Link { controller: Some(4), ..link(5, None) };
+            let mut topology = node(vec![link(4, Some(kind)), port]);
+            topology.addresses.push(address(4, "10.244.0.1/24"));
+            assert_eq!(
+                [4, 5].map(|device| programs_on(&topology, device)),
+                [on_controller, on_port]
+            );
+        }
+    }
+
+    #[test]
+    fn a_node_that_serves_no_network_gets_no_programs() {
+        let mut topology = node(Vec::new());
+        topology.links.retain(|link| !link.is_ours());
+        assert_eq!(hooks(&topology), BTreeSet::new());
+    }
+
+    #[test]
+    fn packets_get_their_uplinks_address_or_else_the_nodes_main_one() {
+        let mut topology = node(vec![link(4, None), Link { mtu: 1450, ..link(5, None) }]);
+        topology.addresses.push(address(4, "10.244.0.1/24"));
+        topology.routes.push(route(5, "10.244.1.0/24"));
+        let found = entries::<V4>(&topology);
+        assert_eq!(found[&4].address, v4("10.244.0.1"));
+        assert_eq!(found[&5], Uplink { address: v4("192.0.2.1"), takes_redirects: 1, mtu: 1450 });
+        assert!(entries::<V6>(&topology).is_empty());
+    }
+
+    #[test]
+    fn only_devices_known_to_send_without_a_route_take_redirects() {
+        let vxlan = link(4, Some(InfoKind::Vxlan));
+        assert!(takes_redirects(&link(4, None)) && takes_redirects(&vxlan));
+        assert!(!takes_redirects(&Link { is_external: true, ..vxlan }));
+        assert!(!takes_redirects(&Link { layer: LinkLayerType::Ppp, ..link(4, None) }));
+        for kind in [InfoKind::IpIp, InfoKind::Other("new".to_owned())] {
+            assert!(!takes_redirects(&link(4, Some(kind))));
+        }
     }
 }

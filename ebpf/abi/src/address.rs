@@ -1,26 +1,28 @@
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// An address as it lies in a packet. Words, so that the programs compare and sum them quickly.
+/// An IP address in network order, held as 32-bit words so that the programs compare and checksum
+/// it quickly.
 pub trait Address:
     Copy + Default + Eq + Ord + core::hash::Hash + core::fmt::Debug + 'static
 {
-    /// Ends the names of this family's maps.
+    /// 4 or 6. It is part of the name of each map of this family.
     const VERSION: u8;
 
     fn words(&self) -> &[u32];
-    /// Word by word.
+    /// Applies `operation` to each pair of corresponding words.
     fn combine(self, other: Self, operation: impl Fn(u32, u32) -> u32) -> Self;
     fn from_ip(address: IpAddr) -> Option<Self>;
     fn ip(self) -> IpAddr;
-    /// As IPv6, into which IPv4 is mapped.
+    /// The address as IPv6. An IPv4 address becomes an IPv4-mapped one.
     fn widened(self) -> V6;
 
     /// Link-local addresses and the clouds' metadata services, which hold the node's credentials.
     fn is_link_local_or_metadata(self) -> bool;
-    /// Loopback, which kube-proxy makes routable, and addresses of no single host.
+    /// Loopback (which kube-proxy's `route_localnet` makes reachable), unspecified, multicast and
+    /// broadcast addresses.
     fn is_unroutable(self) -> bool;
 
-    /// Equality without the call to `bcmp` that comparing arrays becomes, which BPF lacks.
+    /// Equality for the programs: `==` on arrays compiles to a call to `bcmp`, which BPF lacks.
     #[inline(always)]
     fn same(&self, other: &Self) -> bool {
         self.words().iter().zip(other.words()).fold(0, |difference, (a, b)| difference | a ^ b) == 0

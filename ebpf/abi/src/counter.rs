@@ -1,11 +1,12 @@
-//! What becomes of packets, and the record of each peer's drops.
+//! The packet counters, and the record of each peer's dropped packets.
 
-use crate::V6;
+use crate::address::V6;
 use crate::flow::Tuple;
 
 macro_rules! counters {
     ($($variant:ident $name:literal: $meaning:literal,)*) => {
-        /// The number is its place in a pinned map, so new ones go last.
+        /// What happened to a packet. The discriminant is an index into a pinned map, so add new
+        /// variants at the end.
         #[repr(u32)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Counter {
@@ -15,7 +16,7 @@ macro_rules! counters {
         impl Counter {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// As in metrics and in JSON.
+            /// The counter's name in metrics and in JSON.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
@@ -51,7 +52,7 @@ counters! {
 }
 
 impl Counter {
-    /// The size of the map, with room for counters to come.
+    /// The size of the counters map. It has spare slots, so a new counter needs no new layout.
     pub const SLOTS: u32 = 64;
 
     pub const fn is_drop(self) -> bool {
@@ -62,12 +63,13 @@ impl Counter {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DropKey {
-    /// Its id, or 0 where none is known.
+    /// The peer's id, or 0 if the packet belongs to no known peer.
     pub peer: u64,
     /// A [`Counter`].
     pub reason: u64,
 }
 
+/// How many packets were dropped for one [`DropKey`], and the time and tuple of the last.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drops {

@@ -4,24 +4,29 @@
 
 use core::ops::Range;
 
-use crate::{Address, SECOND, protocol};
+use crate::address::Address;
+use crate::protocol;
+use crate::time::SECOND;
 
-/// Below the ephemeral and NodePort ranges, since netfilter ignores `ip_local_reserved_ports`.
+/// The NAT's source ports. They lie below the ephemeral and NodePort ranges, because reserving them
+/// would not work: netfilter ignores `ip_local_reserved_ports`.
 pub const PORTS: Range<u16> = 12_000..20_000;
 
-/// In place of a peer's id: a flow of the node's own, whose source port is in [`PORTS`].
+/// The peer id of the node's own flows, which are tracked if their source port is in [`PORTS`].
 pub const NODE: u64 = 0;
 
-/// How long a closed TCP connection keeps its place from a flow that needs it.
+/// How long a closed TCP connection or an answered DNS query is safe from being reclaimed.
 pub const LINGER: u64 = 2 * SECOND;
 
-/// The same for a DNS query that got no answer. Its resolver has given up by then (RFC 4787, REQ-5a).
-const DNS_PATIENCE: u64 = 10 * SECOND;
+/// How long an unanswered DNS query is safe from being reclaimed. The client's resolver has given
+/// up by then (RFC 4787, REQ-5a).
+const DNS_TIMEOUT: u64 = 10 * SECOND;
 
-/// RFC 5382, REQ-5: two hours and four minutes.
+/// The idle timeout of an established TCP connection: 2 h 4 min (RFC 5382, REQ-5).
 pub const TCP_ESTABLISHED_SECONDS: u32 = 7440;
 
-/// A packet's addresses and ports. An echo's id is its request's source port; the other port is 0.
+/// A packet's 5-tuple. An ICMP echo's id counts as the request's source port and as the reply's
+/// destination port. The other port is 0.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tuple<A> {
@@ -44,13 +49,14 @@ impl<A: Address> Tuple<A> {
         }
     }
 
-    /// What replies look like on the wire, once this tuple's source has become `address` and `port`.
+    /// The tuple of the replies on the wire, after the source is translated to `address` and
+    /// `port`.
     #[inline(always)]
     pub fn reply_to(&self, address: A, port: u16) -> Self {
         Self { destination: address, destination_port: port, ..self.reversed() }
     }
 
-    /// Both ports, as they lie in a packet.
+    /// Both ports as one word, in the byte order of a TCP or UDP header.
     #[inline(always)]
     pub fn ports(&self) -> u32 {
         let ([a, b], [c, d]) =
@@ -64,16 +70,17 @@ impl<A: Address> Tuple<A> {
     }
 }
 
-/// Whose a translated port is, under the tuple of the replies to it.
+/// The original source of the flow that holds a NAT port. The map's key is the replies' tuple.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owner<A> {
     pub address: A,
     pub port: u16,
     pub padding: u16,
-    /// The device on which the port was taken.
+    /// The index of the uplink on which the port was allocated.
     pub uplink: u32,
-    /// When, in seconds. The flow is written just after its port, so a young port is no orphan.
+    /// When the port was allocated, in seconds. A flow is inserted just after its port, so a new
+    /// port without a flow must not be swept as an orphan.
     pub taken_at: u32,
 }
 
@@ -85,6 +92,7 @@ impl<A: Address> Owner<A> {
     }
 }
 
+/// The direction of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     /// From a peer.
@@ -102,7 +110,8 @@ impl Way {
     }
 }
 
-/// A flow, under the tuple that the peer sends. Each direction's fields are written by its own packets.
+/// A NAT flow, keyed by the tuple that the peer sends. Each direction has its own time and flags,
+/// so packets of opposite directions on two CPUs do not overwrite each other's.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flow<A> {
@@ -110,11 +119,11 @@ pub struct Flow<A> {
     pub sent_at: u64,
     /// 0 until the first reply.
     pub answered_at: u64,
-    /// The peer's, against whose quota it counts.
+    /// The slot of the peer whose quota this flow counts against.
     pub slot: u32,
-    /// The translated source.
+    /// The translated source port. `address` is the translated source address.
     pub port: u16,
-    /// [`FIN`] and [`RESET`], as each side sent them.
+    /// The [`FIN`] and [`RESET`] flags that each side has sent.
     pub outbound_ended: u8,
     pub inbound_ended: u8,
     pub address: A,
@@ -125,12 +134,14 @@ pub const FIN: u8 = 1;
 pub const RESET: u8 = 4;
 
 impl<A: Address> Flow<A> {
-    /// Whether it was opened from outside, towards a site. Such a flow of a peer has no port of ours.
+    /// Whether the flow keeps its source address. A peer's flow does so if it was opened from
+    /// outside, towards a site, and then holds no NAT port.
     #[inline(always)]
     pub fn is_untranslated(&self, key: &Tuple<A>) -> bool {
         self.address.same(&key.source)
     }
 
+    /// Whether `reply` is addressed to this flow's translated address and port.
     #[inline(always)]
     pub fn has_port_of(&self, reply: &Tuple<A>) -> bool {
         self.port == reply.destination_port && self.address.same(&reply.destination)
@@ -153,17 +164,24 @@ impl<A: Address> Flow<A> {
         (out | back) & RESET != 0 || out & back & FIN != 0
     }
 
-    /// Whether it has done its work, and may go before it expires if room is short. Otherwise short
-    /// connections and DNS queries would use up a server's ports, or a quota.
+    /// Whether the flow is finished, and may be removed before it expires when ports, the table or
+    /// a quota run short. Otherwise short connections and DNS queries would use them up.
     #[inline(always)]
-    pub fn is_spent(&self, ip_protocol: u32, server_port: u16, now: u64) -> bool {
+    pub fn is_reclaimable(&self, ip_protocol: u32, server_port: u16, now: u64) -> bool {
         let is_dns = ip_protocol == u32::from(protocol::UDP) && server_port == 53u16.to_be();
         let is_waiting = is_dns && self.answered_at < self.sent_at;
         (is_dns || self.is_closed())
-            && self.last_seen() + if is_waiting { DNS_PATIENCE } else { LINGER } < now
+            && self.last_seen() + if is_waiting { DNS_TIMEOUT } else { LINGER } < now
     }
 
-    /// The idle times are those of RFC 4787 for UDP, RFC 5382 for TCP and RFC 5508 for ICMP.
+    #[deprecated(note = "renamed to `is_reclaimable`")]
+    #[inline(always)]
+    pub fn is_spent(&self, ip_protocol: u32, server_port: u16, now: u64) -> bool {
+        self.is_reclaimable(ip_protocol, server_port, now)
+    }
+
+    /// When the flow expires if it stays idle. The timeouts are those of RFC 4787 for UDP, RFC 5382
+    /// for TCP and RFC 5508 for ICMP.
     pub fn expires_at(&self, ip_protocol: u32) -> u64 {
         let open = self.is_answered() && self.outbound_ended | self.inbound_ended == 0;
         let seconds = match u8::try_from(ip_protocol) {
@@ -173,5 +191,51 @@ impl<A: Address> Flow<A> {
             _ => 60,
         };
         self.last_seen().wrapping_add(u64::from(seconds) * SECOND)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::V4;
+    use crate::protocol::{ICMP, TCP, UDP};
+
+    const START: u64 = 1000 * SECOND;
+
+    fn flow(is_answered: bool, outbound_ended: u8, inbound_ended: u8) -> Flow<V4> {
+        let answered_at = if is_answered { START } else { 0 };
+        Flow { sent_at: START, answered_at, outbound_ended, inbound_ended, ..Flow::default() }
+    }
+
+    #[test]
+    fn only_an_established_tcp_connection_gets_the_long_timeout() {
+        for (protocol, flow, seconds) in [
+            (TCP, flow(true, 0, 0), 7440),
+            (TCP, flow(false, 0, 0), 240),
+            (TCP, flow(true, FIN, 0), 240),
+            (TCP, flow(true, 0, RESET), 240),
+            (UDP, flow(true, 0, 0), 300),
+            (ICMP, flow(true, 0, 0), 60),
+        ] {
+            assert_eq!(flow.expires_at(protocol.into()), START + seconds * SECOND, "{flow:?}");
+        }
+    }
+
+    #[test]
+    fn closed_connections_and_dns_queries_become_reclaimable_and_nothing_else_does() {
+        for (protocol, port, flow, expected) in [
+            (TCP, 80, flow(true, FIN, FIN), Some(3)),
+            (TCP, 80, flow(true, 0, RESET), Some(3)),
+            (TCP, 80, flow(true, FIN, 0), None),
+            (TCP, 53, flow(true, 0, 0), None),
+            (UDP, 53, flow(true, 0, 0), Some(3)),
+            (UDP, 53, flow(false, 0, 0), Some(11)),
+            (UDP, 443, flow(true, 0, 0), None),
+        ] {
+            let first_second = (0..100).find(|second| {
+                flow.is_reclaimable(protocol.into(), u16::to_be(port), START + second * SECOND)
+            });
+            assert_eq!(first_second, expected, "{protocol} to {port}: {flow:?}");
+        }
     }
 }

@@ -8,78 +8,40 @@
 
 mod address;
 mod counter;
+mod device;
 pub mod flow;
 pub mod lease;
+pub mod offload;
 pub mod peer;
 pub mod policy;
+pub mod protocol;
+mod time;
 
 pub use address::{Address, V4, V6};
 pub use counter::{Counter, DropKey, Drops};
+pub use device::{Alias, Uplink};
+#[expect(deprecated)]
+pub use peer::Peer;
 pub use peer::PeerEntry;
+pub use time::{MILLISECOND, SECOND};
 
-pub const MILLISECOND: u64 = 1_000_000;
-pub const SECOND: u64 = 1000 * MILLISECOND;
-
-pub mod protocol {
-    pub const ICMP: u8 = 1;
-    pub const TCP: u8 = 6;
-    pub const UDP: u8 = 17;
-    pub const ICMPV6: u8 = 58;
-}
-
-/// How many entries the maps hold.
+/// The capacities of the maps.
 pub mod maps {
     pub const PEERS: u32 = 65_536;
     pub const SITES: u32 = 65_536;
     pub const UPLINKS: u32 = 4096;
     pub const RANGES: u32 = 65_536;
-    /// Unless the agent is told otherwise.
+    /// The default of `--max-flows`.
     pub const FLOWS: u32 = 131_072;
-    pub const LEASES: u32 = 32_768;
+    pub const OFFLOADS: u32 = 32_768;
+    #[deprecated(note = "renamed to `OFFLOADS`")]
+    pub const LEASES: u32 = OFFLOADS;
     pub const DROPS: u32 = 131_072;
     pub const POLICY: u32 = 1 << 20;
 }
 
-/// A pool and the range under which the node knows it, under the index of its network's device.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Alias<A> {
-    pub from: A,
-    pub to: A,
-    pub mask: A,
-}
-
-impl<A: Address> Alias<A> {
-    #[inline(always)]
-    pub fn covers(&self, address: A) -> bool {
-        address.combine(self.mask, |word, mask| word & mask).same(&self.from)
-    }
-
-    /// Addresses outside `from` stay as they are.
-    #[inline(always)]
-    pub fn apply(&self, address: A) -> A {
-        let xor = |a: A, b: A| a.combine(b, |a, b| a ^ b);
-        if self.covers(address) { xor(xor(address, self.from), self.to) } else { address }
-    }
-
-    #[inline(always)]
-    pub fn reversed(&self) -> Self {
-        Self { from: self.to, to: self.from, mask: self.mask }
-    }
-}
-
-/// A device that peers' packets may leave by, under its index.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Uplink<A> {
-    /// The source that packets get on this device.
-    pub address: A,
-    /// 1 if the device can send a packet that has no route attached, as a redirected one has none.
-    pub takes_redirects: u32,
-    pub mtu: u32,
-}
-
 #[cfg(feature = "aya")]
+#[expect(deprecated, reason = "the deprecated layouts are still valid map values")]
 mod pod {
     use super::*;
 
@@ -91,19 +53,32 @@ mod pod {
     }
     macro_rules! plain_data_of_any_family {
         ($($name:ty),*) => {$(
-            // SAFETY: as above, for both families; the test below checks the sizes.
+            // SAFETY: `repr(C)` integers with no padding in either family, as the test of sizes
+            // checks.
             unsafe impl<A: Address> aya::Pod for $name {}
         )*};
     }
-    plain_data!(V4, V6, policy::PolicyKey, peer::PeerLimits, peer::Meter, DropKey, Drops);
+    plain_data!(
+        V4,
+        V6,
+        policy::PolicyKey,
+        peer::PeerLimits,
+        peer::Terms,
+        peer::Meter,
+        DropKey,
+        Drops
+    );
     plain_data_of_any_family!(
         PeerEntry<A>,
+        Peer<A>,
         Alias<A>,
         Uplink<A>,
         peer::RangeKey<A>,
         flow::Tuple<A>,
         flow::Flow<A>,
         flow::Owner<A>,
+        offload::Offload<A>,
+        offload::Approval<A>,
         lease::Lease<A>,
         lease::Approval<A>
     );
@@ -112,7 +87,7 @@ mod pod {
 #[cfg(test)]
 mod tests {
     use super::flow::*;
-    use super::lease::*;
+    use super::offload::*;
     use super::peer::*;
     use super::*;
 
@@ -125,7 +100,7 @@ mod tests {
         assert_eq!([size_of::<Tuple<V4>>(), size_of::<Tuple<V6>>()], [16, 40]);
         assert_eq!([size_of::<Owner<V4>>(), size_of::<Owner<V6>>()], [16, 28]);
         assert_eq!([size_of::<Flow<V4>>(), size_of::<Flow<V6>>()], [40, 64]);
-        assert_eq!([size_of::<Lease<V4>>(), size_of::<Lease<V6>>()], [72, 96]);
+        assert_eq!([size_of::<Offload<V4>>(), size_of::<Offload<V6>>()], [72, 96]);
         assert_eq!([size_of::<Approval<V4>>(), size_of::<Approval<V6>>()], [24, 48]);
         assert_eq!([size_of::<PeerLimits>(), size_of::<Meter>()], [56, 32]);
         assert_eq!([size_of::<DropKey>(), size_of::<Drops>()], [16, 56]);

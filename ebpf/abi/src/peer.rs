@@ -1,55 +1,58 @@
-//! What the programs know of peers. Each has an entry under each of its addresses, and a slot: its
-//! place in the arrays of terms and meters. Slot 0 is the node's.
+//! What the programs know about peers. A peer has an entry for each of its addresses and routes,
+//! and a slot: its index in the arrays of limits and meters. Slot 0 is the node's.
 
-use crate::{Address, MILLISECOND, SECOND};
+use crate::address::Address;
+use crate::time::{MILLISECOND, SECOND};
 
-/// Under its address as the node knows it, or under a prefix behind it.
+/// A peer, keyed by one of its addresses (aliased, if its network has an alias) or by a prefix that
+/// is routed to it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PeerEntry<A> {
-    /// Tells this peer from an earlier holder of the address. Never [`crate::flow::NODE`].
+    /// Distinguishes this peer from an earlier holder of the address. Never [`crate::flow::NODE`].
     pub id: u64,
-    /// The first table of its policy, or [`crate::policy::UNRESTRICTED`].
+    /// The root table of the peer's policy, or [`crate::policy::UNRESTRICTED`].
     pub policy: u64,
-    /// Stands for all that decides where its packets may go. Never 0.
-    pub stamp: u64,
+    /// A hash of everything that decides where the peer's packets may go. Never 0.
+    pub config_hash: u64,
     pub slot: u32,
-    /// The index and the MTU of its network's device.
+    /// The index of the network's WireGuard device. `mtu` is that device's MTU.
     pub device: u32,
     pub mtu: u32,
     pub flags: u32,
-    /// The gateway's address in its network.
+    /// The gateway's address in the peer's pool.
     pub gateway: A,
     pub padding: A,
 }
 
+/// The bits of [`PeerEntry::flags`].
 pub mod flag {
-    /// Its flows may take the direct path.
+    /// The peer's flows may take the direct path.
     pub const DIRECT_PATH: u32 = 1;
-    /// The gateway's address is one of its DNS servers.
+    /// The gateway's address is one of the peer's DNS servers.
     pub const GATEWAY_DNS: u32 = 1 << 1;
-    /// Its network has an alias.
+    /// The peer's network has an alias.
     pub const ALIASED: u32 = 1 << 2;
     /// This entry is for a prefix behind the peer, to which others may open connections.
     pub const SITE: u32 = 1 << 3;
-    /// It has a speed limit.
+    /// The peer has a speed limit.
     pub const LIMITED: u32 = 1 << 4;
-    /// No other peer may reach it.
+    /// No other peer may reach this one.
     pub const ISOLATED: u32 = 1 << 5;
-    /// It keeps its address towards every destination.
+    /// The peer's packets are never masqueraded.
     pub const UNMASQUERADED: u32 = 1 << 6;
-    /// It keeps its address towards the ranges that are entered for its device.
+    /// The peer's packets are not masqueraded towards the ranges listed for its network's device.
     pub const HAS_EXCLUDED_RANGES: u32 = 1 << 7;
     /// The install settings close some ranges.
     pub const HAS_CLOSED_RANGES: u32 = 1 << 8;
 }
 
-/// As much of a packet as decides whether a guarded address is open to it.
+/// The class of a packet, which decides whether it may reach the gateway or a link-local address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Dns,
     Icmp,
-    /// Of no use without the first, which is judged by its ports.
+    /// A fragment after the first. It has no ports, and is harmless if the first one is dropped.
     LaterFragment,
     Other,
 }
@@ -60,27 +63,28 @@ impl<A: Address> PeerEntry<A> {
         self.flags & flag != 0
     }
 
-    /// What no peer may reach, whatever its rules say: a tenant must not gain the node.
+    /// Whether `to` is closed to the peer whatever its policy says, so that a tenant cannot reach
+    /// the node's own services or its cloud credentials.
     #[inline(always)]
     pub fn is_kept_from(&self, to: A, purpose: Purpose) -> bool {
         if to.same(&self.gateway) {
             return purpose == Purpose::Other
                 || purpose == Purpose::Dns && !self.has(flag::GATEWAY_DNS);
         }
-        // NodeLocal DNS and the clouds' resolvers are on such addresses.
+        // DNS is exempt: NodeLocal DNSCache and the clouds' resolvers use such addresses.
         to.is_unroutable() || to.is_link_local_or_metadata() && purpose != Purpose::Dns
     }
 }
 
-/// What the agent allows the peer in a slot. All zeros while the slot is free.
+/// The limits of the peer in a slot, written by the agent. All zeros while the slot is free.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PeerLimits {
     pub id: u64,
-    pub stamp: u64,
+    pub config_hash: u64,
     pub upload: Rate,
     pub download: Rate,
-    /// The most flows that it may have.
+    /// The peer's flow quota.
     pub flows: u64,
 }
 
@@ -88,27 +92,29 @@ pub struct PeerLimits {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
-    /// The times up to which its allowances are spent.
+    /// Each of these three is a rate limiter: the time up to which its allowance has been used.
     pub upload_until: u64,
     pub download_until: u64,
     pub rejections_until: u64,
-    /// It has this many flows, less the number that the agent has entered as ended.
+    /// How many flows the slot has ever opened. Less the agent's count of ended flows, this is the
+    /// number that counts against the quota.
     pub opened: u64,
 }
 
-/// A speed limit, in time: the programs need not divide. All zeros is no limit.
+/// A speed limit, expressed as time per byte so that the programs need not divide. All zeros means
+/// no limit.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rate {
     /// Nanoseconds for 1,024 bytes.
     pub cost: u64,
-    /// How much unused time is kept.
+    /// How much unused allowance may build up, in nanoseconds.
     pub burst: u64,
 }
 
 impl Rate {
-    /// The burst outlasts TCP's shortest retransmission timeout, so that a stream gets back what it
-    /// lost by waiting, and holds the largest packet that the kernel makes.
+    /// The burst is longer than TCP's shortest retransmission timeout, so a stream makes up for the
+    /// time that it waited. It also covers 64 KiB, the largest packet that the kernel builds.
     pub fn of(bits_per_second: core::num::NonZeroU64) -> Self {
         let cost = (8 * 1024 * SECOND).div_ceil(bits_per_second.get());
         Self { cost, burst: (64 * cost).max(250 * MILLISECOND) }
@@ -123,7 +129,8 @@ impl Rate {
 /// The values in the map of ranges.
 pub mod range {
     pub const NONE: u32 = 0;
-    /// The install settings close it or, under a device, that network excludes it from masquerade.
+    /// Under device 0, the install settings close the range. Under a network's device, that network
+    /// excludes the range from masquerade.
     pub const LISTED: u32 = 1;
     /// An address of a pool that leads to the node itself.
     pub const RESERVED: u32 = 2;
@@ -141,4 +148,78 @@ pub struct RangeKey<A> {
 impl<A> RangeKey<A> {
     pub const DEVICE_BITS: u32 = 32;
     pub const BITS: u32 = 8 * size_of::<Self>() as u32;
+}
+
+#[deprecated(note = "use `PeerEntry`, in which `stamp` is `config_hash`")]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Peer<A> {
+    pub id: u64,
+    pub policy: u64,
+    pub stamp: u64,
+    pub slot: u32,
+    pub device: u32,
+    pub mtu: u32,
+    pub flags: u32,
+    pub gateway: A,
+    pub padding: A,
+}
+
+#[expect(deprecated)]
+impl<A: Address> Peer<A> {
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn is_kept_from(&self, to: A, purpose: Purpose) -> bool {
+        let entry = PeerEntry { flags: self.flags, gateway: self.gateway, ..PeerEntry::default() };
+        entry.is_kept_from(to, purpose)
+    }
+}
+
+#[deprecated(note = "use `PeerLimits`, in which `stamp` is `config_hash`")]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub id: u64,
+    pub stamp: u64,
+    pub upload: Rate,
+    pub download: Rate,
+    pub flows: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{V4, V6};
+
+    fn is_closed<A: Address>(flags: u32, gateway: &str, to: &str, purpose: Purpose) -> bool {
+        let [gateway, to] = [gateway, to].map(|text| A::from_ip(text.parse().unwrap()).unwrap());
+        PeerEntry { flags, gateway, ..PeerEntry::default() }.is_kept_from(to, purpose)
+    }
+
+    #[test]
+    fn the_gateway_answers_pings_and_dns_only_if_it_is_the_peers_resolver() {
+        let is_closed = |flags, purpose| is_closed::<V4>(flags, "10.8.0.1", "10.8.0.1", purpose);
+        assert!(!is_closed(0, Purpose::Icmp) && !is_closed(0, Purpose::LaterFragment));
+        assert!(is_closed(0, Purpose::Dns) && !is_closed(flag::GATEWAY_DNS, Purpose::Dns));
+        assert!(is_closed(flag::GATEWAY_DNS, Purpose::Other));
+    }
+
+    #[test]
+    fn link_local_addresses_are_open_for_dns_only_and_unroutable_ones_never() {
+        let v4 = |to| [Purpose::Dns, Purpose::Other].map(|p| is_closed::<V4>(0, "10.8.0.1", to, p));
+        let v6 = |to| [Purpose::Dns, Purpose::Other].map(|p| is_closed::<V6>(0, "fd00::1", to, p));
+        assert_eq!([v4("203.0.113.5"), v6("2001:db8::5")], [[false, false]; 2]);
+        assert_eq!([v4("169.254.20.10"), v6("fe80::1")], [[false, true]; 2]);
+        assert_eq!([v4("127.0.0.1"), v4("224.0.0.251"), v6("::1"), v6("ff02::1")], [[true; 2]; 4]);
+    }
+
+    #[test]
+    fn a_burst_covers_a_retransmission_timeout_and_the_largest_packet() {
+        let rate = |bits: u64| Rate::of(bits.try_into().unwrap());
+        assert_eq!(rate(8_000_000).time_for(1_000_000), SECOND);
+        assert_eq!(rate(8_000_000).burst, 250 * MILLISECOND);
+        assert_eq!(rate(80_000).burst, rate(80_000).time_for(64 << 10));
+    }
 }

@@ -1,10 +1,12 @@
 //! The tables of compiled policy, which share one longest-prefix map.
 
-use crate::{Address, protocol};
+use crate::address::Address;
+use crate::protocol;
 
-/// In place of a peer's first table: no policy.
+/// The root table of a peer that has no policy.
 pub const UNRESTRICTED: u64 = 0;
-/// Values in a table of ports. In a table of destinations, `REJECT` or the name of a table of ports.
+/// A table of ports holds `REJECT` or [`ACCEPT`]. A table of destinations holds `REJECT` or the id
+/// of a table of ports.
 pub const REJECT: u64 = 0;
 pub const ACCEPT: u64 = 1;
 
@@ -32,7 +34,7 @@ impl PolicyKey {
         Self { table: table.to_ne_bytes(), selector, data }
     }
 
-    /// For the first lookup, which names a table of ports.
+    /// The key for the first lookup, which yields a table of ports.
     #[inline(always)]
     pub fn destination<A: Address>(table: u64, address: A) -> Self {
         let [[a, b, c, d], [e, f, g, h], [i, j, k, l], [m, n, o, p]] =
@@ -43,10 +45,11 @@ impl PolicyKey {
         }
     }
 
-    /// For the second, which gives the verdict. The port is in network order.
+    /// The key for the second lookup, which yields the verdict. `port` is in network order.
     #[inline(always)]
     pub fn port<A: Address>(table: u64, ip_protocol: u8, port: u16) -> Self {
-        // Rules have one name for both families' ICMP. The other family's is some other protocol.
+        // Rules select both ICMP and ICMPv6 by ICMP's number. In IPv6 the two numbers are swapped,
+        // so that a packet with protocol 1 does not match an ICMP rule.
         let selector = match (A::VERSION, ip_protocol) {
             (6, protocol::ICMPV6) => protocol::ICMP,
             (6, protocol::ICMP) => protocol::ICMPV6,

@@ -3,27 +3,28 @@
 use wgnode_abi::flow::NODE;
 use wgnode_abi::{Counter, PeerEntry};
 
-use super::peer_at;
-use crate::family::Family;
-use crate::packet::{End, Packet};
+use crate::action::{Action, Outcome};
+use crate::packet::{End, Family, Packet};
+use crate::peers::peer_at;
 use crate::skb::Skb;
-use crate::{Action, Outcome, nat, policy};
+use crate::{nat, policy};
 
-/// An error about a reply: from the peer, or from the node, as "fragmentation needed" is.
+/// Translates an error about a reply. It comes from the peer (`sender`) or from the node itself, as
+/// "fragmentation needed" does.
 #[inline(never)]
 pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&PeerEntry<A>>) -> Outcome {
     let mut quoted = error.quoted();
-    let is_sound = quoted.read_inline(skb).is_some()
+    let is_valid = quoted.read_inline(skb).is_some()
         && quoted.has_flow()
         && quoted.tuple.source.same(&error.tuple.destination);
-    let flow = if is_sound { nat::flow(&quoted.tuple.reversed()) } else { None };
-    // A peer, and the routers behind it, speak for its own flows only.
+    let flow = if is_valid { nat::flow(&quoted.tuple.reversed()) } else { None };
+    // A peer, or a router behind it, may send errors only about that peer's own flows.
     let Some(flow) = flow.filter(|flow| sender.is_none_or(|peer| peer.id == flow.peer)) else {
         let may_leave =
             sender.is_none_or(|peer| policy::keeps_address(peer, &error.tuple.destination));
         return if may_leave { Ok(Action::Pass) } else { Err(Counter::NoFlow) };
     };
-    if flow.peer == NODE && is_beneath(skb, &quoted) {
+    if flow.peer == NODE && was_translated_above(skb, &quoted) {
         return Ok(Action::Pass);
     }
     error.rewrite_quoted(skb, &quoted, End::Destination, flow.address, flow.port)?;
@@ -33,13 +34,13 @@ pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&PeerEntr
     Ok(Action::Pass)
 }
 
-/// Whether the error was translated already, on a device stacked on this one.
+/// Whether the error was already translated on an upper device, such as a VLAN on this one.
 #[inline(always)]
-fn is_beneath<A: Family>(skb: Skb, quoted: &Packet<A>) -> bool {
+fn was_translated_above<A: Family>(skb: Skb, quoted: &Packet<A>) -> bool {
     nat::owner(&quoted.tuple).is_some_and(|owner| owner.uplink != skb.device())
 }
 
-/// An error about a packet that was translated on its way out.
+/// Translates an error about a packet that was masqueraded on its way out.
 #[inline(never)]
 pub fn inbound<A: Family>(skb: Skb, error: &Packet<A>) -> Outcome {
     let mut quoted = error.quoted();

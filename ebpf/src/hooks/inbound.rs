@@ -1,29 +1,31 @@
-//! From the world back to a peer.
+//! The hooks for packets on their way to a peer.
 
 use wgnode_abi::flow::{NODE, Way};
 use wgnode_abi::peer::flag;
 use wgnode_abi::{Counter, PeerEntry, protocol};
 
-use super::{errors, fragments, is_tunnel, peer_at};
-use crate::family::Family;
-use crate::packet::{ACK, End, Kind, Packet, Piece, SYN};
+use super::{errors, fragments};
+use crate::action::{Action, Outcome};
+use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, SYN};
+use crate::peers::{is_tunnel, peer_at};
 use crate::skb::{self, Skb};
-use crate::{Action, Outcome, alias, direct, limit, maps, nat};
+use crate::{alias, direct, limit, maps, nat};
 
-/// Uplink ingress: the direct path, or else undoes the masquerade on an exact tuple.
+/// Uplink ingress: takes the direct path, or else undoes the masquerade if the 5-tuple matches a
+/// flow.
 #[inline(never)]
 pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
-    // A tagged packet comes by again on its VLAN's device.
+    // A VLAN-tagged packet reaches this hook again, untagged, on the VLAN's device.
     let is_tagged = skb.has_vlan_tag() != 0 && skb.vlan_tag() & 0xfff != 0;
     let mut packet = Packet::<A>::at(link_header);
     if is_tagged || packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
-    if let Action::Redirect = direct::attempt(skb, &packet, Way::Inbound, slot)? {
+    if let Action::Redirect = direct::try_forward(skb, &packet, Way::Inbound, slot)? {
         return Ok(Action::Redirect);
     }
-    if packet.piece == Piece::Later {
-        if let Some(address) = fragments::follow(&packet) {
+    if packet.fragment == Fragment::Later {
+        if let Some(address) = fragments::lookup(&packet) {
             packet.rewrite(skb, End::Destination, *address, 0)?;
         }
         return Ok(Action::Pass);
@@ -35,7 +37,7 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
     let owner = if nat::is_nat_port(reply.destination_port) { nat::owner(reply) } else { None };
     let flow = owner.as_ref().and_then(|owner| nat::answered(owner, reply));
     let (Some(owner), Some(flow)) = (owner, flow) else {
-        fragments::lead(&packet, None);
+        fragments::record(&packet, None);
         return Ok(Action::Pass);
     };
 
@@ -51,31 +53,34 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
         }
     }
     nat::note(flow, Way::Inbound, &packet, skb::now());
-    fragments::lead(&packet, Some(&owner.address));
+    fragments::record(&packet, Some(&owner.address));
     if flow.peer != NODE || owner.port != reply.destination_port {
         packet.rewrite(skb, End::Destination, owner.address, owner.port)?;
     }
     Ok(Action::Pass)
 }
 
-/// WireGuard egress: keeps peers apart, applies the download limit, and is the far hook of replies.
+/// WireGuard egress: isolates peers and networks, applies the download limit, and activates the
+/// offload of replies.
 #[inline(never)]
 pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
     let mut packet = Packet::<A>::at(link_header);
     if packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
-    // The device tells who sent it even after a Service has changed its source. But the kernel forgets
-    // the device when it fragments again what conntrack has put together.
+    // The input device identifies the sender even after kube-proxy has changed the source address.
+    // The kernel loses it when it fragments a packet that conntrack reassembled, so for a fragment
+    // fall back on the source address.
     let from = match skb.arrived_on() {
-        0 if packet.piece != Piece::Whole => {
+        0 if packet.fragment != Fragment::Whole => {
             peer_at(&packet.tuple.source).map_or(0, |sender| sender.device)
         }
         device => device,
     };
     let is_from_a_peer = is_tunnel(from);
     let Some(peer) = peer_at(&packet.tuple.destination) else {
-        // One that gets no traffic may still be on the WireGuard device.
+        // A blocked peer is missing from the maps but still on the WireGuard device, so drop what
+        // other peers send to it.
         return if is_from_a_peer { Err(Counter::PeerGone) } else { Ok(Action::Pass) };
     };
     *slot = peer.slot;
@@ -87,7 +92,8 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     }
     limit::police(peer, Way::Inbound, skb.len())?;
     packet.clamp_mss(skb, peer.mtu);
-    // The replies to the node's own packets leave by no uplink.
+    // The node's own packets (input device 0) need no flow and no offload: their replies never pass
+    // an uplink.
     let is_from_outside = from != 0 && !is_from_a_peer;
     if is_from_outside && peer.has(flag::SITE) {
         to_site(&packet, peer)?;
@@ -100,14 +106,15 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
         packet.tuple.destination = back.apply(packet.tuple.destination);
     }
     if is_from_outside && peer.has(flag::DIRECT_PATH) {
-        direct::allowed(skb, &packet, peer, Way::Inbound);
-        direct::crossed(skb, &packet, Way::Inbound);
+        direct::note_accepted(skb, &packet, peer, Way::Inbound);
+        direct::activate(skb, &packet, Way::Inbound);
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
 }
 
-/// Follows the connections that are opened to a site, whose replies must leave as they are.
+/// Tracks connections that are opened from outside to a site, so that their replies are not
+/// masqueraded.
 #[inline(never)]
 fn to_site<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Counter> {
     let is_opening = match packet.kind {

@@ -1,28 +1,29 @@
-//! From a peer to the world.
+//! The hooks for packets on their way from a peer.
 
 use wgnode_abi::flow::{Flow, NODE, Way};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::UNRESTRICTED;
 use wgnode_abi::{Counter, PeerEntry, Uplink};
 
-use super::{errors, fragments, is_tunnel, peer_at};
-use crate::family::Family;
+use super::{errors, fragments};
+use crate::action::{Action, Outcome};
 use crate::maps::{self, entry};
-use crate::packet::{ACK, End, Kind, Packet, Piece, RST, SYN};
+use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, RST, SYN};
+use crate::peers::{is_tunnel, peer_at};
 use crate::reject::reject;
 use crate::skb::{self, Skb};
-use crate::{Action, Outcome, alias, direct, drops, limit, nat, policy};
+use crate::{alias, direct, drops, limit, nat, policy};
 
-/// WireGuard ingress: the direct path, or else policy and the upload limit.
+/// WireGuard ingress: takes the direct path, or else applies policy and the upload limit.
 #[inline(never)]
 pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
     let mut packet = Packet::<A>::at(link_header);
     packet.read(skb).ok_or(Counter::Malformed)?;
-    if let Action::Redirect = direct::attempt(skb, &packet, Way::Outbound, slot)? {
+    if let Action::Redirect = direct::try_forward(skb, &packet, Way::Outbound, slot)? {
         return Ok(Action::Redirect);
     }
     let sender = |address: &A| peer_at(address).filter(|peer| peer.device == skb.device());
-    // Only a network with an alias pays for looking it up.
+    // Try the unaliased address first, so that only aliased networks pay for the alias lookup.
     let (peer, alias) = match sender(&packet.tuple.source) {
         Some(peer) if !peer.has(flag::ALIASED) => (peer, None),
         _ => {
@@ -34,7 +35,7 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     if packet.kind == Kind::Malformed {
         return Err(Counter::Malformed);
     }
-    // Under its alias an address would be reached past the rules that name it.
+    // Policy rules name pool addresses, so a packet sent to the alias range would bypass them.
     if alias.is_some_and(|alias| alias.reversed().covers(packet.tuple.destination)) {
         return Err(Counter::ClosedAddress);
     }
@@ -47,7 +48,7 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     limit::police(peer, Way::Outbound, skb.len())?;
     packet.clamp_mss(skb, peer.mtu);
     if peer.has(flag::DIRECT_PATH) {
-        direct::allowed(skb, &packet, peer, Way::Outbound);
+        direct::note_accepted(skb, &packet, peer, Way::Outbound);
     }
     if let Some(alias) = alias {
         alias::swap(skb, alias)?;
@@ -56,7 +57,8 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     Ok(Action::Pass)
 }
 
-/// Uplink egress: masquerade, if the source is still a peer's address. The far hook of requests.
+/// Uplink egress: masquerades the packet if its source is still a peer's address, and activates the
+/// offload of requests.
 #[inline(never)]
 pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
     let mut packet = Packet::<A>::at(link_header);
@@ -68,7 +70,8 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     if packet.kind == Kind::IcmpError {
         return errors::outbound(skb, &packet, peer);
     }
-    // A peer's packet to a Service has got its new source from kube-proxy.
+    // kube-proxy has already masqueraded a peer's packet to a Service, so only its input device
+    // shows that it came from a peer.
     let may_go_direct = match peer {
         Some(peer) => peer.has(flag::DIRECT_PATH) && skb.arrived_on() == peer.device,
         None => is_tunnel(skb.arrived_on()),
@@ -85,12 +88,12 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     match peer {
         Some(peer) => masquerade(skb, &mut packet, peer, uplink)?,
         None if has_our_port && uplink.address.same(&packet.tuple.source) => {
-            make_room(skb, &mut packet)?
+            reserve_node_port(skb, &mut packet)?
         }
         None => {}
     }
     if may_go_direct && uplink.takes_redirects != 0 {
-        direct::crossed(skb, &packet, Way::Outbound);
+        direct::activate(skb, &packet, Way::Outbound);
     }
     Ok(Action::Pass)
 }
@@ -105,55 +108,57 @@ fn masquerade<A: Family>(
     packet.clamp_mss(skb, uplink.mtu);
     let key = &packet.tuple;
     let flow = if packet.has_flow() { nat::flow(key) } else { None };
-    // A flow goes on as it began, whatever has become of the settings.
+    // An existing flow keeps its translation, even if the masquerade settings have changed.
     let flow = match flow.filter(|flow| flow.peer == peer.id) {
         Some(flow) if flow.address.same(&uplink.address) || flow.is_untranslated(key) => flow,
-        _ if packet.piece == Piece::Later
-            && let Some(address) = fragments::follow(packet) =>
+        _ if packet.fragment == Fragment::Later
+            && let Some(address) = fragments::lookup(packet) =>
         {
             return packet.rewrite(skb, End::Source, *address, 0);
         }
         _ if policy::keeps_address(peer, &key.destination) => return Ok(()),
-        _ if packet.piece == Piece::Later => {
+        _ if packet.fragment == Fragment::Later => {
             return packet.rewrite(skb, End::Source, uplink.address, 0);
         }
         _ if packet.kind == Kind::Malformed => return Err(Counter::Malformed),
         _ if !packet.has_flow() => return Err(Counter::UnsupportedProtocol),
-        _ if is_an_answer(packet) => return Err(Counter::NoFlow),
+        _ if is_reply(packet) => return Err(Counter::NoFlow),
         _ => {
             nat::open(key, peer.id, peer.slot, &uplink.address, skb.device())?;
             nat::flow(key).ok_or(Counter::TableFull)?
         }
     };
-    fragments::lead(packet, Some(&flow.address));
+    fragments::record(packet, Some(&flow.address));
     translate(skb, packet, flow)
 }
 
 #[inline(always)]
-fn is_an_answer<A: Family>(packet: &Packet<A>) -> bool {
+fn is_reply<A: Family>(packet: &Packet<A>) -> bool {
     packet.kind == Kind::EchoReply
         || packet.tcp_flags & RST != 0
         || packet.tcp_flags & (SYN | ACK) == SYN | ACK
 }
 
-/// The node uses a port of ours, as netfilter's own NAT does at random. Its flow is entered, so that
-/// no peer gets that port. If a peer has it already, the node's flow is moved to another.
+/// Handles a packet of the node's own whose source port is in the NAT's range, as netfilter's
+/// masquerade picks at random. Its flow is recorded so that no peer gets that port. If a peer has
+/// the port already, the node's flow is translated to another.
 #[inline(always)]
-fn make_room<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), Counter> {
+fn reserve_node_port<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), Counter> {
     let key = &packet.tuple;
-    // What was translated on a VLAN or the like passes here again on the device beneath it.
+    // A packet that was translated on an upper device, such as a VLAN, passes this hook again on
+    // the lower one.
     let taken_on = nat::owner(&key.reversed()).map_or(0, |owner| owner.uplink);
     if taken_on != 0 && taken_on != skb.device() {
         return Ok(());
     }
-    // The node's packet is never dropped for want of an entry.
-    if nat::flow(key).is_none() && (taken_on != 0 || limit::room_for_a_flow(0).is_ok()) {
+    // If the flow cannot be recorded, the node's packet still passes, unchanged.
+    if nat::flow(key).is_none() && (taken_on != 0 || limit::check_flow_quota(0).is_ok()) {
         nat::open(key, NODE, 0, &key.source, skb.device()).ok();
     }
     nat::flow(key).map_or(Ok(()), |flow| translate(skb, packet, flow))
 }
 
-/// Leaves `packet` with the tuple that it has now.
+/// Rewrites the source to the flow's, and updates `packet.tuple` to match.
 #[inline(always)]
 fn translate<A: Family>(
     skb: Skb,

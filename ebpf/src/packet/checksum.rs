@@ -1,4 +1,4 @@
-//! The Internet checksum's arithmetic (RFC 1071 and RFC 1624), which is blind to byte order.
+//! Internet checksum arithmetic (RFC 1071 and RFC 1624), which works in either byte order.
 
 use wgnode_abi::Address;
 use wgnode_abi::flow::Tuple;
@@ -21,7 +21,7 @@ impl Sum {
         Self(old.iter().zip(new).fold(0, |sum, (old, new)| sum + u64::from(!old) + u64::from(*new)))
     }
 
-    /// By how much it changes when both addresses of `old` become those of `new`.
+    /// By how much a sum changes when both addresses of `old` become those of `new`.
     #[inline(always)]
     pub fn of_addresses<A: Address>(old: &Tuple<A>, new: &Tuple<A>) -> Self {
         Self::of_change(old.source.words(), new.source.words())
@@ -38,7 +38,7 @@ impl Sum {
         Self(self.0 + other.0)
     }
 
-    /// In the form that the kernel's helpers take.
+    /// The sum folded to 32 bits, as the kernel's checksum helpers take it.
     #[inline(always)]
     pub fn folded(self) -> u32 {
         let sum = (self.0 & 0xffff_ffff) + (self.0 >> 32);

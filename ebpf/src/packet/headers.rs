@@ -1,15 +1,13 @@
-//! Headers as they lie on the wire, with their natural alignment so that fields load whole.
+//! Wire formats of the headers. They are naturally aligned, so that a field takes one load.
 
 use core::mem::offset_of;
 
 use wgnode_abi::{V4, V6};
 
-use super::Packet;
-use super::checksum::Sum;
 use crate::skb::Plain;
 
 pub const ETHERNET_HEADER: u32 = 14;
-/// UDP's and ICMP's.
+/// The length of a UDP or an ICMP header.
 pub const SHORT_TRANSPORT_HEADER: u32 = 8;
 
 pub const FIN: u8 = 0x01;
@@ -51,17 +49,6 @@ pub struct Ipv4Header {
 impl Ipv4Header {
     pub const TIME_TO_LIVE: u32 = offset_of!(Self, time_to_live) as u32;
 
-    /// The time to live less `hops`, the protocol, and the checksum after that and `change`.
-    #[inline(always)]
-    pub fn third_word(packet: &Packet<V4>, hops: u8, change: Sum) -> u32 {
-        let half = |ttl: u8| u16::from_ne_bytes([ttl, packet.tuple.protocol as u8]);
-        let (before, after) = (half(packet.hop_limit), half(packet.hop_limit.wrapping_sub(hops)));
-        let [a, b] = after.to_ne_bytes();
-        let [c, d] =
-            change.and_change(before, after).applied_to(packet.header_checksum).to_ne_bytes();
-        u32::from_ne_bytes([a, b, c, d])
-    }
-
     #[inline(always)]
     pub fn words(self) -> [u32; 5] {
         // SAFETY: both are twenty bytes of integers.
@@ -91,7 +78,7 @@ impl Ipv6Header {
 pub struct TcpHeader {
     pub ports: [u16; 2],
     pub numbers: [u32; 2],
-    /// In its upper half, in words.
+    /// The upper four bits are the header's length in 32-bit words.
     pub length: u8,
     pub flags: u8,
     pub window: u16,

@@ -1,8 +1,9 @@
 //! Lowers the segment size that a SYN announces, so that TCP does not depend on path MTU discovery.
 
 use super::checksum::Sum;
-use super::{Packet, Piece, SYN, TcpHeader};
-use crate::family::Family;
+use super::family::Family;
+use super::fields::{Fragment, Packet};
+use super::headers::{SYN, TcpHeader};
 use crate::skb::{self, Repeat, Skb};
 
 const END: u8 = 0;
@@ -14,15 +15,16 @@ struct Search {
     skb: Skb,
     at: u32,
     end: u32,
-    /// Where the value of the option lies, or 0.
+    /// The offset of the MSS option's value, or 0 if there is none.
     found: u32,
 }
 
 impl<A: Family> Packet<A> {
-    /// A SYN without the option means 536 bytes, which fit anywhere.
+    /// Lowers a SYN's MSS to fit `mtu`. A SYN without the option implies 536 bytes, which always
+    /// fit.
     #[inline(always)]
     pub fn clamp_mss(&self, skb: Skb, mtu: u32) {
-        if self.tcp_flags & SYN != 0 && self.piece == Piece::Whole {
+        if self.tcp_flags & SYN != 0 && self.fragment == Fragment::Whole {
             self.lower_mss(skb, mtu);
         }
     }
@@ -39,7 +41,8 @@ impl<A: Family> Packet<A> {
             && u32::from(u16::from_be(old)) > most
             && skb.store(at, &new, 0).is_ok()
         {
-            // At an odd offset, its bytes fall into two words of the sum.
+            // At an odd offset the value straddles two 16-bit words, so it enters the sum
+            // byte-swapped.
             let is_odd = (at - self.transport) % 2 == 1;
             let (old, new) = if is_odd { (old.swap_bytes(), new.swap_bytes()) } else { (old, new) };
             self.adjust(skb, Sum::ZERO.and_change(old, new), false).ok();

@@ -1,18 +1,23 @@
 //! Changes a packet's addresses and ports, and every checksum that covers them.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
-use wgnode_abi::flow::Way;
+use wgnode_abi::flow::{Tuple, Way};
 use wgnode_abi::{Counter, protocol};
 
 use super::checksum::Sum;
-use super::*;
+use super::family::Family;
+use super::fields::{End, Fragment, Kind, Packet};
+use super::headers::{
+    DESTINATION_PORT, ECHO_ID, ICMP_CHECKSUM, SOURCE_PORT, TCP_CHECKSUM, UDP_CHECKSUM,
+};
+use crate::skb::Skb;
 
 impl<A: Family> Packet<A> {
     /// Sets an address and, if the packet has one, its port.
     #[inline(always)]
     pub fn rewrite(&self, skb: Skb, end: End, address: A, port: u16) -> Result<(), Counter> {
         A::set_address(skb, self, end, address)?;
-        if self.piece == Piece::Later {
+        if self.fragment == Fragment::Later {
             return Ok(());
         }
         if self.checksum_covers_addresses() {
@@ -25,7 +30,7 @@ impl<A: Family> Packet<A> {
         Ok(())
     }
 
-    /// Gives a TCP or UDP packet without options a new tuple, and takes one hop off.
+    /// Gives a TCP or UDP packet without IP options a new tuple, and decrements its hop limit.
     #[inline(always)]
     pub fn forward_as(&self, skb: Skb, to: &Tuple<A>, way: Way) -> Result<(), Counter> {
         A::set_tuple(skb, self, to, way)?;
@@ -33,11 +38,11 @@ impl<A: Family> Packet<A> {
         self.adjust(skb, Sum::of_change(&[self.tuple.ports()], &[to.ports()]), false)
     }
 
-    /// Tells the transport checksum of a change to what it covers.
+    /// Updates the transport checksum for a change to the bytes that it covers.
     #[inline(always)]
     pub(super) fn adjust(&self, skb: Skb, change: Sum, is_address: bool) -> Result<(), Counter> {
-        // The helper knows when a checksum is left for the network card to finish, and with this
-        // flag it keeps UDP's 0, which means "none", apart from a computed one.
+        // The helper handles checksums that the network card will finish. This flag makes it leave
+        // a UDP checksum of 0 ("none") alone, and write a computed 0 as 0xffff.
         let zero = if self.tuple.is(protocol::UDP) { BPF_F_MARK_MANGLED_0 } else { 0 };
         let pseudo = if is_address { BPF_F_PSEUDO_HDR } else { 0 };
         skb.adjust_checksum(self.checksum_offset(), change.folded(), zero | pseudo)

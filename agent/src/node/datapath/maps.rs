@@ -1,4 +1,4 @@
-//! Reads what is really in the maps.
+//! Read-only access to the maps in the kernel, for diagnostics and for the worker threads.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -9,22 +9,23 @@ use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapError, PerCpuArray
 use aya::{Ebpf, Pod};
 use ipnetwork::IpNetwork;
 use wgnode_abi::flow::{Flow, Tuple};
-use wgnode_abi::lease::Lease;
+use wgnode_abi::offload::Offload;
 use wgnode_abi::peer::{Meter, PeerLimits, RangeKey, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, UNRESTRICTED};
 use wgnode_abi::{self as abi, Address, Counter, DropKey, Drops, PeerEntry, Uplink, V4, V6};
 use wgnode_core::alias::Alias;
 use wgnode_core::pool::Pool;
 
+use super::clock::now;
 use super::pins::Pins;
-use super::{now, syscall};
+use super::syscall;
 
 pub struct Maps {
     v4: FamilyMaps<V4>,
     v6: FamilyMaps<V6>,
     aliases: HashMap<MapData, u32, abi::Alias<V4>>,
     policy: LpmTrie<MapData, PolicyKey, u64>,
-    terms: Array<MapData, PeerLimits>,
+    limits: Array<MapData, PeerLimits>,
     meters: Array<MapData, Meter>,
     ended: Array<MapData, u64>,
     drops: HashMap<MapData, DropKey, Drops>,
@@ -37,10 +38,11 @@ pub struct FamilyMaps<A: Address + Pod> {
     ranges: LpmTrie<MapData, RangeKey<A>, u32>,
     uplinks: HashMap<MapData, u32, Uplink<A>>,
     flows: HashMap<MapData, Tuple<A>, Flow<A>>,
-    leases: HashMap<MapData, Tuple<A>, Lease<A>>,
+    offloads: HashMap<MapData, Tuple<A>, Offload<A>>,
 }
 
-pub trait HasMaps: Address + Pod {
+/// An address family, which selects its own maps.
+pub trait HasMaps: Address + Pod + Send + Sync {
     fn maps(all: &Maps) -> &FamilyMaps<Self>;
 }
 
@@ -56,14 +58,14 @@ impl HasMaps for V6 {
     }
 }
 
-/// Another handle on one of the family's hash maps that are not pinned.
+/// Opens a second handle on one of the family's unpinned hash maps.
 pub fn unpinned<A: Address, M: TryFrom<Map, Error = MapError>>(
     ebpf: &Ebpf,
     name: &str,
 ) -> Result<M> {
     let name = format!("{name}{}", A::VERSION);
     let Some(Map::HashMap(map)) = ebpf.map(&name) else {
-        anyhow::bail!("the map {name} is missing")
+        anyhow::bail!("the eBPF object has no hash map {name}")
     };
     Ok(Map::HashMap(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?)
 }
@@ -75,7 +77,7 @@ impl Maps {
             v6: FamilyMaps::open(ebpf, pins)?,
             aliases: pins.map_of::<V4, _>("aliases")?,
             policy: pins.map("policy")?,
-            terms: pins.map("terms")?,
+            limits: pins.map("terms")?,
             meters: pins.map("meters")?,
             ended: pins.map("ended")?,
             drops: pins.map("drops")?,
@@ -83,7 +85,7 @@ impl Maps {
         })
     }
 
-    /// The alias that the network on `device` was last given, also by an earlier process.
+    /// The alias of the network on `device`, which an earlier process may have chosen.
     pub fn alias_on(&self, device: u32) -> Option<Alias> {
         let entry = self.aliases.get(&device, 0).ok()?;
         let pool =
@@ -98,14 +100,15 @@ impl Maps {
     pub fn drops(&self) -> Result<Vec<(DropKey, Drops)>> {
         let mut all = Vec::new();
         syscall::for_each(&self.drops, |key, drops| all.push((key, drops)))
-            .context("reading the drops")?;
+            .context("reading the drops map")?;
         Ok(all)
     }
 
     pub fn limits(&self, slot: u32) -> PeerLimits {
-        self.terms.get(&slot, 0).unwrap_or_default()
+        self.limits.get(&slot, 0).unwrap_or_default()
     }
 
+    /// How many flows the slot has ever opened.
     pub fn opened(&self, slot: u32) -> u64 {
         self.meters.get(&slot, 0).map_or(0, |meter| meter.opened)
     }
@@ -119,7 +122,8 @@ impl Maps {
         syscall::for_each(&self.meters, visit)
     }
 
-    /// The verdict of the peer's compiled policy, by the lookups that the programs make.
+    /// Whether the peer's compiled policy accepts the packet, by the lookups that the programs
+    /// make.
     pub fn accepts<A: Address>(&self, peer: &PeerEntry<A>, packet: &Tuple<A>) -> bool {
         let lookup = |key| self.policy.get(&Key::new(PolicyKey::BITS, key), 0).unwrap_or(REJECT);
         let ports = lookup(PolicyKey::destination(peer.policy, packet.destination));
@@ -128,17 +132,17 @@ impl Maps {
                 == ACCEPT
     }
 
-    /// The keys of the leases that hold just now, and what their packets become.
-    pub fn offloads<A: HasMaps>(&self) -> Result<Vec<(Tuple<A>, Lease<A>)>> {
+    /// The offloads that are active now, with their keys.
+    pub fn offloads<A: HasMaps>(&self) -> Result<Vec<(Tuple<A>, Offload<A>)>> {
         let mut all = Vec::new();
-        syscall::for_each(&A::maps(self).leases, |key, lease| {
-            all.extend(self.holds(&lease).then_some((key, lease)))
+        syscall::for_each(&A::maps(self).offloads, |key, offload| {
+            all.extend(self.is_active(&offload).then_some((key, offload)))
         })?;
         Ok(all)
     }
 
-    fn holds<A>(&self, lease: &Lease<A>) -> bool {
-        now() < lease.until && self.limits(lease.slot).stamp == lease.stamp
+    fn is_active<A>(&self, offload: &Offload<A>) -> bool {
+        now() < offload.until && self.limits(offload.slot).config_hash == offload.config_hash
     }
 }
 
@@ -150,7 +154,7 @@ impl<A: Address + Pod> FamilyMaps<A> {
             ranges: pins.map_of::<A, _>("ranges")?,
             uplinks: pins.map_of::<A, _>("uplinks")?,
             flows: pins.map_of::<A, _>("flows")?,
-            leases: unpinned::<A, _>(ebpf, "leases")?,
+            offloads: unpinned::<A, _>(ebpf, "offloads")?,
         })
     }
 

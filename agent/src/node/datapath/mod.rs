@@ -1,21 +1,22 @@
-//! Loads the eBPF programs, attaches them, and keeps their maps true.
+//! Loads the eBPF programs, attaches them, and keeps their maps in line with the served networks.
 
 mod attach;
+mod clock;
 mod conntrack;
-mod departures;
 mod maps;
-mod node;
+mod node_maps;
 mod offload;
 mod peer_maps;
 mod pins;
 mod policies;
 mod slots;
+mod store;
 mod sweep;
 mod syscall;
 mod table;
 mod upgrade;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,42 +29,46 @@ use wgnode_core::desired::Member;
 
 use self::attach::Attacher;
 pub use self::attach::{HookState, Hooks};
-use self::departures::Departures;
+pub use self::clock::now;
+use self::conntrack::ConntrackCleanup;
 pub use self::maps::{HasMaps, Maps};
-use self::node::NodeTables;
-use self::peer_maps::PeerMaps;
+use self::node_maps::NodeMaps;
+use self::offload::OffloadWorker;
+use self::peer_maps::{BlockedPeers, PeerMaps};
 pub use self::pins::Pins;
+use self::sweep::SweepWorker;
 use self::upgrade::Upgrade;
+use super::model::BoundNetwork;
+use super::options::Options;
 use super::topology::Topology;
-use super::uplinks::{self, Program};
-use super::{BoundNetwork, Options};
+use super::uplinks;
 
 /// Built by `cargo xtask build-ebpf` and committed, so that installing needs no BPF toolchain.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/wgnode.bpf.o");
 
-/// For each device, the peers that get no traffic, by name, and why.
-pub type Closed = BTreeMap<u32, BTreeMap<String, String>>;
-
 pub struct Datapath {
     pins: Pins,
-    tables: Tables,
+    loaded: Loaded,
 }
 
-struct Tables {
+/// Everything that exists once the object is loaded.
+struct Loaded {
     attacher: Attacher,
-    node: NodeTables,
-    roster: PeerMaps,
+    node_maps: NodeMaps,
+    peer_maps: PeerMaps,
     maps: Arc<Maps>,
-    departures: Departures,
-    /// Until this process's programs have replaced the last one's.
+    cleanup: ConntrackCleanup,
+    /// `Some` until this process's programs have replaced the previous process's on every hook.
     upgrade: Option<Upgrade>,
 }
 
 impl Datapath {
+    /// Loads the programs, adopts the maps pinned in `dir`, and starts the offload and sweep threads.
+    /// Nothing is attached before [`Self::apply`].
     pub fn open(dir: &Path, options: &Options) -> Result<Self> {
         let pins = Pins::create(dir)?;
-        match Tables::load(&pins, options) {
-            Ok(tables) => Ok(Self { pins, tables }),
+        match Loaded::new(&pins, options) {
+            Ok(loaded) => Ok(Self { pins, loaded }),
             Err(error) => {
                 if pins.is_new() {
                     pins.remove().ok();
@@ -76,58 +81,50 @@ impl Datapath {
         }
     }
 
-    /// Makes the maps and the hooks serve these networks. The entries of our other devices stay.
-    /// `read_back` also checks hooks that are believed to be in place.
+    /// Makes the maps and the hooks serve `networks`. Our other devices keep their entries. With
+    /// `read_back`, hooks that were attached earlier are checked too.
     pub async fn apply(
         &mut self,
         handle: &Handle,
         topology: &Topology,
-        networks_bound: &[&BoundNetwork],
+        networks: &[&BoundNetwork],
         closed_ranges: &[IpNetwork],
         read_back: bool,
-    ) -> Result<Closed> {
-        let Tables { attacher, node, roster, upgrade, .. } = &mut self.tables;
-        let ours: BTreeSet<u32> =
-            topology.links.iter().filter(|link| link.is_ours()).map(|link| link.index).collect();
-        let is_placed = |device: &u32| networks_bound.iter().any(|bound| bound.device == *device);
-        let untouched: BTreeSet<u32> =
-            ours.iter().copied().filter(|device| !is_placed(device)).collect();
-        node.apply(topology, networks_bound, closed_ranges, &untouched)?;
-        let closed = roster.apply(networks_bound, &untouched)?;
+    ) -> Result<BlockedPeers> {
+        let Loaded { attacher, node_maps, peer_maps, upgrade, .. } = &mut self.loaded;
+        let ours = topology.links.iter().filter(|link| link.is_ours()).map(|link| link.index);
+        let is_bound = |device: &u32| networks.iter().any(|bound| bound.device == *device);
+        let untouched: BTreeSet<u32> = ours.filter(|device| !is_bound(device)).collect();
+        node_maps.apply(topology, networks, closed_ranges, &untouched)?;
+        let blocked = peer_maps.apply(networks, &untouched)?;
 
-        // A node that serves nothing pays nothing for each packet.
-        let mut hooks = if ours.is_empty() { BTreeSet::new() } else { uplinks::hooks(topology) };
-        hooks.extend(
-            ours.iter()
-                .flat_map(|device| [(*device, Program::FromPeer), (*device, Program::ToPeer)]),
-        );
         upgrade.iter().try_for_each(|upgrade| upgrade.copy_flows(&self.pins))?;
-        attacher.apply(handle, topology, &hooks, read_back).await?;
+        attacher.apply(handle, topology, &uplinks::hooks(topology), read_back).await?;
         upgrade.take().map(|upgrade| upgrade.finish(&self.pins)).transpose()?;
-        Ok(closed)
+        Ok(blocked)
     }
 
-    /// Replaces some peers of a network. `None` if that takes a whole [`Self::apply`].
+    /// Replaces some peers of a network. `None` if that needs a full [`Self::apply`].
     pub fn change(
         &mut self,
         bound: &BoundNetwork,
         old: &[Arc<Member>],
         new: &[Arc<Member>],
     ) -> Option<()> {
-        self.tables.roster.change(bound, old, new)
+        self.loaded.peer_maps.change(bound, old, new)
     }
 
     pub fn maps(&self) -> &Arc<Maps> {
-        &self.tables.maps
+        &self.loaded.maps
     }
 
     pub fn hooks(&self) -> Hooks {
-        self.tables.attacher.hooks()
+        self.loaded.attacher.hooks()
     }
 
-    /// Does what was put off, since the next process would not know of it.
+    /// Runs the deferred conntrack cleanup before exit, since the next process would not know of it.
     pub fn finish(&self) {
-        self.tables.departures.settle();
+        self.loaded.cleanup.flush();
     }
 
     pub async fn remove(self, handle: &Handle) -> Result<()> {
@@ -135,28 +132,23 @@ impl Datapath {
     }
 }
 
-impl Tables {
-    fn load(pins: &Pins, options: &Options) -> Result<Self> {
+impl Loaded {
+    fn new(pins: &Pins, options: &Options) -> Result<Self> {
         let mut upgrade = Upgrade::begin(pins, options.max_flows)?;
         let mut ebpf = load_maps(&pins.maps(), options.max_flows)?;
         upgrade.note_maps_of(&ebpf);
         let maps = Arc::new(Maps::open(&ebpf, pins)?);
-        let departures = Departures::default();
-        let roster = PeerMaps::open(pins, options, departures.clone())?;
-        let approver = offload::Approver::open(&mut ebpf, &maps)?;
-        let sweeper = sweep::Sweeper::open(pins, Arc::clone(&maps), departures.clone())?;
+        let cleanup = ConntrackCleanup::new();
+        let peer_maps = PeerMaps::open(pins, options, cleanup.clone())?;
+        let offload = OffloadWorker::open(&mut ebpf, &maps)?;
+        let sweep = SweepWorker::open(pins, Arc::clone(&maps), cleanup.clone())?;
         let attacher = Attacher::new(ebpf, pins.links())?;
+        // The benchmark finds these threads by name, to measure their CPU time.
         let thread = |name: &str| std::thread::Builder::new().name(name.to_owned());
-        thread("leases").spawn(move || approver.run()).context("starting a thread")?;
-        thread("sweep").spawn(move || sweeper.run()).context("starting a thread")?;
-        Ok(Self {
-            attacher,
-            node: NodeTables::open(pins)?,
-            roster,
-            maps,
-            departures,
-            upgrade: Some(upgrade),
-        })
+        thread("offload").spawn(move || offload.run()).context("starting the offload thread")?;
+        thread("sweep").spawn(move || sweep.run()).context("starting the sweep thread")?;
+        let node_maps = NodeMaps::open(pins)?;
+        Ok(Self { attacher, node_maps, peer_maps, maps, cleanup, upgrade: Some(upgrade) })
     }
 }
 
@@ -169,7 +161,7 @@ fn load_maps(folder: &Path, max_flows: u32) -> Result<Ebpf> {
     Ok(loader.load(OBJECT)?)
 }
 
-/// Whether this kernel takes a program of the kind that wgnode has. Nothing stays.
+/// Checks that this kernel can load a tc classifier. It leaves nothing behind.
 pub fn probe() -> Result<()> {
     Ok(syscall::load_trivial_classifier()?)
 }
@@ -178,10 +170,4 @@ pub fn probe() -> Result<()> {
 pub async fn remove(pins: Pins, handle: &Handle) -> Result<()> {
     attach::detach_all(&pins.links(), handle, &Topology::read(handle).await?).await?;
     pins.remove()
-}
-
-/// The clock of the programs, in nanoseconds.
-pub fn now() -> u64 {
-    let time = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC_COARSE);
-    time.map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }

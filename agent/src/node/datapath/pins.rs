@@ -1,4 +1,5 @@
-//! The folder on a BPF file system in which maps and links outlive the process.
+//! The folder on a BPF file system in which maps and links are pinned, so that they outlive the
+//! process. It is locked while a process uses it.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use wgnode_abi::Address;
 
 use crate::node::bpffs;
 
-/// Ends the name of every pinned map.
+/// The version of the maps' layouts, which ends the name of every pinned map.
 const LAYOUT: u32 = 1;
 
 pub struct Pins {
@@ -76,13 +77,14 @@ impl Pins {
         }
         drop(self.lock);
         bpffs::unmount(&self.dir)?;
-        // It stays if it holds someone else's files, or is someone else's mount.
+        // This fails, rightly, if the folder holds someone else's files or is someone else's mount
+        // point.
         fs::remove_dir(&self.dir).ok();
         Ok(())
     }
 }
 
-/// The two maps whose size is a setting.
+/// The names of the family's two maps that `--max-flows` sizes.
 pub fn flow_maps<A: Address>() -> [String; 2] {
     ["flows", "ports"].map(|name| format!("{name}{}_{LAYOUT}", A::VERSION))
 }

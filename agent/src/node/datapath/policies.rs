@@ -1,4 +1,5 @@
-//! The map of compiled policies. A policy is whole before a peer refers to it, and stays until none does.
+//! The map of compiled policies. A policy is written in full before a peer refers to it, and stays
+//! until no peer does.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -11,21 +12,23 @@ use super::table::{PrefixTable, Table};
 
 pub struct Policies {
     map: PrefixTable<PolicyKey, u64>,
-    /// The first table of each policy that was asked for, and whether it was asked for again.
+    /// For each rule list, its root table or the error, and whether a peer has asked for it since
+    /// the last [`Self::prune`].
     installed: HashMap<Vec<Rule>, (Result<u64, String>, bool)>,
+    /// The roots at the last [`Self::prune`]. Cleared by a write, so that the next one is not skipped.
     in_use: BTreeSet<u64>,
 }
 
 impl Policies {
     pub fn open(pins: &Pins) -> Result<Self> {
-        Ok(Self {
-            map: Table::adopt(pins.map("policy")?)?,
-            installed: HashMap::new(),
-            in_use: BTreeSet::new(),
-        })
+        Ok(Self::new(Table::of_trie(pins.map("policy")?)?))
     }
 
-    /// Returns the policy's first table, or why the peer must get no traffic.
+    pub fn new(map: PrefixTable<PolicyKey, u64>) -> Self {
+        Self { map, installed: HashMap::new(), in_use: BTreeSet::new() }
+    }
+
+    /// Returns the policy's root table, or the cause for which the peer must be blocked.
     pub fn install(&mut self, rules: Option<Vec<Rule>>) -> Result<u64, String> {
         let Some(rules) = rules else { return Ok(UNRESTRICTED) };
         if let Some((root, is_wanted)) = self.installed.get_mut(&rules) {
@@ -45,7 +48,8 @@ impl Policies {
         for (bits, key, value) in compiled.entries {
             added.extend(self.map.get(&(bits, key)).is_none().then_some((bits, key)));
             if let Err(error) = self.map.set((bits, key), value) {
-                // Half a policy would take the room of others' smaller ones.
+                // Roll back: a partial policy would take room that other peers' smaller ones could
+                // use.
                 added.iter().try_for_each(|key| self.map.remove(key))?;
                 return Err(error).context("the node's policy map is full");
             }
@@ -66,11 +70,67 @@ impl Policies {
         let named =
             self.map.iter().filter(|(key, _)| roots.contains(&table(key))).map(|(_, value)| value);
         let reachable: HashSet<u64> = named.chain(&roots).copied().collect();
-        if self.map.retain(|key, _| reachable.contains(&table(key)))? > 0 {
-            // There may be room now for a policy that found none.
+        if self.map.retain(|key| reachable.contains(&table(key)))? > 0 {
+            // Forget the failures, since a policy that did not fit may fit now.
             self.installed.retain(|_, (root, _)| root.is_ok());
         }
         self.in_use = roots;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::datapath::store::memory::Memory;
+    use crate::node::testing::prefix;
+
+    fn accept(to: &str, port: u16) -> Vec<Rule> {
+        vec![Rule { accept: true, to: Some(prefix(to)), protocol: None, ports: Some(port..=port) }]
+    }
+
+    fn entries_of(rules: &[Rule]) -> HashMap<(u32, PolicyKey), u64> {
+        let entries = compile(rules).unwrap().entries.into_iter();
+        entries.map(|(bits, key, value)| ((bits, key), value)).collect()
+    }
+
+    fn policies(capacity: usize) -> (Policies, Memory<(u32, PolicyKey), u64>) {
+        let map = Memory::new(capacity);
+        (Policies::new(Table::adopt(map.clone()).unwrap()), map)
+    }
+
+    #[test]
+    fn peers_with_equal_rules_share_one_policy_and_a_peer_without_rules_needs_none() {
+        let ((mut policies, map), rules) = (policies(100), accept("192.0.2.0/24", 80));
+        assert_eq!((policies.install(None), map.changes()), (Ok(UNRESTRICTED), 0));
+        assert_eq!(policies.install(Some(rules.clone())), policies.install(Some(rules.clone())));
+        assert_eq!((map.entries(), map.changes()), (entries_of(&rules), entries_of(&rules).len()));
+    }
+
+    #[test]
+    fn pruning_keeps_a_table_of_ports_that_a_remaining_policy_shares() {
+        let (mut policies, map) = policies(100);
+        let (kept, dropped) = (accept("192.0.2.0/24", 80), accept("198.51.100.0/24", 80));
+        let root = policies.install(Some(kept.clone())).unwrap();
+        policies.install(Some(dropped.clone())).unwrap();
+        policies.prune(BTreeSet::from([root])).unwrap();
+        assert_eq!(map.entries(), entries_of(&kept));
+
+        policies.install(Some(dropped.clone())).unwrap();
+        assert!(entries_of(&dropped).keys().all(|key| map.entries().contains_key(key)));
+    }
+
+    #[test]
+    fn a_policy_that_does_not_fit_leaves_nothing_and_is_written_once_there_is_room() {
+        let (first, second) = (accept("192.0.2.0/24", 80), accept("198.51.100.0/24", 443));
+        let (mut policies, map) = policies(entries_of(&first).len() + 1);
+        policies.install(Some(first.clone())).unwrap();
+        let error = policies.install(Some(second.clone())).unwrap_err();
+        assert!(error.contains("the node's policy map is full"), "{error}");
+        assert_eq!(map.entries(), entries_of(&first));
+
+        policies.prune(BTreeSet::from([UNRESTRICTED])).unwrap();
+        policies.install(Some(second.clone())).unwrap();
+        assert_eq!(map.entries(), entries_of(&second));
     }
 }

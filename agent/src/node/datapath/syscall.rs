@@ -7,6 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use aya::Pod;
 use aya::maps::IterableMap;
 
+/// `BPF_NOEXIST`: an update that fails if the map has the key already.
+pub const NO_EXIST: u64 = 1;
+
 // From linux/bpf.h.
 const PROG_LOAD: i32 = 5;
 const PROG_QUERY: i32 = 16;
@@ -20,15 +23,15 @@ const BATCH: usize = 4096;
 /// # Safety
 /// `attributes` must be the command's, and each pointer in it valid for what the command does.
 unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i64> {
-    // SAFETY: the caller's.
+    // SAFETY: the caller guarantees that `attributes` suits `command`.
     let result = unsafe {
         libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())
     };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Visits each entry of a hash map or an array once, with one system call for thousands. A walk key
-/// by key would start over whenever its last key had been removed.
+/// Visits each entry of a hash map or an array once, reading thousands with each system call. aya's
+/// iterator goes key by key, and starts over whenever the programs remove its current key.
 pub fn for_each<K: Pod, V: Pod>(
     map: &impl IterableMap<K, V>,
     mut visit: impl FnMut(K, V),
@@ -47,11 +50,11 @@ pub fn for_each<K: Pod, V: Pod>(
 
     let (mut keys, mut values) =
         (Box::<[K]>::new_uninit_slice(BATCH), Box::<[V]>::new_uninit_slice(BATCH));
-    let mut place = None::<u32>;
+    let mut cursor = None::<u32>;
     loop {
         let mut next = 0u32;
         let mut batch = Batch {
-            from: place.as_ref().map_or(0, |place| std::ptr::from_ref(place) as u64),
+            from: cursor.as_ref().map_or(0, |cursor| std::ptr::from_ref(cursor) as u64),
             next: &raw mut next as u64,
             keys: keys.as_mut_ptr() as u64,
             values: values.as_mut_ptr() as u64,
@@ -59,8 +62,8 @@ pub fn for_each<K: Pod, V: Pod>(
             map: map.map().fd().as_fd().as_raw_fd() as u32,
             ..Batch::default()
         };
-        // SAFETY: aya has checked that the map's keys and values have these sizes, and there is room
-        // for `count` of each. A place is a bucket's or an element's number.
+        // SAFETY: aya has checked that the map's keys and values have these sizes, and there is
+        // room for `count` of each. For both kinds of map, the cursor is a 32-bit index.
         let is_last = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
             result => result.map(|_| false)?,
@@ -74,7 +77,7 @@ pub fn for_each<K: Pod, V: Pod>(
         if is_last {
             return Ok(());
         }
-        place = Some(next);
+        cursor = Some(next);
     }
 }
 

@@ -1,82 +1,50 @@
-//! A map that only the agent writes, with a copy in memory so that unchanged entries cost nothing.
+//! A map that only the agent writes, with a copy in memory so that an unchanged entry costs no system
+//! call.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 use anyhow::Result;
-use aya::Pod;
-use aya::maps::lpm_trie::{Key, LpmTrie};
-use aya::maps::{self, MapData, MapError};
+use aya::maps::lpm_trie::LpmTrie;
+use aya::maps::{self, MapData};
 
-pub type HashTable<K, V> = Table<maps::HashMap<MapData, K, V>>;
-/// Its keys are a prefix length and an address.
-pub type PrefixTable<K, V> = Table<LpmTrie<MapData, K, V>>;
+use super::store::{Plain, Store};
 
-/// What aya's maps have in common without sharing a trait.
-pub trait Store {
-    type Key: Copy + Eq + Hash;
-    type Value: Copy + PartialEq;
-
-    fn read(&self) -> Result<HashMap<Self::Key, Self::Value>, MapError>;
-    fn write(&mut self, key: Self::Key, value: Self::Value) -> Result<(), MapError>;
-    fn erase(&mut self, key: Self::Key) -> Result<(), MapError>;
+pub struct Table<K, V> {
+    map: Box<dyn Store<K, V>>,
+    entries: HashMap<K, V>,
 }
 
-impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Store for maps::HashMap<MapData, K, V> {
-    type Key = K;
-    type Value = V;
+/// Its keys are a prefix length and the prefix's bits.
+pub type PrefixTable<K, V> = Table<(u32, K), V>;
 
-    fn read(&self) -> Result<HashMap<K, V>, MapError> {
-        self.iter().collect()
-    }
-
-    fn write(&mut self, key: K, value: V) -> Result<(), MapError> {
-        self.insert(key, value, 0)
-    }
-
-    fn erase(&mut self, key: K) -> Result<(), MapError> {
-        self.remove(&key)
+impl<K: Plain + Eq + Hash, V: Plain> Table<K, V> {
+    pub fn of_hash_map(map: maps::HashMap<MapData, K, V>) -> Result<Self> {
+        Self::adopt(map)
     }
 }
 
-impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Store for LpmTrie<MapData, K, V> {
-    type Key = (u32, K);
-    type Value = V;
-
-    fn read(&self) -> Result<HashMap<(u32, K), V>, MapError> {
-        self.iter()
-            .map(|entry| entry.map(|(key, value)| ((key.prefix_len(), key.data()), value)))
-            .collect()
-    }
-
-    fn write(&mut self, (bits, data): (u32, K), value: V) -> Result<(), MapError> {
-        self.insert(&Key::new(bits, data), value, 0)
-    }
-
-    fn erase(&mut self, (bits, data): (u32, K)) -> Result<(), MapError> {
-        self.remove(&Key::new(bits, data))
+impl<K: Plain + Eq + Hash, V: Plain> PrefixTable<K, V> {
+    pub fn of_trie(map: LpmTrie<MapData, K, V>) -> Result<Self> {
+        Self::adopt(map)
     }
 }
 
-pub struct Table<M: Store> {
-    map: M,
-    entries: HashMap<M::Key, M::Value>,
-}
-
-impl<M: Store> Table<M> {
-    pub fn adopt(map: M) -> Result<Self> {
-        Ok(Self { entries: map.read()?, map })
+impl<K: Copy + Eq + Hash, V: Copy + PartialEq> Table<K, V> {
+    /// Starts from the entries that the map has, which an earlier process may have written.
+    pub fn adopt(map: impl Store<K, V> + 'static) -> Result<Self> {
+        Ok(Self { entries: map.read()?, map: Box::new(map) })
     }
 
-    pub fn get(&self, key: &M::Key) -> Option<&M::Value> {
+    pub fn get(&self, key: &K) -> Option<&V> {
         self.entries.get(key)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&M::Key, &M::Value)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.entries.iter()
     }
 
-    pub fn set(&mut self, key: M::Key, value: M::Value) -> Result<(), MapError> {
+    pub fn set(&mut self, key: K, value: V) -> Result<()> {
         if self.entries.get(&key) != Some(&value) {
             self.map.write(key, value)?;
             self.entries.insert(key, value);
@@ -84,31 +52,50 @@ impl<M: Store> Table<M> {
         Ok(())
     }
 
-    pub fn remove(&mut self, key: &M::Key) -> Result<()> {
-        match self.map.erase(*key) {
-            Err(MapError::SyscallError(error))
-                if error.io_error.raw_os_error() == Some(libc::ENOENT) => {}
-            result => result?,
-        }
+    pub fn remove(&mut self, key: &K) -> Result<()> {
+        self.map.erase(*key)?;
         self.entries.remove(key);
         Ok(())
     }
 
-    /// Makes it hold `wanted`, and of the rest only what `keep` says. New entries come first.
-    pub fn replace(
-        &mut self,
-        wanted: HashMap<M::Key, M::Value>,
-        keep: impl Fn(&M::Key) -> bool,
-    ) -> Result<()> {
+    /// Writes `wanted`, and then removes every other entry that `keep` does not select. In that order
+    /// no packet finds neither the old entry nor the new one.
+    pub fn replace(&mut self, wanted: HashMap<K, V>, keep: impl Fn(&K) -> bool) -> Result<()> {
         wanted.iter().try_for_each(|(key, value)| self.set(*key, *value))?;
-        self.retain(|key, _| wanted.contains_key(key) || keep(key)).map(drop)
+        self.retain(|key| wanted.contains_key(key) || keep(key)).map(drop)
     }
 
     /// Returns how many entries it removed.
-    pub fn retain(&mut self, keep: impl Fn(&M::Key, &M::Value) -> bool) -> Result<usize> {
-        let unwanted: Vec<M::Key> =
-            self.iter().filter(|(key, value)| !keep(key, value)).map(|(key, _)| *key).collect();
+    pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<usize> {
+        let unwanted: Vec<K> = self.entries.keys().filter(|key| !keep(key)).copied().collect();
         unwanted.iter().try_for_each(|key| self.remove(key))?;
         Ok(unwanted.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::datapath::store::memory::Memory;
+
+    #[test]
+    fn a_new_process_writes_only_what_differs_from_the_adopted_map() {
+        let map = Memory::new(10);
+        let first = HashMap::from([(1, 'a'), (2, 'b'), (3, 'c'), (4, 'd')]);
+        Table::adopt(map.clone()).unwrap().replace(first, |_| false).unwrap();
+        let second = HashMap::from([(1, 'a'), (2, 'x')]);
+        Table::adopt(map.clone()).unwrap().replace(second, |key| *key == 4).unwrap();
+        assert_eq!(map.entries(), HashMap::from([(1, 'a'), (2, 'x'), (4, 'd')]));
+        assert_eq!(map.changes(), 4 + 2);
+    }
+
+    #[test]
+    fn a_write_that_failed_is_tried_again() {
+        let map = Memory::new(1);
+        let mut table = Table::adopt(map.clone()).unwrap();
+        table.set(1, 'a').unwrap();
+        assert!(table.set(2, 'b').is_err() && table.get(&2).is_none());
+        table.remove(&1).and_then(|()| table.set(2, 'b')).unwrap();
+        assert_eq!(map.entries(), HashMap::from([(2, 'b')]));
     }
 }

@@ -1,5 +1,5 @@
-//! Takes over from programs whose maps differ from ours. They go on running with those until they
-//! are replaced, so no packet meets a program without its policy.
+//! Takes over from a previous process whose maps differ in size or layout. Its programs keep
+//! running with their own maps until ours replace them, so policy is enforced throughout.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,27 +11,24 @@ use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::{Address, V4, V6};
 
 use super::pins::{Pins, flow_maps};
-use super::syscall;
-
-/// From linux/bpf.h.
-pub const NO_EXIST: u64 = 1;
+use super::syscall::{self, NO_EXIST};
 
 pub struct Upgrade {
     v4: Option<Resized<V4>>,
     v6: Option<Resized<V6>>,
-    /// The maps of this release.
+    /// The names of this release's maps.
     known: BTreeSet<String>,
 }
 
-/// A flow table of another size than is wanted now.
+/// A flow table whose size differs from `--max-flows`, kept until its flows are copied.
 struct Resized<A: Address> {
     flows: HashMap<MapData, Tuple<A>, Flow<A>>,
     ports: HashMap<MapData, Tuple<A>, Owner<A>>,
 }
 
 impl Upgrade {
-    /// Moves flow tables of another size aside, so that loading makes new ones. They stay pinned, in
-    /// case this process ends before it has copied them.
+    /// Renames flow tables of another size, so that loading creates new ones. The old ones stay
+    /// pinned, in case this process exits before it has copied them.
     pub fn begin(pins: &Pins, max_flows: u32) -> Result<Self> {
         Ok(Self {
             v4: Resized::set_aside(pins, max_flows)?,
@@ -49,9 +46,9 @@ impl Upgrade {
         self.v6.iter().try_for_each(|old| old.copy(pins))
     }
 
-    /// Once our programs are on every hook.
+    /// Removes the old maps. Call it once our programs are on every hook.
     pub fn finish(self, pins: &Pins) -> Result<()> {
-        // Some were opened while the programs were being replaced.
+        // Copy again: the old programs opened more flows while they were being replaced.
         self.copy_flows(pins)?;
         let mut had_flows = false;
         for file in fs::read_dir(pins.maps())? {
@@ -64,8 +61,8 @@ impl Upgrade {
         }
         if had_flows {
             tracing::warn!(
-                "flows were reset: the last release's maps have another layout; \
-                 tunnels stay up, but open connections through the NAT must be made anew"
+                "flows were reset: the previous release's maps have another layout; \
+                 tunnels stay up, but open connections through the NAT must be reopened"
             );
         }
         Ok(())
@@ -105,7 +102,7 @@ impl<A: Address> Resized<A> {
             lost += u32::from(!insert(&mut flows, key, flow));
         })?;
         if lost > 0 {
-            tracing::warn!("{lost} flows were reset, since the table is now too small for them");
+            tracing::warn!("{lost} flows were reset, since they do not fit the new --max-flows");
         }
         Ok(())
     }

@@ -1,26 +1,28 @@
-//! Reads the filter table of iptables-legacy, by its socket options.
+//! Reads the filter table of iptables-legacy, with `getsockopt`.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use wgnode_core::pool::Family;
 
-use super::{Blocker, Hook};
+use super::blocker::{Blocker, Hook};
 
 // From linux/netfilter_ipv4/ip_tables.h and its IPv6 twin.
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
-/// In `ipt_getinfo`: the offset of each chain's last entry, which is its policy, and the table's size.
+/// Offsets in `ipt_getinfo`: of the array that locates each chain's last entry, which is its
+/// policy, and of the table's size.
 const UNDERFLOWS: usize = 56;
 const TABLE_SIZE: usize = 80;
-/// In `ipt_get_entries`.
+/// Offsets in `ipt_get_entries`: of the size, and of the first entry.
 const SIZE: usize = 32;
 const ENTRIES: usize = 40;
-/// In an entry with no matches, by family: the verdict.
+/// The offset of the verdict in an entry without matches, for IPv4 and for IPv6.
 const VERDICT: [usize; 2] = [112 + 32, 168 + 32];
 const DROP: u32 = u32::MAX;
 
-/// Asking for a table that is not in use would make the kernel load it.
+/// Whether the legacy filter table exists. Check this first: reading the table would make the
+/// kernel load it.
 pub fn is_in_use(family: Family) -> bool {
     let list = if family == Family::V4 { "ip_tables_names" } else { "ip6_tables_names" };
     std::fs::read_to_string(format!("/proc/thread-self/net/{list}"))
@@ -41,14 +43,18 @@ pub fn blocker(
     let info = read(&socket, level, GET_INFO, TABLE_SIZE + 4, 0)?;
     let size = word(&info, TABLE_SIZE)?;
     let table = read(&socket, level, GET_ENTRIES, ENTRIES + size as usize, size)?;
-    let policy = ENTRIES + word(&info, UNDERFLOWS + 4 * hook as usize)? as usize;
-    let drops = word(&table, policy + VERDICT[family as usize])? == DROP;
-    (drops && !is_exception(&table)).then(|| Blocker {
+    (policy_drops(&info, &table, family, hook)? && !is_exception(&table)).then(|| Blocker {
         family: Some(family),
         table: "filter".to_owned(),
         chain: format!("{hook:?}").to_uppercase(),
         is_legacy: true,
     })
+}
+
+/// Whether the policy of the chain at `hook` is DROP. `None` if either answer is too short.
+fn policy_drops(info: &[u8], table: &[u8], family: Family, hook: Hook) -> Option<bool> {
+    let policy = ENTRIES + word(info, UNDERFLOWS + 4 * hook as usize)? as usize;
+    Some(word(table, policy + VERDICT[family as usize])? == DROP)
 }
 
 fn read(socket: &OwnedFd, level: i32, option: i32, length: usize, size: u32) -> Option<Vec<u8>> {
@@ -64,4 +70,25 @@ fn read(socket: &OwnedFd, level: i32, option: i32, length: usize, size: u32) -> 
 
 fn word(bytes: &[u8], offset: usize) -> Option<u32> {
     bytes.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_chains_policy_is_read_from_its_own_last_entry() {
+        // An entry without matches is 152 bytes for IPv4 and 208 for IPv6, and its verdict is 8 bytes
+        // from the end. -2 is ACCEPT, and -1 DROP.
+        for (family, size) in [(Family::V4, 152u32), (Family::V6, 208)] {
+            let entry = |verdict: i32| {
+                [&vec![0; size as usize - 8][..], &verdict.to_ne_bytes(), &[0; 4]].concat()
+            };
+            let table = [vec![0; 40], entry(-2), entry(-1)].concat();
+            let info = [&[0; 64][..], &size.to_ne_bytes(), &[0; 16]].concat();
+            assert_eq!(policy_drops(&info, &table, family, Hook::Input), Some(false));
+            assert_eq!(policy_drops(&info, &table, family, Hook::Forward), Some(true));
+            assert_eq!(policy_drops(&info, &table[..200], family, Hook::Forward), None);
+        }
+    }
 }

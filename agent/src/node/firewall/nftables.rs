@@ -1,4 +1,4 @@
-//! Reads nftables' chains, which are also those of iptables on today's distributions.
+//! Reads nftables' chains, which include those of iptables-nft.
 
 use netlink_packet_core::{NLA_HEADER_SIZE, NLM_F_DUMP, NlasIterator};
 use netlink_packet_netfilter::NetfilterProtoFamily;
@@ -7,10 +7,11 @@ use netlink_packet_netfilter::nftables::{
 };
 use wgnode_core::pool::Family;
 
-use super::{Blocker, Hook};
+use super::blocker::{Blocker, Hook};
 use crate::node::nfnetlink::Netfilter;
 
-// From linux/netfilter/nf_tables.h. Rules may hold any expression, so they are not decoded whole.
+// Attribute numbers and paths from linux/netfilter/nf_tables.h. A rule may hold any expression, so
+// only these attributes are decoded.
 const CHAIN_TABLE: u16 = 1;
 const CHAIN_NAME: u16 = 3;
 const CHAIN_HOOK_NUMBER: [u16; 2] = [4, 1];
@@ -27,19 +28,19 @@ const ACCEPT: &[u8] = &1u32.to_be_bytes();
 const FAMILY: usize = 16;
 const ATTRIBUTES: usize = 20;
 
-/// Changes with every change of the rules.
+/// The ruleset's generation id, which changes whenever a rule does.
 pub fn generation() -> Vec<u8> {
     let (request, mut id) =
         (NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), Vec::new());
     let keep = |message: &[u8]| id = find(body(message), &[GENERATION_ID]).to_vec();
-    Netfilter::default().ask(NetfilterProtoFamily::Unspec, request, 0, keep).ok();
+    Netfilter::default().request(NetfilterProtoFamily::Unspec, request, 0, keep).ok();
     id
 }
 
 pub fn blockers(hook: Hook, is_exception: &dyn Fn(&[u8]) -> bool) -> Vec<Blocker> {
     let (mut netfilter, mut chains) = (Netfilter::default(), Vec::new());
     let request = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
-    let listed = netfilter.ask(NetfilterProtoFamily::Unspec, request, NLM_F_DUMP, |message| {
+    let listed = netfilter.request(NetfilterProtoFamily::Unspec, request, NLM_F_DUMP, |message| {
         let chain = body(message);
         if find(chain, &CHAIN_HOOK_NUMBER) == (hook as u32).to_be_bytes() {
             let family = NetfilterProtoFamily::from(message[FAMILY]);
@@ -64,25 +65,29 @@ pub fn blockers(hook: Hook, is_exception: &dyn Fn(&[u8]) -> bool) -> Vec<Blocker
             let request = NfTablesMessage::GetRule(RuleMessage {
                 attributes: names.into_iter().flatten().collect(),
             });
-            netfilter.ask(kind, request, NLM_F_DUMP, |message| each(body(message))).ok()
+            netfilter.request(kind, request, NLM_F_DUMP, |message| each(body(message))).ok()
         };
-        let (mut ending, mut has_exception) = (None, false);
-        rules(Some(&chain), &mut |rule| {
-            ending =
-                ending.or(drops_everything(rule).filter(|_| text(rule, &[RULE_CHAIN]) == chain));
-        })?;
-        ending.unwrap_or(drops).then_some(())?;
-        rules(None, &mut |rule| {
-            has_exception |=
-                expressions(rule).any(|(name, all)| name != "counter" && is_exception(all))
-        })?;
+        let (mut verdict, mut has_exception) = (None, false);
+        rules(Some(&chain), &mut |rule| verdict = verdict.or_else(|| verdict_in(&chain, rule)))?;
+        // The first rule that matches every packet overrides the chain's policy.
+        verdict.unwrap_or(drops).then_some(())?;
+        // An exception may be in any chain of the table, since this one may jump there.
+        rules(None, &mut |rule| has_exception |= mentions(rule, is_exception))?;
         (!has_exception).then_some(Blocker { family, table, chain, is_legacy: false })
     };
     chains.into_iter().filter_map(blocker).collect()
 }
 
-/// For a rule that decides about every packet, whether it drops.
-fn drops_everything(rule: &[u8]) -> Option<bool> {
+/// Whether one of the rule's expressions satisfies `is_exception`. Counters are skipped, since their
+/// values could match by chance.
+fn mentions(rule: &[u8], is_exception: &dyn Fn(&[u8]) -> bool) -> bool {
+    expressions(rule).any(|(name, bytes)| name != "counter" && is_exception(bytes))
+}
+
+/// For a rule of `chain` that matches every packet: `true` if it drops or rejects, and `false` if it
+/// accepts. `None` for any other rule.
+fn verdict_in(chain: &str, rule: &[u8]) -> Option<bool> {
+    (text(rule, &[RULE_CHAIN]) == chain).then_some(())?;
     let (name, first) =
         expressions(rule).find(|(name, _)| !["counter", "log"].contains(&name.as_str()))?;
     match (name.as_str(), find(first, &IMMEDIATE_VERDICT)) {
@@ -116,4 +121,68 @@ fn find<'a>(bytes: &'a [u8], path: &[u16]) -> &'a [u8] {
 
 fn text(bytes: &[u8], path: &[u16]) -> String {
     String::from_utf8_lossy(find(bytes, path)).replace(char::is_control, "")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `value`, wrapped in the attributes of `path` from the inside out.
+    fn nested(path: &[u16], value: &[u8]) -> Vec<u8> {
+        path.iter().rfold(value.to_vec(), |value, kind| {
+            let length = (NLA_HEADER_SIZE + value.len()) as u16;
+            let mut bytes = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &value].concat();
+            bytes.resize(bytes.len().next_multiple_of(4), 0);
+            bytes
+        })
+    }
+
+    fn expression(name: &str, path: &[u16], value: &[u8]) -> Vec<u8> {
+        let name = nested(&[EXPRESSION_NAME], format!("{name}\0").as_bytes());
+        nested(&[1], &[name, nested(path, value)].concat())
+    }
+
+    fn rule(expressions: &[Vec<u8>]) -> Vec<u8> {
+        [nested(&[RULE_CHAIN], b"forward\0"), nested(&[RULE_EXPRESSIONS], &expressions.concat())]
+            .concat()
+    }
+
+    fn plain(name: &str) -> Vec<u8> {
+        expression(name, &[2], &[])
+    }
+
+    fn immediate(verdict: &[u8]) -> Vec<u8> {
+        expression("immediate", &IMMEDIATE_VERDICT, verdict)
+    }
+
+    #[test]
+    fn only_a_rule_without_conditions_decides_for_its_chain() {
+        let jump = (-3i32).to_be_bytes();
+        for (case, expressions, expected) in [
+            ("drop", vec![plain("counter"), plain("log"), immediate(DROP)], Some(true)),
+            ("reject", vec![plain("reject")], Some(true)),
+            ("-j REJECT", vec![expression("target", &TARGET_NAME, b"REJECT\0")], Some(true)),
+            ("accept", vec![immediate(ACCEPT)], Some(false)),
+            ("-j LOG", vec![expression("target", &TARGET_NAME, b"LOG\0")], None),
+            ("jump", vec![immediate(&jump)], None),
+            ("a conditional drop", vec![plain("meta"), plain("cmp"), immediate(DROP)], None),
+            ("a counter alone", vec![plain("counter")], None),
+        ] {
+            assert_eq!(verdict_in("forward", &rule(&expressions)), expected, "{case}");
+        }
+        assert_eq!(verdict_in("input", &rule(&[immediate(DROP)])), None);
+    }
+
+    #[test]
+    fn an_exception_is_found_in_a_match_but_not_in_a_counters_value() {
+        let is_exception = |bytes: &[u8]| bytes.windows(3).any(|part| part == b"wgn");
+        let found = |name| mentions(&rule(&[expression(name, &[2], b"wgn")]), &is_exception);
+        assert_eq!(["cmp", "counter"].map(found), [true, false]);
+    }
+
+    #[test]
+    fn a_truncated_rule_decides_nothing() {
+        let whole = rule(&[immediate(DROP)]);
+        assert!((0..whole.len()).all(|length| verdict_in("forward", &whole[..length]).is_none()));
+    }
 }

@@ -1,23 +1,29 @@
-//! The order in which a node is programmed.
+//! A full pass: programs every network, in an order that never gives a peer access that it should
+//! not have.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use ipnetwork::IpNetwork;
 use jiff::Timestamp;
+use wgnode_abi::Counter;
 use wgnode_api::ObjectId;
 use wgnode_core::assemble::{Admitted, Assembly, NodeFacts, assemble};
-use wgnode_core::desired::{Network, device_name};
+use wgnode_core::desired::Network;
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 
-use super::Gateway;
+use super::closed_ranges::closed_ranges;
+use super::log::{log_changes, log_diff};
+use super::state::Gateway;
 use crate::node::facts::node_facts;
+use crate::node::model::{BoundNetwork, NetworkReport, Report};
+use crate::node::mtu::tunnel_mtu;
+use crate::node::options::Options;
 use crate::node::topology::Topology;
-use crate::node::{BoundNetwork, NetworkReport, Report, forwarding, links};
+use crate::node::{forwarding, links};
 
-const UNKEYED: &str = "its preshared key has not reached this node";
+const NO_PRESHARED_KEY: &str = "its preshared key has not reached this node";
 
-/// A network between the two halves of its diff.
+/// A network whose revocations are applied, and whose grants are not yet.
 struct Pending {
     bound: BoundNetwork,
     is_new: bool,
@@ -26,19 +32,21 @@ struct Pending {
 }
 
 impl Gateway {
-    /// Blocks its thread while it talks to WireGuard and BPF, so it belongs on the main task.
+    /// Makes the node match the inputs. It blocks its thread on WireGuard and BPF calls, so run it
+    /// on the main task.
     ///
     /// Access is taken away first and given last, with the eBPF maps changed in between. So no peer
-    /// is ever on a device without its policy, or under that of its address's last holder.
+    /// is ever on a device without its policy, or under the policy of its address's previous
+    /// holder.
     pub async fn apply(&mut self) -> Result<()> {
         let Some(inputs) = &self.inputs else { return Ok(()) };
         self.bound.clear();
-        let read_back = self.alarm.is_read_back_due();
-        self.alarm.set(inputs.members().filter_map(|member| member.expires_at));
+        let read_back = self.drift.is_read_back_due();
+        self.drift.wake_by(inputs.members().filter_map(|member| member.expires_at));
         if read_back {
-            self.devices.forget();
+            self.devices.invalidate();
             self.abandoned.clear();
-            self.firewall.look(self.datapath.maps());
+            self.firewall.refresh(self.datapath.maps().count(Counter::Opened));
         }
         let topology = Topology::read(&self.handle).await?;
         let alias_on = |device| self.datapath.maps().alias_on(device);
@@ -78,24 +86,26 @@ impl Gateway {
             }
         }
 
+        // Devices that were just created or claimed must be in the topology, to get their programs.
         let is_unknown = |network: &Pending| {
             topology.link(network.bound.device).is_none_or(|link| !link.is_ours())
         };
         if pending.iter().any(is_unknown) {
             topology = Topology::read(&self.handle).await?;
         }
-        let networks_bound: Vec<_> = pending.iter().map(|network| &network.bound).collect();
-        let closed_ranges = self.closed_ranges(&topology);
-        let mut closed = self
-            .datapath
-            .apply(&self.handle, &topology, &networks_bound, &closed_ranges, read_back)
-            .await;
+        let networks: Vec<_> = pending.iter().map(|network| &network.bound).collect();
+        let Options { closed_ranges: listed, close_nodes, .. } = &self.options;
+        let nodes = self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses());
+        let closed = closed_ranges(listed, *close_nodes, &topology, nodes);
+        let mut blocked =
+            self.datapath.apply(&self.handle, &topology, &networks, &closed, read_back).await;
 
         for network in pending {
             let Network { id, settings, .. } = &network.bound.admitted.network;
             let (id, if_new) = (id.clone(), network.is_new.then(|| settings.clone()));
-            let result = match closed.as_mut().map(|closed| closed.remove(&network.bound.device)) {
-                Ok(closed) => self.grant(network, &topology, closed.unwrap_or_default()).await,
+            let result = match blocked.as_mut().map(|blocked| blocked.remove(&network.bound.device))
+            {
+                Ok(blocked) => self.grant(network, &topology, blocked.unwrap_or_default()).await,
                 Err(error) => Err(anyhow!("{error:#}")),
             };
             if let (Err(_), Some(settings)) = (&result, if_new) {
@@ -107,18 +117,7 @@ impl Gateway {
         Ok(report)
     }
 
-    fn closed_ranges(&self, topology: &Topology) -> Vec<IpNetwork> {
-        let own = topology.addresses.iter().flat_map(|address| match address.subnet {
-            IpNetwork::V4(subnet) if subnet.prefix() < 31 => {
-                vec![subnet.ip().into(), subnet.broadcast().into()]
-            }
-            subnet => vec![subnet.ip()],
-        });
-        let others = self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses());
-        let nodes = own.chain(others).filter(|_| self.options.close_nodes);
-        nodes.map(IpNetwork::from).chain(self.options.closed_ranges.iter().copied()).collect()
-    }
-
+    /// The first half of a network's pass: finds or creates its device, and takes access away.
     async fn revoke(&mut self, admitted: Admitted, topology: &Topology) -> Result<Pending> {
         let network = &admitted.network;
         if let (Some(conflict), []) = (&admitted.pool_conflict, &network.settings.pools[..]) {
@@ -128,70 +127,51 @@ impl Gateway {
         let (state, diff) = device.plan(network).await?;
         device.revoke(&diff).await?;
         let bound =
-            BoundNetwork { device: device.index, mtu: links::mtu(network, topology), admitted };
+            BoundNetwork { device: device.index, mtu: tunnel_mtu(network, topology), admitted };
         Ok(Pending { bound, is_new, state, diff })
     }
 
+    /// The second half of a network's pass, once the maps are written: gives access, and configures
+    /// the link. `blocked` holds the peers that the maps had no room for.
     async fn grant(
         &mut self,
         pending: Pending,
         topology: &Topology,
-        closed: BTreeMap<String, String>,
+        blocked: BTreeMap<String, String>,
     ) -> Result<NetworkReport> {
         let Pending { bound, state, diff, .. } = pending;
         let Admitted { network, refused, pool_conflict, .. } = &bound.admitted;
-        let device = self.devices.get_mut(&network.id).context("the device has vanished")?;
-        let link = topology.link(device.index).context("the device has vanished")?;
+        let device = self
+            .devices
+            .get_mut(&network.id)
+            .context("the device was deleted while it was being set up")?;
+        let link = topology
+            .link(device.index)
+            .context("the device was deleted while it was being set up")?;
         let absent =
             network.members().filter(|member| !state.peers.contains_key(&member.public_key));
-        let absent = absent.map(|member| (member.name.clone(), UNKEYED.to_owned()));
+        let absent = absent.map(|member| (member.name.clone(), NO_PRESHARED_KEY.to_owned()));
         let report = NetworkReport {
             implementation: Some(device.implementation()),
             error: pool_conflict.clone(),
             warning: self.firewall.warning(&network.settings.pools),
             peers: state.peers.len(),
-            refused: refused.clone().into_iter().chain(absent).chain(closed).collect(),
+            refused: refused.clone().into_iter().chain(absent).chain(blocked).collect(),
         };
 
         device.grant(&diff, state).await?;
-        links::configure(&self.handle, topology, link, &bound).await?;
+        links::configure(&self.handle, topology, link, &bound.admitted, bound.mtu).await?;
         network.settings.pools.iter().try_for_each(|pool| forwarding::enable(pool.family()))?;
         log_diff(&network.id, &diff);
         self.bound.insert(network.id.clone(), bound);
         Ok(report)
     }
 
-    /// A device that is there goes on serving, and clients must not be sent away from it.
+    /// The report for a network whose pass failed. An existing device keeps serving, so the report
+    /// still names its implementation: without that, clients would be sent to another gateway.
     fn failed(&self, id: &ObjectId, error: &Error) -> NetworkReport {
         let last = self.report.get(id).cloned().unwrap_or_default();
         let implementation = self.devices.get(id).map(|device| device.implementation());
         NetworkReport { implementation, error: Some(format!("{error:#}")), ..last }
-    }
-}
-
-pub(super) fn log_diff(network: &ObjectId, diff: &DeviceDiff) {
-    if !diff.is_empty() {
-        tracing::info!(%network, device = device_name(network), "{diff}");
-    }
-}
-
-fn log_changes(before: &Report, after: &Report, untouched: &BTreeSet<ObjectId>) {
-    let nothing = NetworkReport::default();
-    for id in before.keys().filter(|id| !after.contains_key(id) && !untouched.contains(id)) {
-        tracing::info!("Wireguard {id} is no longer served here");
-    }
-    for (id, now) in after {
-        let then = before.get(id).unwrap_or(&nothing);
-        if let Some(error) = now.error.as_ref().filter(|_| now.error != then.error) {
-            tracing::error!("Wireguard {id}: {error}");
-        }
-        if let Some(warning) = now.warning.as_ref().filter(|_| now.warning != then.warning) {
-            tracing::warn!("Wireguard {id}: {warning}");
-        }
-        for (peer, cause) in
-            now.refused.iter().filter(|(peer, cause)| then.refused.get(*peer) != Some(cause))
-        {
-            tracing::error!("WireguardPeer {}: {cause}", id.sibling(peer));
-        }
     }
 }

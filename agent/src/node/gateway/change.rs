@@ -1,4 +1,4 @@
-//! Changes to some peers, at a cost that does not grow with the others.
+//! Applies changes to a few peers, at a cost that does not depend on the number of others.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,14 +8,15 @@ use jiff::Timestamp;
 use wgnode_api::ObjectId;
 use wgnode_core::desired::{Entry, Member};
 
-use super::Gateway;
-use super::apply::log_diff;
+use super::log::log_diff;
+use super::state::Gateway;
 
-/// By network and by name. `None` is a peer that has gone.
+/// By network and peer name. `None` stands for a deleted peer.
 pub type PeerChanges = BTreeMap<ObjectId, BTreeMap<String, Option<Entry>>>;
 
 impl Gateway {
-    /// In the order of [`Self::apply`], to which it leaves all that is out of the ordinary.
+    /// Applies `changes` in the same order as [`Self::apply`], and falls back on that for anything
+    /// unusual.
     pub async fn change(&mut self, changes: PeerChanges) -> Result<()> {
         let mut is_done = true;
         for (id, peers) in changes {
@@ -29,6 +30,7 @@ impl Gateway {
         if is_done { Ok(()) } else { self.apply().await }
     }
 
+    /// `None` if the change needs a full pass, which also repairs whatever this one left half done.
     async fn change_peers(
         &mut self,
         id: &ObjectId,
@@ -48,7 +50,8 @@ impl Gateway {
                 replace(&mut bound.admitted.network.peers, name, entry).and_then(Result::ok),
             );
         }
-        // Routes must be checked against the node and its other networks.
+        // A prefix outside the pools must be admitted against the node's routes and its other
+        // networks.
         if old
             .iter()
             .chain(&new)
@@ -56,7 +59,7 @@ impl Gateway {
         {
             return None;
         }
-        self.alarm.set(new.iter().filter_map(|member| member.expires_at));
+        self.drift.wake_by(new.iter().filter_map(|member| member.expires_at));
 
         let device = self.devices.get_mut(id)?;
         let (state, diff) = device.plan_change(&bound.admitted.network, &old, &new)?;

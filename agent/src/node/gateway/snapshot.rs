@@ -1,4 +1,5 @@
-//! A copy of what the gateway knows, so that others can read the kernel without holding it up.
+//! A copy of the gateway's state, with which diagnostics read the kernel without blocking the
+//! gateway.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,17 +7,17 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot};
 use wgnode_api::ObjectId;
-use wgnode_core::assemble::Inputs;
+use wgnode_core::assemble::Desired;
 
-use super::Gateway;
 use crate::node::datapath::{Hooks, Maps};
 use crate::node::firewall::Blocker;
+use crate::node::model::{BoundNetwork, Report};
+use crate::node::options::Options;
 use crate::node::wireguard::Reader;
-use crate::node::{BoundNetwork, Desired, Options, Report};
 
 pub struct NodeSnapshot {
     pub options: Options,
-    /// `None` while the resources have not been listed.
+    /// `None` until the resources have been listed.
     pub desired: Option<Desired>,
     pub bound: BTreeMap<ObjectId, BoundNetwork>,
     pub report: Report,
@@ -26,6 +27,7 @@ pub struct NodeSnapshot {
     pub blockers: Vec<Blocker>,
 }
 
+/// Lets another task ask the gateway for a [`NodeSnapshot`].
 #[derive(Clone)]
 pub struct SnapshotHandle(mpsc::Sender<oneshot::Sender<NodeSnapshot>>);
 
@@ -35,29 +37,10 @@ impl SnapshotHandle {
         (Self(sender), receiver)
     }
 
-    /// Answered between two passes, so it shows none half done.
+    /// The gateway answers between passes, so a snapshot never shows half of one.
     pub async fn take(&self) -> Result<NodeSnapshot> {
         let (sender, answer) = oneshot::channel();
         self.0.send(sender).await.ok();
         answer.await.context("the gateway is stopping")
-    }
-}
-
-impl Gateway {
-    pub(super) fn snapshot(&self) -> NodeSnapshot {
-        NodeSnapshot {
-            options: self.options.clone(),
-            desired: self.inputs.as_ref().map(Inputs::desired),
-            bound: self.bound.clone(),
-            report: self.report.clone(),
-            devices: self
-                .devices
-                .iter()
-                .map(|(id, device)| (id.clone(), device.reader()))
-                .collect(),
-            maps: Arc::clone(self.datapath.maps()),
-            hooks: self.datapath.hooks(),
-            blockers: self.firewall.blockers().to_vec(),
-        }
     }
 }

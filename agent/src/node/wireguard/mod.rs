@@ -1,11 +1,12 @@
-//! A WireGuard device: the kernel's, or else one in this process.
+//! A WireGuard device: in the kernel, or else in this process.
 
+mod handshakes;
 mod netlink;
+mod partial;
+mod session;
 mod userspace;
 
-use std::collections::HashMap;
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -17,7 +18,11 @@ use wgnode_core::desired::{Member, Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::{PublicKey, fingerprint};
 
+use self::handshakes::Handshakes;
 use self::netlink::KernelDevice;
+#[cfg(test)]
+pub use self::session::Session;
+pub use self::session::Sessions;
 pub use self::userspace::remove_dead_sockets;
 use self::userspace::{UserspaceDevice, UserspaceReader};
 use super::links;
@@ -39,22 +44,7 @@ impl fmt::Display for Implementation {
     }
 }
 
-/// When each peer that ever did last completed a handshake.
-type Handshakes = HashMap<PublicKey, SystemTime>;
-
-/// What a device has learned of a peer.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Session {
-    pub endpoint: Option<SocketAddr>,
-    pub handshake: Option<SystemTime>,
-    pub received: u64,
-    pub sent: u64,
-}
-
-/// Only the peers that the device has heard from.
-pub type Sessions = HashMap<PublicKey, Session>;
-
-/// Reads a device while another task goes on writing it.
+/// A handle that reads a device while another task keeps writing it.
 #[derive(Clone)]
 pub enum Reader {
     Kernel(KernelDevice),
@@ -62,7 +52,7 @@ pub enum Reader {
 }
 
 impl Reader {
-    /// Blocks its thread.
+    /// For a kernel device, this blocks its thread.
     pub async fn read(&self) -> Result<(DeviceState, Sessions)> {
         match self {
             Self::Kernel(device) => device.read(),
@@ -79,30 +69,26 @@ enum Backend {
 pub struct Device {
     pub index: u32,
     backend: Backend,
-    /// Whether the spec asked for userspace when the device was made.
-    forced: bool,
+    /// Whether the spec asked for the userspace implementation when the device was opened.
+    wants_userspace: bool,
     /// As last read or written. `None` when it must be read again.
     state: Option<DeviceState>,
     handshakes: Handshakes,
-    /// When the server key was written, or else when the device was adopted.
-    keyed_at: SystemTime,
-    /// When a preshared key was changed since then.
-    rekeyed: Handshakes,
 }
 
 impl Device {
-    /// Adopts `link` if it suits the network, and else makes a device.
+    /// Adopts `link` if it suits the network, and otherwise creates a device.
     pub async fn open(handle: &Handle, network: &Network, link: Option<&Link>) -> Result<Self> {
         let name = device_name(&network.id);
-        let forced = network.settings.userspace;
+        let wants_userspace = network.settings.userspace;
         let in_kernel = match link {
             Some(link) if link.kind != Some(InfoKind::Wireguard) => {
-                bail!("the device {name} exists, and is not the kernel's WireGuard: remove it")
+                bail!("the device {name} exists, and is not a WireGuard device: remove it")
             }
-            Some(_) if !forced => true,
+            Some(_) if !wants_userspace => true,
             _ if network.keys.is_none() => bail!("the server key has not reached this node"),
             Some(link) => links::delete(handle, link.index).await.map(|()| false)?,
-            None => !forced && links::create_wireguard(handle, &name).await?,
+            None => !wants_userspace && links::create_wireguard(handle, &name).await?,
         };
         let backend = match in_kernel {
             true => Backend::Kernel(KernelDevice::new(&name)?),
@@ -112,16 +98,8 @@ impl Device {
             Some(link) if in_kernel && link.is_ours() => link.index,
             _ => links::claim(handle, &name, &network.id).await?,
         };
-        let (handshakes, rekeyed) = Default::default();
-        Ok(Self {
-            index,
-            backend,
-            forced,
-            state: None,
-            handshakes,
-            keyed_at: SystemTime::now(),
-            rekeyed,
-        })
+        let handshakes = Handshakes::new(SystemTime::now());
+        Ok(Self { index, backend, wants_userspace, state: None, handshakes })
     }
 
     pub fn implementation(&self) -> Implementation {
@@ -131,24 +109,27 @@ impl Device {
         }
     }
 
-    /// Whether this is still the device for `network`, whose link is now `link`.
+    /// Whether this device can go on serving `network`. `link` is the link that has its name now. A
+    /// switch of implementation waits until the keys are there, since the new device needs them.
     pub fn suits(&self, network: &Network, link: Option<&Link>) -> bool {
         link.is_some_and(|link| link.index == self.index && link.is_ours())
-            && (self.forced == network.settings.userspace || network.keys.is_none())
+            && (self.wants_userspace == network.settings.userspace || network.keys.is_none())
     }
 
-    /// Ends a userspace device. The kernel's stays.
+    /// Stops a userspace device. A kernel device keeps running.
     pub async fn close(self) {
         if let Backend::Userspace(device) = self.backend {
             device.stop().await;
         }
     }
 
-    pub fn forget(&mut self) {
+    /// Makes the next plan read the device again.
+    pub fn invalidate(&mut self) {
         self.state = None;
     }
 
-    /// Returns the state that serves `network`, and the way there.
+    /// Returns the state that serves `network`, and the diff that leads there. Until
+    /// [`Self::grant`] succeeds, the device's state counts as unknown.
     pub async fn plan(&mut self, network: &Network) -> Result<(DeviceState, DeviceDiff)> {
         let observed = match self.state.take() {
             Some(state) => state,
@@ -159,29 +140,15 @@ impl Device {
         Ok((desired, diff))
     }
 
-    /// The same for some peers only, at a cost that does not grow with the others. `None` if the
-    /// device must be read first, or another peer has one of the new keys.
+    /// Like [`Self::plan`], for replacing the peers `old` by `new`. `None` if a full plan is
+    /// needed.
     pub fn plan_change(
         &mut self,
         network: &Network,
         old: &[Arc<Member>],
         new: &[Arc<Member>],
     ) -> Option<(DeviceState, DeviceDiff)> {
-        let mut state = self.state.take()?;
-        let before = DeviceState {
-            private_key: state.private_key.clone(),
-            listen_port: state.listen_port,
-            peers: old
-                .iter()
-                .filter_map(|member| state.peers.remove_entry(&member.public_key))
-                .collect(),
-        };
-        let after = before.serving(network, new.iter());
-        let diff = DeviceDiff::between(&before, &after);
-        let is_unique =
-            after.peers.into_iter().all(|(key, peer)| state.peers.insert(key, peer).is_none());
-        (is_unique && diff.private_key.is_none() && diff.listen_port.is_none())
-            .then_some((state, diff))
+        partial::plan(self.state.take()?, network, old, new)
     }
 
     pub fn reader(&self) -> Reader {
@@ -193,36 +160,31 @@ impl Device {
 
     async fn read(&mut self) -> Result<DeviceState> {
         let (state, sessions) = self.reader().read().await?;
-        self.handshakes = sessions
-            .into_iter()
-            .filter_map(|(key, session)| Some((key, session.handshake?)))
-            .collect();
-        self.rekeyed.retain(|peer, _| state.peers.contains_key(peer));
+        self.handshakes.on_read(&state, sessions);
         Ok(state)
     }
 
-    /// Removes the peers that have connected, and with them their sessions and endpoints. The next
+    /// Removes the peers that have connected, which discards their sessions and endpoints. The next
     /// plan adds them again.
     pub async fn end_sessions(&mut self) -> Result<()> {
         self.state = None;
         self.read().await?;
-        let removed = std::mem::take(&mut self.handshakes).into_keys().collect();
+        let removed = self.handshakes.take_connected();
         self.revoke(&DeviceDiff { removed, ..DeviceDiff::default() }).await
     }
 
+    /// The fingerprint of the keys on the device, if the peer has made a handshake with them.
     pub fn keys_in_use(&self, peer: PublicKey) -> Option<String> {
         let state = self.state.as_ref()?;
         let (server, preshared) =
             (state.private_key.as_ref()?, &state.peers.get(&peer)?.preshared_key);
-        let written_at = self.rekeyed.get(&peer).unwrap_or(&self.keyed_at);
-        // gotatun dates a peer's first handshake to when the peer was added. But there a new key
-        // ends every session, so any handshake that it shows was made with the present keys.
         let is_userspace = self.implementation() == Implementation::Userspace;
-        (self.handshakes.get(&peer)? > written_at || is_userspace)
+        self.handshakes
+            .is_current(&peer, is_userspace)
             .then(|| fingerprint(server.public_key(), peer, preshared.as_ref()))
     }
 
-    /// The first half of a diff: all that is taken away.
+    /// Applies the first half of a diff: the removal of peers and of allowed IPs.
     pub async fn revoke(&mut self, diff: &DeviceDiff) -> Result<()> {
         match &mut self.backend {
             Backend::Kernel(device) => device.revoke(diff),
@@ -230,23 +192,13 @@ impl Device {
         }
     }
 
-    /// The second half, after which the device is in `state`.
+    /// Applies the rest of the diff, after which the device is in `state`.
     pub async fn grant(&mut self, diff: &DeviceDiff, state: DeviceState) -> Result<()> {
         match &mut self.backend {
             Backend::Kernel(device) => device.grant(diff)?,
             Backend::Userspace(device) => device.grant(diff).await?,
         }
-        let now = SystemTime::now();
-        let rekeyed =
-            diff.written.iter().filter(|change| change.preshared_key_changed && !change.is_new);
-        for change in rekeyed {
-            self.rekeyed.insert(change.public_key, now);
-            self.handshakes.remove(&change.public_key);
-        }
-        if diff.private_key.is_some() {
-            (self.keyed_at, self.rekeyed) = (now, Handshakes::new());
-            self.handshakes.clear();
-        }
+        self.handshakes.on_write(diff, SystemTime::now());
         self.state = Some(state);
         Ok(())
     }

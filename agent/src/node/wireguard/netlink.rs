@@ -11,11 +11,12 @@ use wireguard_control::{
     Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo,
 };
 
-use super::{Session, Sessions};
+use super::session::{Session, Sessions};
 use crate::entropy;
-use crate::node::links::port_in_use;
+use crate::node::port::port_in_use;
 
-/// wireguard-control cannot split one peer over messages, and its error would print the peer's keys.
+/// wireguard-control cannot split one peer over several messages, and its error for a peer that is
+/// too large would print the keys. So allowed IPs are added in chunks.
 const PREFIXES_AT_ONCE: usize = 64;
 
 #[derive(Clone)]
@@ -26,8 +27,8 @@ impl KernelDevice {
         name.parse().map(Self).map_err(|error| anyhow!("the device name {name}: {error}"))
     }
 
-    /// A dump that someone else's write interrupts may miss peers. They are then written again,
-    /// which changes nothing, and the next read is whole.
+    /// A dump can miss peers if another process writes to the device meanwhile. The missed peers
+    /// are then written again, which is harmless, and the next read is complete.
     pub fn read(&self) -> Result<(DeviceState, Sessions)> {
         let device = Device::get(&self.0, Backend::Kernel).map_err(without_payload);
         let device = device.context("reading the WireGuard device")?;
@@ -50,7 +51,7 @@ impl KernelDevice {
                 (PublicKey(config.public_key.0), session)
             })
             .collect();
-        // A peer that straddles two messages comes twice, the second time with its prefixes only.
+        // A peer that spans two messages is listed twice, the second time with allowed IPs only.
         for part in device.peers.into_iter().map(|peer| peer.config) {
             let peer: &mut DevicePeer =
                 state.peers.entry(PublicKey(part.public_key.0)).or_default();
@@ -66,8 +67,9 @@ impl KernelDevice {
     pub fn revoke(&self, diff: &DeviceDiff) -> Result<()> {
         let removal = |key: &PublicKey| PeerConfigBuilder::new(&Key(key.0)).remove();
         let mut peers: Vec<_> = diff.removed.iter().map(removal).collect();
-        // Replacing a peer's prefixes would drop its packets for a moment. A prefix that is given to
-        // another peer moves without that, so the lost ones go to a peer that is then removed.
+        // Replacing a peer's allowed IPs would drop its packets for a moment. Giving a prefix to
+        // another peer does not, so move the lost prefixes to a throwaway peer and then remove
+        // that.
         let lost: Vec<IpNetwork> =
             diff.written.iter().flat_map(|change| change.lost.clone()).collect();
         if !lost.is_empty() {
@@ -95,7 +97,7 @@ impl KernelDevice {
         }
         self.write(update, &peers).context("writing peers to the WireGuard device")?;
 
-        // Last, so that a port that is taken leaves the peers served on the old one.
+        // The port is set last, so that the peers are still served on the old one if it is in use.
         let Some(port) = diff.listen_port else { return Ok(()) };
         match self.write(DeviceUpdate::new().set_listen_port(port), &[]) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(port_in_use(port)),
@@ -121,7 +123,8 @@ fn additions(peer: PublicKey, prefixes: &[IpNetwork]) -> impl Iterator<Item = Pe
     })
 }
 
-/// The crate's own errors quote the message that failed, keys and all.
+/// Strips the text from wireguard-control's own errors, which quote the failed message with its
+/// keys.
 fn without_payload(error: io::Error) -> io::Error {
     if error.raw_os_error().is_some() { error } else { error.kind().into() }
 }

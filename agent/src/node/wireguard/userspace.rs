@@ -1,4 +1,4 @@
-//! WireGuard in this process, on a TUN device. It ends with the process.
+//! WireGuard in this process (gotatun), on a TUN device. It stops when the process exits.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -15,21 +15,23 @@ use gotatun::x25519::StaticSecret;
 use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
-use super::{Session, Sessions};
-use crate::node::links::try_port;
+use super::session::{Session, Sessions};
+use crate::node::port::try_port;
 
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
 const SOCKET_BUFFER: usize = 7 << 20;
-/// The sizes of a handshake's two messages.
+/// The sizes of a handshake's initiation and response messages.
 const INITIATION: usize = 148;
 const RESPONSE: usize = 92;
-const BIND_PATIENCE: Duration = Duration::from_secs(2);
-/// A peer's endpoint until it connects: the discard port. gotatun's clock stands still for a peer
-/// that has none, so a first session more than three minutes later would expire at once.
-const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
+const BIND_TIMEOUT: Duration = Duration::from_secs(2);
+/// A peer's endpoint until it connects: the local discard port. gotatun does not advance the timers
+/// of a peer without an endpoint, so a first session more than three minutes later would expire at
+/// once.
+const PLACEHOLDER_ENDPOINT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
 
-/// Removes the sockets of our devices that ended with a kill. Other namespaces' live ones are there too.
+/// Removes the control sockets that killed wgnode processes left. Instances in other network
+/// namespaces share the folder, so a socket that still accepts connections stays.
 pub fn remove_dead_sockets() {
     for file in std::fs::read_dir(SOCKETS).into_iter().flatten().flatten() {
         let is_dead = || {
@@ -42,11 +44,12 @@ pub fn remove_dead_sockets() {
     }
 }
 
-/// Peers are written one at a time: a batch holds the device's lock, and stalls all traffic.
+/// Peers are written one at a time, since a batch would hold the device's lock and stall all
+/// traffic.
 pub struct UserspaceDevice {
     device: Arc<Device<DefaultDeviceTransports>>,
     socket: PathBuf,
-    /// If not, it reads as having no port, and so gets one with the next diff.
+    /// While this is false the device reports port 0, so that the next diff sets the port again.
     is_listening: bool,
 }
 
@@ -61,27 +64,27 @@ impl UserspaceReader {
         let (private_key, listen_port, peers) = (self
             .device
             .upgrade()
-            .context("the device has ended")?)
+            .context("the userspace device has been stopped")?)
         .read(async |device| {
             let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
             (key, if self.is_listening { device.listen_port() } else { 0 }, device.peers().await)
         })
         .await;
         let now = SystemTime::now();
-        let sessions = (peers.iter().filter(|entry| entry.peer.endpoint != Some(NOWHERE)))
-            .map(|PeerStats { peer, stats, .. }| {
-                // gotatun counts a handshake when it answers one. Only data shows that the keys matched.
-                let has_data = stats.rx_bytes * RESPONSE != stats.tx_bytes * INITIATION;
-                let ago = stats.last_handshake.filter(|_| has_data && stats.rx_bytes > 0);
-                let session = Session {
-                    endpoint: peer.endpoint,
-                    handshake: ago.and_then(|ago| now.checked_sub(ago)),
-                    received: stats.rx_bytes as u64,
-                    sent: stats.tx_bytes as u64,
-                };
-                (PublicKey(peer.public_key.to_bytes()), session)
-            })
-            .collect();
+        let sessions = (peers
+            .iter()
+            .filter(|entry| entry.peer.endpoint != Some(PLACEHOLDER_ENDPOINT)))
+        .map(|PeerStats { peer, stats, .. }| {
+            let ago = stats.last_handshake.filter(|_| has_data(stats.rx_bytes, stats.tx_bytes));
+            let session = Session {
+                endpoint: peer.endpoint,
+                handshake: ago.and_then(|ago| now.checked_sub(ago)),
+                received: stats.rx_bytes as u64,
+                sent: stats.tx_bytes as u64,
+            };
+            (PublicKey(peer.public_key.to_bytes()), session)
+        })
+        .collect();
         let peers = peers.into_iter().map(|entry| {
             let Peer { public_key, preshared_key, mut allowed_ips, .. } = entry.peer;
             allowed_ips.sort();
@@ -92,6 +95,12 @@ impl UserspaceReader {
     }
 }
 
+/// Whether a peer's byte counts hold more than answered handshakes. gotatun records a handshake as soon
+/// as it responds, which it does even if the preshared keys differ. Only data proves that they match.
+fn has_data(received: usize, sent: usize) -> bool {
+    received > 0 && received * RESPONSE != sent * INITIATION
+}
+
 impl UserspaceDevice {
     pub async fn create(name: &str) -> Result<Self> {
         let mut builder = DeviceBuilder::new()
@@ -100,7 +109,8 @@ impl UserspaceDevice {
             .udp_send_buffer_size(SOCKET_BUFFER)
             .create_tun(name)
             .context("the userspace WireGuard device needs /dev/net/tun")?;
-        // For `wg show`. The socket shows the private key; the process's umask keeps it to root.
+        // The control socket for `wg show`. It reveals the private key, so the process's umask
+        // restricts it to root.
         match UapiServer::default_unix_socket(name, None, None) {
             Ok(server) => builder = builder.with_uapi(server),
             Err(error) => tracing::debug!("`wg show` will not see {name}: {error}"),
@@ -118,7 +128,7 @@ impl UserspaceDevice {
         let device = loop {
             match Arc::try_unwrap(shared) {
                 Ok(device) => break device,
-                // A reader has it for a moment.
+                // A reader holds a reference, briefly.
                 Err(device) => shared = device,
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -148,7 +158,8 @@ impl UserspaceDevice {
     }
 
     pub async fn grant(&mut self, diff: &DeviceDiff) -> Result<()> {
-        // gotatun closes its socket before it binds the next, so find out first if it can.
+        // gotatun closes its socket before it binds the new port, so first check that the port is
+        // free.
         let tried = diff.listen_port.map_or(Ok(()), try_port);
         let port = diff.listen_port.filter(|_| tried.is_ok());
         if port.is_some() || diff.private_key.is_some() {
@@ -160,10 +171,11 @@ impl UserspaceDevice {
             let key = change.public_key.0.into();
             let preshared_key = change.peer.preshared_key.as_ref().map(SecretKey::expose_bytes);
             if change.is_new || change.preshared_key_changed {
-                // A new preshared key starts the peer afresh, so that data can prove its handshake.
+                // Add the peer anew, which resets its byte counts: `has_data` must not count
+                // traffic under the old key.
                 self.device.remove_peer(&key).await?;
                 let mut peer = Peer::new(key)
-                    .with_endpoint(NOWHERE)
+                    .with_endpoint(PLACEHOLDER_ENDPOINT)
                     .with_allowed_ips(change.peer.allowed_ips.iter().copied());
                 peer.preshared_key = preshared_key;
                 self.device.add_peer(peer).await?;
@@ -184,14 +196,16 @@ impl UserspaceDevice {
             .await?)
     }
 
-    /// A new key makes gotatun bind its port anew, while its tasks may still hold the old socket for
-    /// a moment. It then has no socket, and does not try again by itself.
+    /// Sets the port and the key, with retries. A new key makes gotatun bind its port again while
+    /// its tasks may still hold the old socket. If that fails it has no socket, and does not retry
+    /// by itself.
     async fn listen(&mut self, port: Option<u16>, key: Option<&SecretKey>) -> Result<()> {
         self.is_listening = false;
-        let deadline = Instant::now() + BIND_PATIENCE;
+        let deadline = Instant::now() + BIND_TIMEOUT;
         loop {
             let written = self.device.write(async |device| {
-                // Only a change makes it bind, and after a failure it has the port already.
+                // gotatun binds only when the port changes, and remembers the port after a failed
+                // bind. So go through port 0.
                 let port = port.unwrap_or(device.listen_port());
                 device.set_listen_port(0);
                 device.set_listen_port(port);
@@ -207,5 +221,16 @@ impl UserspaceDevice {
         }
         self.is_listening = true;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn answered_handshakes_alone_are_not_data() {
+        assert!(!has_data(0, 0) && !has_data(0, 148) && !has_data(3 * 148, 3 * 92));
+        assert!(has_data(3 * 148 + 32, 3 * 92), "a keepalive");
     }
 }

@@ -129,10 +129,10 @@ fn headline(rigs: &[Rig], rounds: u32, report: &mut Report) -> Result<()> {
         .context("no gateway runs wgnode")?
         .daemon()?
         .pid();
-    let (started, lease_time) = (Instant::now(), thread_time(agent, &["leases"])?);
+    let (started, lease_time) = (Instant::now(), thread_time(agent, &["offload"])?);
     let results = Results::of(&rigs[0], &rigs.iter().collect::<Vec<_>>(), USUAL, rounds, 1)?;
     let lease_share =
-        (thread_time(agent, &["leases"])? - lease_time).div_duration_f64(started.elapsed());
+        (thread_time(agent, &["offload"])? - lease_time).div_duration_f64(started.elapsed());
 
     let sums = results.sums();
     for (rig, (key, name, ..)) in RIGS.into_iter().enumerate() {

@@ -158,7 +158,7 @@ fn native_agent(
     );
 
     // The other threads are the userspace device's.
-    let own = ["wgnode", "leases", "sweep"];
+    let own = ["wgnode", "offload", "sweep"];
     let before = thread_time(agent.pid(), &own)?;
     std::thread::sleep(IDLE);
     let share = (thread_time(agent.pid(), &own)? - before).div_duration_f64(IDLE);

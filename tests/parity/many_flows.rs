@@ -1,3 +1,5 @@
+//! The NAT with more flows than one destination has ports for.
+
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -58,7 +60,7 @@ fn answered_dns_queries_give_their_ports_to_new_ones() -> Result<()> {
     site.server
         .run(&format!("iptables -t nat -A PREROUTING -p udp -j DNAT --to {}:7", SERVER[0]))?;
     let alice = site.connect("alice")?;
-    // Together they are more than one server has ports for.
+    // The two ranges together need more ports than the NAT has towards one server.
     for ports in [20_000..24_500, 30_000..34_500] {
         for port in ports {
             traffic::exchange(&traffic::udp(alice.host(), port, (SERVER[0], 53))?, b"?")?;

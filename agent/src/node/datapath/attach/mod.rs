@@ -1,0 +1,157 @@
+//! Keeps the programs attached to devices: with tcx links on Linux 6.6 and later, and as clsact
+//! filters before that. An earlier process's program is replaced atomically.
+
+mod clsact;
+mod records;
+mod state;
+mod tcx;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::programs::SchedClassifier;
+use aya::util::KernelVersion;
+use rtnetlink::Handle;
+
+use self::records::Attached;
+use self::state::{Found, next_state, was_attached};
+pub use self::state::{HookState, Hooks};
+use crate::node::topology::{Link, Topology};
+use crate::node::uplinks::Program;
+
+pub struct Attacher {
+    ebpf: Ebpf,
+    folder: PathBuf,
+    has_tcx: bool,
+    /// The hooks that this process has attached to, or tried to.
+    hooks: Hooks,
+}
+
+impl Attacher {
+    pub fn new(mut ebpf: Ebpf, folder: PathBuf) -> Result<Self> {
+        let has_tcx =
+            KernelVersion::current().is_ok_and(|found| found >= KernelVersion::new(6, 6, 0));
+        // The two programs for devices without a link header are loaded when one needs them.
+        for program in
+            [Program::FromPeer, Program::ToPeer, Program::FromEthernet, Program::ToEthernet]
+        {
+            loaded(&mut ebpf, program)?;
+        }
+        Ok(Self { ebpf, folder, has_tcx, hooks: Hooks::new() })
+    }
+
+    /// Attaches the `wanted` programs, then detaches all others of ours. With `read_back` it also
+    /// checks the hooks that it has attached to before.
+    pub async fn apply(
+        &mut self,
+        handle: &Handle,
+        topology: &Topology,
+        wanted: &BTreeSet<(u32, Program)>,
+        read_back: bool,
+    ) -> Result<()> {
+        if !read_back && self.hooks.keys().eq(wanted) {
+            return Ok(());
+        }
+        for hook @ (index, program) in wanted {
+            let before = self.hooks.get(hook).cloned();
+            let Some(link) = topology.link(*index).filter(|_| read_back || before.is_none()) else {
+                continue;
+            };
+            let was_attached = was_attached(before.as_ref());
+            let found = self.attach(handle, link, *program, was_attached).await;
+            let what = format!("{} on {}", program.name(), link.name);
+            let state = match found.with_context(|| format!("attaching {what}")) {
+                Ok(found) => {
+                    if found == Found::Missing && was_attached {
+                        tracing::warn!("{what} was removed or displaced, and has been restored");
+                    }
+                    next_state(before.as_ref(), found, Instant::now())
+                }
+                Err(error) if link.is_ours() => return Err(error),
+                // A pod's device can be deleted at any moment, which must not hold up the others.
+                Err(error) => {
+                    let is_new_failure = !matches!(before, Some(HookState::Failed(_)));
+                    if is_new_failure && nix::net::if_::if_indextoname(*index).is_ok() {
+                        tracing::error!(
+                            "{error:#}; peers' packets are not translated on that device"
+                        );
+                    }
+                    HookState::Failed(format!("{error:#}"))
+                }
+            };
+            self.hooks.insert(*hook, state);
+        }
+        self.hooks.retain(|hook, _| wanted.contains(hook));
+        detach_except(&self.folder, handle, topology, wanted).await
+    }
+
+    pub fn hooks(&self) -> Hooks {
+        self.hooks.clone()
+    }
+
+    async fn attach(
+        &mut self,
+        handle: &Handle,
+        link: &Link,
+        program: Program,
+        was_attached: bool,
+    ) -> Result<Found> {
+        let (classifier, folder) = (loaded(&mut self.ebpf, program)?, &self.folder);
+        match self.has_tcx {
+            true => tcx::attach(classifier, folder, link, program),
+            false => clsact::attach(classifier, handle, folder, link, program, was_attached).await,
+        }
+    }
+}
+
+/// The program, loaded into the kernel if it is not yet.
+fn loaded(ebpf: &mut Ebpf, program: Program) -> Result<&mut SchedClassifier> {
+    let name = program.name();
+    let found =
+        ebpf.program_mut(name).with_context(|| format!("the eBPF object has no program {name}"))?;
+    let classifier: &mut SchedClassifier = found.try_into()?;
+    if classifier.fd().is_err() {
+        classifier.load().with_context(|| format!("loading {name}"))?;
+    }
+    Ok(classifier)
+}
+
+pub async fn detach_all(folder: &Path, handle: &Handle, topology: &Topology) -> Result<()> {
+    match folder.exists() {
+        true => detach_except(folder, handle, topology, &BTreeSet::new()).await,
+        false => Ok(()),
+    }
+}
+
+async fn detach_except(
+    folder: &Path,
+    handle: &Handle,
+    topology: &Topology,
+    wanted: &BTreeSet<(u32, Program)>,
+) -> Result<()> {
+    let names = fs::read_dir(folder)?
+        .map(|file| Ok(file?.file_name().to_string_lossy().into_owned()))
+        .collect::<io::Result<Vec<_>>>()?;
+    for record in records::unwanted(names, wanted) {
+        let path = folder.join(&record.name);
+        // Unpinning a tcx link detaches its program.
+        if !path.is_dir() {
+            fs::remove_file(path)?;
+            continue;
+        }
+        // Errors are ignored: the device may have been deleted since it was listed, filters and all.
+        match (topology.link(record.device), record.what) {
+            (Some(link), Attached::Program(program)) => _ = clsact::detach(link, program),
+            (Some(link), Attached::Qdisc) => {
+                _ = clsact::remove_qdisc_if_empty(handle, link.index).await
+            }
+            _ => {}
+        }
+        fs::remove_dir(path)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Queries, updates and deletes conntrack entries over netlink.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute as Attribute, ConntrackMessage, ProtoInfo, ProtoInfoTCP, TCPFlags,
+};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use wgnode_abi::Address;
+use wgnode_abi::flow::{TCP_ESTABLISHED_SECONDS, Tuple};
+
+use super::entry::{self, original};
+use crate::node::nfnetlink::Netfilter;
+
+// From linux/netfilter/nf_conntrack_tcp.h.
+const BE_LIBERAL: u8 = 0x08;
+const DATA_UNACKNOWLEDGED: u8 = 0x10;
+const MAXACK_SET: u8 = 0x20;
+
+#[derive(Default)]
+pub struct Conntrack(Netfilter);
+
+impl Conntrack {
+    /// The tuple of the flow's replies as they reach netfilter, if its packets may bypass
+    /// conntrack. That is the flow reversed, unless netfilter translates it.
+    pub fn offloadable_reply<A: Address>(
+        &mut self,
+        flow: &Tuple<A>,
+    ) -> io::Result<Option<Tuple<A>>> {
+        let mut attributes = Vec::new();
+        let request = ConntrackMessage::Get(vec![original(flow)]);
+        match self
+            .0
+            .request(family(flow.source.ip()), request, 0, |message| attributes = decode(message))
+        {
+            Ok(()) => {}
+            // Without connection tracking netfilter is stateless, so its verdict on one packet
+            // holds for all.
+            Err(_) if is_unused() => return Ok(Some(flow.reversed())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(error),
+        }
+        Ok(entry::offloadable_reply(&attributes, flow))
+    }
+
+    /// Deletes every entry in which a released address is the source of either direction.
+    pub fn delete_from(&mut self, is_released: impl Fn(IpAddr) -> bool) -> io::Result<()> {
+        let mut to_delete = Vec::new();
+        let all = ConntrackMessage::Get(Vec::new());
+        let listed = self.0.request(NetfilterProtoFamily::Unspec, all, NLM_F_DUMP, |message| {
+            to_delete.extend(entry::tuple_sent_by(&decode(message), &is_released));
+        });
+        for (source, parts) in to_delete {
+            let request = ConntrackMessage::Delete(vec![Attribute::CtaTupleOrig(parts)]);
+            // The entry may have expired since the dump.
+            self.0.request(family(source), request, NLM_F_ACK, |_| ()).ok();
+        }
+        if is_unused() { Ok(()) } else { listed }
+    }
+
+    /// Prepares a TCP entry for missing most of its connection's packets. Conntrack must not:
+    ///
+    /// - check sequence numbers, or the next packet that it sees is INVALID;
+    /// - take the last data that it saw for unacknowledged, or the entry expires after five idle
+    ///   minutes;
+    /// - check a reset against the last acknowledgement that it saw, or the entry outlives the
+    ///   connection.
+    pub fn relax<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<()> {
+        let flags = TCPFlags::parse(&[BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET])
+            .map_err(io::Error::other)?;
+        let tcp = vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
+        let change = vec![
+            original(flow),
+            Attribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]),
+            Attribute::CtaTimeout(TCP_ESTABLISHED_SECONDS),
+        ];
+        self.0.request(family(flow.source.ip()), ConntrackMessage::New(change), NLM_F_ACK, |_| ())
+    }
+}
+
+fn family(address: IpAddr) -> NetfilterProtoFamily {
+    if address.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 }
+}
+
+fn decode(message: &[u8]) -> Vec<Attribute> {
+    match NetlinkMessage::<NetfilterMessage>::deserialize(message).map(|message| message.payload) {
+        Ok(NetlinkPayload::InnerMessage(message)) => match message.inner {
+            NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) => entry,
+            _ => Vec::new(),
+        },
+        _ => Vec::new(),
+    }
+}
+
+/// Whether conntrack is not loaded, or tracks nothing in this network namespace.
+fn is_unused() -> bool {
+    match std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count") {
+        Ok(count) => count.trim() == "0",
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    }
+}

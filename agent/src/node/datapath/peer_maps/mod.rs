@@ -1,0 +1,135 @@
+//! Keeps the maps of peers, sites, limits and policies equal to the networks that the node serves.
+
+mod entry;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use anyhow::Result;
+use wgnode_core::desired::Member;
+
+use self::entry::{NodeSettings, PeerKey, describe, stale_keys};
+use self::tables::PeerTables;
+use super::conntrack::ConntrackCleanup;
+use super::pins::Pins;
+use super::policies::Policies;
+use super::slots::Slots;
+use crate::node::model::BoundNetwork;
+use crate::node::options::Options;
+
+/// The peers that could not be written to the maps and so get no traffic: by device index and peer
+/// name, the cause.
+pub type BlockedPeers = BTreeMap<u32, BTreeMap<String, String>>;
+
+pub struct PeerMaps {
+    tables: PeerTables,
+    slots: Slots,
+    policies: Policies,
+    cleanup: ConntrackCleanup,
+    settings: NodeSettings,
+}
+
+impl PeerMaps {
+    pub fn open(pins: &Pins, options: &Options, cleanup: ConntrackCleanup) -> Result<Self> {
+        Ok(Self {
+            tables: PeerTables::open(pins)?,
+            slots: Slots::open(pins, options.max_flows)?,
+            policies: Policies::open(pins)?,
+            cleanup,
+            settings: NodeSettings {
+                flows_per_peer: options.flows_per_peer.into(),
+                has_closed_ranges: options.close_nodes || !options.closed_ranges.is_empty(),
+            },
+        })
+    }
+
+    /// Writes every peer of `networks`, and removes all others but those on `untouched` devices.
+    pub fn apply(
+        &mut self,
+        networks: &[&BoundNetwork],
+        untouched: &BTreeSet<u32>,
+    ) -> Result<BlockedPeers> {
+        // Removals come first, since the new peers may need the room.
+        for key in stale_keys(self.tables.entries(), networks, untouched) {
+            self.release(key)?;
+        }
+        self.slots.keep_only(&self.tables.entries().map(|(_, entry)| entry.id).collect())?;
+
+        let mut blocked = BlockedPeers::new();
+        for bound in networks {
+            for member in bound.admitted.network.members() {
+                if let Err(cause) = self.write(bound, member) {
+                    // Fail closed: the peer must not go on under its old policy.
+                    self.remove(bound, member, &[])?;
+                    blocked.entry(bound.device).or_default().insert(member.name.clone(), cause);
+                }
+            }
+        }
+        self.policies.prune(self.tables.entries().map(|(_, entry)| entry.policy).collect())?;
+        Ok(blocked)
+    }
+
+    /// Replaces the peers `old` by `new`, at a cost that does not depend on the number of others.
+    /// `None` if a write fails or another peer has one of the new keys: [`Self::apply`] must follow.
+    pub fn change(
+        &mut self,
+        bound: &BoundNetwork,
+        old: &[Arc<Member>],
+        new: &[Arc<Member>],
+    ) -> Option<()> {
+        let successors: HashMap<_, _> = new.iter().map(|new| (new.public_key, new)).collect();
+        for member in old {
+            let successor = successors.get(&member.public_key);
+            let kept: Vec<_> =
+                successor.into_iter().flat_map(|new| PeerKey::all(bound, new)).collect();
+            self.remove(bound, member, &kept).ok()?;
+        }
+        new.iter().try_for_each(|member| {
+            let id = bound.admitted.network.id_of(member);
+            let is_free = |key| self.tables.holder(key).is_none_or(|holder| holder == id);
+            PeerKey::all(bound, member).all(is_free).then_some(())?;
+            self.write(bound, member).ok()
+        })
+    }
+
+    /// Writes the peer's policy, limits and entries, in that order, so that an entry never refers to
+    /// something missing. The error is the cause to report for the peer.
+    fn write(&mut self, bound: &BoundNetwork, member: &Member) -> Result<(), String> {
+        let no_room = |error: anyhow::Error| {
+            format!("the node has no room for more peers or routes: {error}")
+        };
+        let policy = self.policies.install(bound.admitted.network.rules_for(member))?;
+        let keys: Vec<PeerKey> = PeerKey::all(bound, member).collect();
+        let (mut entry, limits) = describe(bound, member, &keys, policy, self.settings);
+        entry.slot = self.slots.set(limits).map_err(no_room)?;
+        for key in keys {
+            if self.tables.holder(key) != Some(entry.id) {
+                self.cleanup.flush_if_overlapping(key.prefix());
+            }
+            self.tables.set(key, &entry, bound, member).map_err(no_room)?;
+        }
+        Ok(())
+    }
+
+    /// Removes the peer's entries except `kept`, and frees its slot if none is kept.
+    fn remove(&mut self, bound: &BoundNetwork, member: &Member, kept: &[PeerKey]) -> Result<()> {
+        let id = bound.admitted.network.id_of(member);
+        if kept.is_empty() {
+            self.slots.free(id)?;
+        }
+        for key in PeerKey::all(bound, member).filter(|key| !kept.contains(key)) {
+            if self.tables.holder(key) == Some(id) {
+                self.release(key)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, key: PeerKey) -> Result<()> {
+        self.cleanup.schedule(key.prefix());
+        self.tables.remove(key)
+    }
+}

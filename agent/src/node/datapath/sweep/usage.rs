@@ -1,0 +1,92 @@
+//! Tracks how full the flow tables and the peers' quotas are, and so how often to sweep.
+//!
+//! The programs only count the flows that a slot opens. Each sweep counts those that are left, and
+//! writes the difference as the slot's number of ended flows.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+const INTERVAL_WHEN_CROWDED: Duration = Duration::from_secs(1);
+
+/// The number of flows by slot.
+pub type FlowCounts = HashMap<u32, u64>;
+
+/// What the last sweep found.
+#[derive(Default)]
+pub struct Usage {
+    /// The slots that had flows.
+    occupied: Vec<u32>,
+    /// The slots that had used half of their quota.
+    pub crowded: BTreeSet<u32>,
+}
+
+impl Usage {
+    pub fn new(counts: &FlowCounts, quota_of: impl Fn(u32) -> u64) -> Self {
+        let occupied = || counts.iter().filter(|(_, flows)| **flows > 0);
+        let crowded = occupied().filter(|(slot, flows)| is_crowded(**flows, quota_of(**slot)));
+        Self {
+            occupied: occupied().map(|(slot, _)| *slot).collect(),
+            crowded: crowded.map(|(slot, _)| *slot).collect(),
+        }
+    }
+
+    /// The counts that the next sweep starts from. The programs may reclaim all of a slot's flows
+    /// before then, and that slot's count must still be corrected although no flow names it.
+    pub fn zeroed_counts(&self) -> FlowCounts {
+        self.occupied.iter().map(|slot| (*slot, 0)).collect()
+    }
+
+    /// The time until the next sweep.
+    pub fn interval(&self, is_a_table_crowded: bool) -> Duration {
+        let is_crowded = is_a_table_crowded || !self.crowded.is_empty();
+        if is_crowded { INTERVAL_WHEN_CROWDED } else { INTERVAL }
+    }
+}
+
+/// Whether half of a table or a quota is in use. Finished flows are then removed early.
+pub fn is_crowded(flows: u64, capacity: u64) -> bool {
+    2 * flows >= capacity
+}
+
+/// The number of ended flows that leaves `counted` against the slot's quota. `None` if `ended` does.
+pub fn corrected_ended(opened: u64, ended: u64, counted: u64) -> Option<u64> {
+    (opened.saturating_sub(ended) != counted).then_some(opened.saturating_sub(counted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_is_crowded_from_half_of_its_quota() {
+        let usage = Usage::new(&FlowCounts::from([(1, 19), (2, 20), (3, 40)]), |_| 40);
+        assert_eq!(usage.crowded, BTreeSet::from([2, 3]));
+    }
+
+    #[test]
+    fn a_freed_slot_with_no_flows_and_no_quota_is_not_crowded() {
+        assert!(Usage::new(&FlowCounts::from([(1, 0)]), |_| 0).crowded.is_empty());
+    }
+
+    #[test]
+    fn a_slot_is_counted_again_until_a_sweep_finds_it_empty() {
+        let usage = Usage::new(&FlowCounts::from([(1, 3), (2, 0)]), |_| 40);
+        assert_eq!(usage.zeroed_counts(), FlowCounts::from([(1, 0)]));
+    }
+
+    #[test]
+    fn sweeps_are_more_frequent_while_a_table_or_a_quota_is_crowded() {
+        let with = |flows| Usage::new(&FlowCounts::from([(1, flows)]), |_| 40);
+        let intervals = [with(1).interval(false), with(1).interval(true), with(20).interval(false)];
+        assert_eq!(intervals.map(|interval| interval.as_secs()), [5, 1, 1]);
+    }
+
+    #[test]
+    fn the_ended_count_is_written_only_when_it_is_wrong() {
+        assert_eq!(corrected_ended(100, 60, 40), None);
+        assert_eq!(corrected_ended(100, 60, 10), Some(90));
+        assert_eq!(corrected_ended(100, 100, 2), Some(98), "flows opened during the last sweep");
+        assert_eq!(corrected_ended(3, 1, 5), Some(0), "more flows than the meter knows of");
+    }
+}

@@ -1,0 +1,147 @@
+//! The gateway's state, from opening to closing: what it should serve, and what it has programmed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rtnetlink::Handle;
+use tokio::sync::{mpsc, oneshot};
+use wgnode_api::ObjectId;
+use wgnode_core::assemble::Inputs;
+use wgnode_core::keys::PublicKey;
+use wgnode_core::settings::NetworkSettings;
+
+use super::snapshot::{NodeSnapshot, SnapshotHandle};
+use crate::node::datapath::Datapath;
+use crate::node::devices::Devices;
+use crate::node::drift::DriftWatch;
+use crate::node::firewall::FirewallWatch;
+use crate::node::lock::lock_namespace;
+use crate::node::model::{BoundNetwork, Report};
+use crate::node::options::Options;
+use crate::node::topology::{self, Topology};
+
+pub struct Gateway {
+    pub(super) handle: Handle,
+    pub(super) options: Options,
+    pub(super) drift: DriftWatch,
+    pub(super) datapath: Datapath,
+    pub(super) devices: Devices,
+    pub(super) firewall: FirewallWatch,
+    /// `None` until the first [`Self::set`]. Nothing on the node is changed before then.
+    pub(super) inputs: Option<Inputs>,
+    /// The networks that the last pass programmed completely.
+    pub(super) bound: BTreeMap<ObjectId, BoundNetwork>,
+    /// New networks that failed, and whose device was removed again. That removal is a link event,
+    /// which starts another pass. To avoid a busy loop, they are not retried with the same settings
+    /// before the next read-back.
+    pub(super) abandoned: BTreeMap<ObjectId, NetworkSettings>,
+    pub(super) report: Report,
+    snapshots: SnapshotHandle,
+    snapshot_requests: mpsc::Receiver<oneshot::Sender<NodeSnapshot>>,
+    _lock: UnixDatagram,
+}
+
+impl Gateway {
+    /// Loads the programs and adopts the pinned maps, without changing the node's network yet.
+    pub fn open(bpf_dir: &Path, options: Options) -> Result<Self> {
+        let (_lock, handle) = (lock_namespace()?, topology::connect()?);
+        let (snapshots, snapshot_requests) = SnapshotHandle::new();
+        Ok(Self {
+            drift: DriftWatch::new()?,
+            datapath: Datapath::open(bpf_dir, &options)?,
+            devices: Devices::new(handle.clone()),
+            handle,
+            options,
+            firewall: FirewallWatch::default(),
+            inputs: None,
+            bound: BTreeMap::new(),
+            abandoned: BTreeMap::new(),
+            report: Report::new(),
+            snapshots,
+            snapshot_requests,
+            _lock,
+        })
+    }
+
+    /// Takes effect with the next [`Self::apply`].
+    pub fn set(&mut self, inputs: Inputs) {
+        self.bound.clear();
+        self.inputs = Some(inputs);
+    }
+
+    pub fn inputs(&self) -> Option<&Inputs> {
+        self.inputs.as_ref()
+    }
+
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    pub fn snapshots(&self) -> SnapshotHandle {
+        self.snapshots.clone()
+    }
+
+    /// Returns when the node may have drifted from what was last applied. While it waits, it
+    /// answers requests from [`SnapshotHandle`]s.
+    pub async fn needs_resync(&mut self) {
+        loop {
+            tokio::select! {
+                () = self.drift.wait(), if self.inputs.is_some() => return,
+                Some(request) = self.snapshot_requests.recv() => drop(request.send(self.snapshot())),
+            }
+        }
+    }
+
+    /// Ends the network's WireGuard sessions. WireGuard roams to the source of any valid packet, so
+    /// one sent in an old session would pull the client back to this node's own address. The next
+    /// [`Self::apply`] adds the peers again.
+    pub async fn end_sessions(&mut self, network: &ObjectId) -> Result<()> {
+        self.bound.remove(network);
+        match self.devices.get_mut(network) {
+            Some(device) => device.end_sessions().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Stops the userspace devices. Everything else stays in the kernel, and keeps serving.
+    pub async fn close(self) {
+        self.datapath.finish();
+        self.devices.close().await;
+    }
+
+    /// Removes everything that wgnode put on this node.
+    pub async fn down(mut self) -> Result<()> {
+        self.devices.keep_only(&BTreeSet::new(), &Topology::read(&self.handle).await?).await?;
+        self.datapath.remove(&self.handle).await
+    }
+
+    /// The fingerprint of the peer's keys, if it has completed a handshake since they were written.
+    pub fn keys_in_use(&self, network: &ObjectId, peer: PublicKey) -> Option<String> {
+        self.devices.get(network)?.keys_in_use(peer)
+    }
+
+    /// Whether the node has a device of ours, served or not.
+    pub async fn has_devices(&self) -> Result<bool> {
+        Ok(Topology::read(&self.handle).await?.links.iter().any(|link| link.is_ours()))
+    }
+
+    fn snapshot(&self) -> NodeSnapshot {
+        NodeSnapshot {
+            options: self.options.clone(),
+            desired: self.inputs.as_ref().map(Inputs::desired),
+            bound: self.bound.clone(),
+            report: self.report.clone(),
+            devices: self
+                .devices
+                .iter()
+                .map(|(id, device)| (id.clone(), device.reader()))
+                .collect(),
+            maps: Arc::clone(self.datapath.maps()),
+            hooks: self.datapath.hooks(),
+            blockers: self.firewall.blockers().to_vec(),
+        }
+    }
+}

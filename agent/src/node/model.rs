@@ -1,0 +1,34 @@
+//! The results of programming the node: each network's device, and a report on each network.
+
+use std::collections::BTreeMap;
+
+use wgnode_api::ObjectId;
+use wgnode_core::assemble::Admitted;
+
+use super::wireguard::Implementation;
+
+/// An admitted network and the WireGuard device that serves it.
+#[derive(Clone)]
+pub struct BoundNetwork {
+    pub admitted: Admitted,
+    /// The device's index.
+    pub device: u32,
+    pub mtu: u32,
+}
+
+pub type Report = BTreeMap<ObjectId, NetworkReport>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NetworkReport {
+    /// `None` if the network is not being served.
+    pub implementation: Option<Implementation>,
+    /// Why the network is not served, or why its latest settings are not applied.
+    pub error: Option<String>,
+    /// Something on this node, such as a firewall, that keeps the network's packets from getting
+    /// through.
+    pub warning: Option<String>,
+    /// How many peers are on the device.
+    pub peers: usize,
+    /// The peers that this node cannot serve, by name, and why.
+    pub refused: BTreeMap<String, String>,
+}
