@@ -137,7 +137,6 @@ fn store_network(
 
     let mut wireguard = wireguard.object;
     wireguard.status.accepted = record;
-    wireguard.status.observed_generation = wireguard.metadata.generation;
     let entries = peers.iter().filter_map(|peer| Some((peer.name().to_owned(), peer_entry(peer)?)));
     NetworkInput {
         is_rolled_back: is_rolled_back(&wireguard),

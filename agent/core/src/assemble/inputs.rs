@@ -103,7 +103,10 @@ impl Inputs {
             let id = input.wireguard.id();
             match input.placement(self.gateway.as_ref()) {
                 Placement::Served(role) => {
-                    desired.networks.extend(input.network(&self.services));
+                    desired.networks.extend(match self.gateway {
+                        Some(_) => input.network_with_spec_rules(&self.services),
+                        None => input.network(&self.services),
+                    });
                     desired.roles.insert(id, role);
                 }
                 Placement::Untouched => _ = desired.untouched.insert(id),
@@ -144,7 +147,7 @@ impl NetworkInput {
         }
     }
 
-    /// The network as a gateway would be asked to serve it. `None` without a usable record.
+    /// The network as its record describes it. `None` without a usable record.
     pub fn network(&self, services: &Arc<Services>) -> Option<Network> {
         Some(Network {
             id: self.wireguard.id(),
@@ -155,19 +158,19 @@ impl NetworkInput {
         })
     }
 
-    fn settings(&self) -> Option<NetworkSettings> {
-        let Wireguard { metadata, spec, status, fault } = &self.wireguard;
-        let mut settings = NetworkSettings::from_record(status.accepted.as_ref()?).ok()?;
-        // An edit's egress rules apply at once, so that access can be revoked while no controller
-        // runs. Once the edit has been resolved, the record decides: it has the new rules, or the
-        // last good ones if the edit was refused.
-        let is_unresolved = status.observed_generation != metadata.generation;
-        if is_unresolved
-            && fault.is_none()
-            && let Ok(edited) = NetworkSettings::parse(spec)
+    /// Like [`Self::network`], with the egress rules of the spec if that parses. In a cluster the
+    /// record may lag behind, and access must be revocable while no controller runs.
+    fn network_with_spec_rules(&self, services: &Arc<Services>) -> Option<Network> {
+        let mut network = self.network(services)?;
+        if self.wireguard.fault.is_none()
+            && let Ok(edited) = NetworkSettings::parse(&self.wireguard.spec)
         {
-            settings.rules = edited.rules;
+            network.settings.rules = edited.rules;
         }
-        Some(settings)
+        Some(network)
+    }
+
+    fn settings(&self) -> Option<NetworkSettings> {
+        NetworkSettings::from_record(self.wireguard.status.accepted.as_ref()?).ok()
     }
 }

@@ -155,20 +155,20 @@ fn a_network_without_a_usable_record_keeps_its_device_and_its_pool() {
 }
 
 #[test]
-fn an_edits_rules_apply_until_it_is_resolved_and_then_the_record_decides() {
-    let rules_after = |spec: Value, observed: i64| {
-        let mut input = network("vpn", json!({})).with_metadata("generation", json!(2));
+fn in_a_cluster_the_rules_of_a_spec_that_parses_apply_without_the_controller() {
+    let rules_after = |spec: Value, gateway: Option<GatewayNode>| {
+        let mut input = network("vpn", json!({}));
         input.wireguard.spec = serde_json::from_value(spec).unwrap();
-        input.wireguard.status.observed_generation = Some(observed);
-        let settings = run([input], &node()).networks.remove(0).network.settings;
+        let inputs = Inputs { gateway, ..inputs([input]) };
+        let settings = assemble(&inputs, &node(), noon()).networks.remove(0).network.settings;
         assert!(!settings.peer_isolation, "only the rules come from the spec");
         settings.rules.map(|rules| rules.len())
     };
-    let rules = json!([{"action": "Reject"}]);
+    let (rules, gateway) = (json!([{"action": "Reject"}]), Some(GatewayNode::default()));
     let edit = json!({"egressNetworkPolicies": rules, "peerIsolation": true});
-    assert_eq!(rules_after(edit.clone(), 1), Some(1));
-    assert_eq!(rules_after(edit, 2), None, "the edit was refused");
-    assert_eq!(rules_after(json!({"egressNetworkPolicies": rules, "mtu": "1"}), 1), None);
+    assert_eq!(rules_after(edit.clone(), gateway.clone()), Some(1));
+    assert_eq!(rules_after(json!({"egressNetworkPolicies": rules, "mtu": "1"}), gateway), None);
+    assert_eq!(rules_after(edit, None), None, "under `up` a record is never behind its spec");
 }
 
 #[test]
