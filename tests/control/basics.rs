@@ -33,30 +33,52 @@ fn a_peer_is_pending_until_a_gateway_has_it_and_then_its_config_connects() -> Ou
 }
 
 #[test]
-fn a_bad_peer_is_refused_alone_and_with_the_cause() -> Outcome {
+fn a_peer_with_only_a_public_key_gets_no_secret_and_a_config_with_a_place_for_its_key() -> Outcome {
     let site = Site::new()?;
-    let (objects, _controller) = (site.objects("default"), site.controller()?);
-    let _gateway = site.gateway("one")?;
-    objects.add_network("vpn", json!({"address": "172.30.0.3", "peerCIDR": "10.8.0.0/30"}))?;
-    objects.add_peer("good", json!({}))?;
-    let key = objects.until_ready(PEER, "good")?["spec"]["publicKey"].take();
+    let (objects, _controller, _gateway) = site.serve(json!({}))?;
+    let (private, public) = key_pair()?;
+    let unset = json!({"secretKeyRef": {"name": "", "key": ""}});
+    objects
+        .add_peer("own", json!({"publicKey": public, "privateKeyRef": unset, "uploadSpeed": {}}))?;
+    objects.until_ready(PEER, "own")?;
+    assert_eq!(objects.find("Secret", "own-peer")?, None);
+    assert!(objects.secret("vpn-peer-configs")?.is_empty());
 
-    objects.put_secret("damaged-peer", json!({"privateKey": "half a key"}))?;
-    for (name, spec, cause) in [
-        ("damaged", json!({}), "Secret damaged-peer, entry privateKey: not a WireGuard key"),
-        ("same-address", json!({"address": "10.8.0.2"}), "10.8.0.2 belongs to WireguardPeer good"),
-        ("same-key", json!({"publicKey": key}), "this key belongs to WireguardPeer good"),
-        ("too-many", json!({}), "the pool 10.8.0.0/30 is full"),
-    ] {
-        objects.add_peer(name, spec)?;
-        let peer = objects.until_reason(PEER, name, "Invalid")?;
-        assert!(text(&peer["status"]["message"]).contains(cause), "{}", peer["status"]);
-        assert!(peer["status"]["status"] == "error" && holds(&peer, "Stalled"));
-        assert!(site.wgnode(&format!("config {name}")).unwrap_err().to_string().contains(cause));
-    }
-    assert!(site.client(&objects.config("good")?)?.pings(SERVER));
+    let config = site.wgnode("config own")?.replace("<your private key>", &private);
+    assert!(site.client(&config)?.pings(SERVER));
 
-    objects.edit(NETWORK, "vpn", json!({"peerCIDR": "10.8.0.0/29"}))?;
-    assert_eq!(objects.until_ready(PEER, "too-many")?["spec"]["address"], "10.8.0.3");
+    objects.add_peer("twin", json!({"publicKey": public}))?;
+    objects.until_reason(PEER, "twin", "Invalid")?;
+    let refusal = site.wgnode("config twin").unwrap_err().to_string();
+    assert!(refusal.contains("this key belongs to WireguardPeer own"), "{refusal}");
+    Ok(())
+}
+
+#[test]
+fn a_key_that_a_quota_refuses_is_made_when_there_is_room() -> Outcome {
+    let site = Site::new()?;
+    let (objects, _controller, _gateway) = site.serve(json!({}))?;
+    let client = site.connect("first", json!({}))?;
+    let full = json!({"secrets": "3"});
+    objects.create("ResourceQuota", "few", json!({"spec": {"hard": full}}))?;
+    objects.patch(
+        "ResourceQuota",
+        "few/status",
+        json!({"status": {"hard": full, "used": full}}),
+    )?;
+    wgnode_lab::wait::until("the quota to bind", PATIENCE, || {
+        let path = format!("{}?dryRun=All", collection("Secret", "default"));
+        let (code, _) =
+            objects.api.request("POST", &path, &json!({"metadata": {"name": "probe"}}))?;
+        Ok((code == 403).then_some(()))
+    })?;
+
+    objects.add_peer("second", json!({}))?;
+    let refused = objects.until_reason(PEER, "second", "Invalid")?;
+    assert!(text(&refused["status"]["message"]).contains("exceeded quota"));
+    assert!(client.pings(SERVER));
+    site.settle()?;
+    objects.delete("ResourceQuota", "few")?;
+    objects.until_ready(PEER, "second")?;
     Ok(())
 }

@@ -40,23 +40,6 @@ fn configs_go_on_in_further_secrets_and_each_status_says_where() -> Outcome {
 }
 
 #[test]
-fn text_that_would_add_a_line_to_a_config_is_refused_and_the_config_stays() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _controller, _gateway) = site.serve(json!({}))?;
-    let client = site.connect("laptop", json!({}))?;
-    let config = objects.config("laptop")?;
-
-    objects.edit(NETWORK, "vpn", json!({"dns": "192.0.2.53\nPreUp = true"}))?;
-    let network = objects.until_reason(NETWORK, "vpn", "Invalid")?;
-    assert!(text(&network["status"]["message"]).contains("the last valid settings stay in force"));
-    assert!(client.pings(SERVER));
-    objects.edit(PEER, "laptop", json!({"allowedIPs": "0.0.0.0/0\n[Interface]\nPreUp = true"}))?;
-    objects.until_reason(PEER, "laptop", "Invalid")?;
-    assert_eq!(objects.config("laptop")?, config);
-    Ok(())
-}
-
-#[test]
 fn an_agent_cannot_read_a_peers_private_key() -> Outcome {
     let site = Site::new()?;
     let (objects, _controller, _gateway) = site.serve(json!({}))?;

@@ -24,7 +24,7 @@ fn pair(site: &Site) -> Result<([Daemon; 2], [Gateway; 2], Client)> {
         [],
         "a gateway that joins writes its Lease, and no more"
     );
-    // A successor must have been seen to live for a while.
+    // A standby may take over only after it has renewed its Lease steadily for a while.
     std::thread::sleep(Duration::from_secs(2));
     Ok(([controller, proxy], [first, second], client))
 }
@@ -94,7 +94,7 @@ fn an_outage_of_the_api_server_and_a_restart_of_the_agent_cause_no_failover() ->
 
 /// As when one of several API servers loses power.
 #[test]
-fn connections_that_die_without_a_word_cause_no_failover() -> Outcome {
+fn connections_that_die_silently_cause_no_failover() -> Outcome {
     let site = Site::new()?;
     let (_daemons, [first, _second], _client) = pair(&site)?;
     let slice = || site.objects("default").get("EndpointSlice", "vpn-svc-ipv4");

@@ -115,7 +115,7 @@ fn the_charts_settings_reach_the_controller_and_either_uninstall_keeps_the_keys(
     ])?;
     assert!(!is_installed()? && kept()? == before);
 
-    // Whoever forgets the label loses no key either.
+    // An uninstall that forgets the label selector is refused for the CRDs, and so loses no key.
     plane.install()?;
     let delete = |what: &[&str]| plane.kubectl(&[&["delete", "--wait=false"], what].concat());
     let is_refused =

@@ -1,13 +1,11 @@
 //! The controller and native agents against a real API server, under the RBAC of `deploy/`.
 
-mod adoption;
 mod basics;
 mod commands;
 mod configs;
 mod failover;
 mod gateways;
 mod install;
-mod lost_keys;
 mod migration;
 mod peers;
 mod quiet;

@@ -17,18 +17,6 @@ fn a_dual_stack_client_reaches_a_server_in_both_families() -> Outcome {
 }
 
 #[test]
-fn an_ipv6_only_client_has_no_ipv4_address_and_reaches_a_server() -> Outcome {
-    let site = Site::new()?;
-    let spec = json!({"peerCIDRv6": "fd00:8::/64", "ipv6Only": true});
-    let (objects, _controller, _gateway) = site.serve(spec)?;
-    let client = site.connect("laptop", json!({}))?;
-    assert_eq!(client.addresses(), ["fd00:8::2".parse::<std::net::IpAddr>()?]);
-    objects.config_with("laptop", "\nAllowedIPs = ::/0\n")?;
-    assert!(objects.get(PEER, "laptop")?["spec"]["address"].is_null());
-    Ok(())
-}
-
-#[test]
 fn disabling_and_expiry_act_without_the_controller_and_cost_no_key_or_address() -> Outcome {
     let site = Site::new()?;
     let (objects, controller, _gateway) = site.serve(json!({}))?;

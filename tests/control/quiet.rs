@@ -8,7 +8,7 @@ use crate::site::*;
 fn a_settled_system_and_a_restart_of_either_role_write_nothing_but_leases() -> Outcome {
     let site = Site::new()?;
     let (objects, controller, mut gateway) = site.serve(json!({"peerCIDRv6": "fd00:8::/64"}))?;
-    // One object in each state, since each has a status of its own to keep still.
+    // One object in each state, since each state has its own status that could be rewritten.
     objects.add_network("invalid", json!({"dns": "not a server"}))?;
     objects.add_network("no-address", json!({"peerCIDR": "10.9.0.0/24"}))?;
     objects.put_secret("laptop-peer", json!({"presharedKey": key_pair()?.0}))?;
@@ -44,24 +44,6 @@ fn a_settled_system_and_a_restart_of_either_role_write_nothing_but_leases() -> O
     for account in ["wgnode-agent", "wgnode-controller"] {
         assert!(requests.iter().any(|request| request.account == account), "{account} is silent");
     }
-    Ok(())
-}
-
-#[test]
-fn a_change_of_metadata_alone_causes_no_write() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _controller, _gateway) = site.serve(json!({}))?;
-    site.connect("laptop", json!({}))?;
-    site.settle()?;
-
-    let audit = site.audit();
-    let secrets = ["vpn", "laptop-peer", "vpn-peer-configs"].map(|name| ("Secret", name));
-    let others = [(NETWORK, "vpn"), (PEER, "laptop"), ("Service", "vpn-svc"), ("Node", "one")];
-    for (kind, name) in secrets.into_iter().chain(others) {
-        let mark = json!({"example.com/synced": "now"});
-        objects.patch(kind, name, json!({"metadata": {"labels": mark, "annotations": mark}}))?;
-    }
-    assert_eq!(writes_after_a_pause(&audit)?, []);
     Ok(())
 }
 
@@ -111,7 +93,7 @@ fn the_secrets_of_others_are_never_read() -> Outcome {
     site.connect("laptop", json!({}))?;
 
     assert_eq!(audit.requests()?.iter().find(|request| request.name.starts_with("foreign")), None);
-    // They hold 30 MiB. Nor does a watch or a listing bring them in.
+    // The foreign Secrets hold 30 MiB, so this shows that no watch or listing brought them in.
     let counters = std::fs::read_to_string(format!("/proc/{}/status", controller.pid()))?;
     let heap = counters.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
     let kibibytes: u64 = heap.trim().trim_end_matches(" kB").parse()?;

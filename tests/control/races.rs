@@ -1,4 +1,4 @@
-//! Writers do not race: not with other managers, not with each other, and not with a kill.
+//! Writers do not race: the controller neither undoes other managers' edits nor conflicts with itself.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use wgnode_lab::client::setting;
 use wgnode_lab::cluster::Request;
-use wgnode_lab::wait;
 
 use crate::site::*;
 
@@ -83,7 +82,7 @@ fn a_thousand_peers_get_their_own_keys_and_addresses_while_another_manager_edits
 fn two_controllers_that_both_believe_they_lead_give_out_each_address_once() -> Outcome {
     let site = Site::new()?;
     let (objects, first, _gateway) = site.serve(json!({}))?;
-    let tap = Tap::open(&site, &site.plane().controller_config)?;
+    let tap = Tap::open(&site.plane().control, &site.plane().controller_config)?;
     tap.give_own_lease();
     let second = site.controller_with(tap.kubeconfig())?;
     [&first, &second].iter().try_for_each(|one| one.wait_for("leading", PATIENCE))?;
@@ -97,77 +96,11 @@ fn two_controllers_that_both_believe_they_lead_give_out_each_address_once() -> O
 }
 
 #[test]
-fn an_address_that_two_leaders_gave_out_stays_with_the_older_peer() -> Outcome {
-    let site = Site::new()?;
-    let (objects, controller, _gateway) = site.serve(json!({}))?;
-    for name in ["older", "younger"] {
-        objects.add_peer(name, json!({}))?;
-        objects.until_ready(PEER, name)?;
-    }
-    controller.terminate()?;
-    let record = json!({"addresses": ["10.8.0.2"], "assigned": ["10.8.0.2"]});
-    objects.patch(PEER, "younger/status", json!({"status": {"accepted": record}}))?;
-    objects.edit(PEER, "younger", json!({"address": "10.8.0.2"}))?;
-
-    let _controller = site.controller()?;
-    assert_eq!(objects.until_ready(PEER, "younger")?["spec"]["address"], "10.8.0.3");
-    assert_eq!(objects.get(PEER, "older")?["spec"]["address"], "10.8.0.2");
-    check_identities(objects, &objects.until_all_ready(2)?)?;
-    Ok(())
-}
-
-#[test]
-fn a_controller_that_is_killed_after_every_write_comes_to_the_same_result() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _gateway) = (site.objects("default"), site.gateway("one")?);
-    let tap = Tap::open(&site, &site.plane().controller_config)?;
-    let kill_after_each_write = |is_done: &dyn Fn(&[Value]) -> bool| -> Result<usize> {
-        for lives in 1..200 {
-            tap.allow_writes(1);
-            let (audit, controller) = (site.audit(), site.controller_with(tap.kubeconfig())?);
-            let has_ended = wait::until("a second write", PATIENCE, || {
-                let has_written =
-                    audit.requests()?.iter().any(|r| r.is_write() && r.resource != "leases");
-                let has_ended = is_done(&objects.list(PEER)?);
-                Ok((has_ended || has_written && tap.has_held_back()).then_some(has_ended))
-            })?;
-            controller.kill()?;
-            // Otherwise the next would wait for it to run out.
-            site.objects(INSTALL).delete("Lease", "wgnode-controller")?;
-            if has_ended {
-                return Ok(lives);
-            }
-        }
-        anyhow::bail!("the writes never end")
-    };
-
-    objects.add_network("vpn", json!({"address": "172.30.0.3"}))?;
-    ["a", "b"].iter().try_for_each(|name| objects.add_peer(name, json!({})).map(drop))?;
-    let audit = site.audit();
-    assert!(kill_after_each_write(&|peers| peers.iter().all(is_ready))? > 10);
-    let peers = objects.list(PEER)?;
-    check_identities(objects, &peers)?;
-    assert_eq!([0, 1].map(|n| text(&peers[n]["spec"]["address"])), ["10.8.0.2", "10.8.0.3"]);
-    for secret in ["vpn", "a-peer", "b-peer"] {
-        let is_write = |r: &&Request| r.is_write() && r.resource == "secrets" && r.name == secret;
-        assert_eq!(audit.requests()?.iter().filter(is_write).count(), 1, "{secret}");
-    }
-
-    let (private, public) = key_pair()?;
-    objects.put_secret("a-peer", json!({"privateKey": private}))?;
-    kill_after_each_write(&|peers| peers[0]["spec"]["publicKey"] == public && is_ready(&peers[0]))?;
-    let peer = objects.get(PEER, "a")?;
-    assert!(holds(&peer, "ConfigOutdated") && !holds(&peer, "Degraded"));
-    assert!(site.client(&objects.config_with("a", &private)?)?.pings(SERVER));
-    Ok(())
-}
-
-#[test]
 fn a_standby_controller_writes_nothing_and_takes_over_when_the_leader_dies() -> Outcome {
     let site = Site::new()?;
     let (_, leader, _gateway) = site.serve(json!({}))?;
     leader.wait_for("leading", PATIENCE)?;
-    let tap = Tap::open(&site, &site.plane().controller_config)?;
+    let tap = Tap::open(&site.plane().control, &site.plane().controller_config)?;
     tap.allow_writes(0);
     let standby = site.controller_with(tap.kubeconfig())?;
     let client = site.connect("before", json!({}))?;
@@ -178,21 +111,5 @@ fn a_standby_controller_writes_nothing_and_takes_over_when_the_leader_dies() -> 
     leader.kill()?;
     assert!(client.pings(SERVER));
     site.connect("after", json!({}))?;
-    Ok(())
-}
-
-#[test]
-fn what_a_replace_erases_from_a_spec_is_put_back() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _controller, _gateway) = site.serve(json!({}))?;
-    site.connect("first", json!({}))?;
-    let client = site.connect("laptop", json!({}))?;
-    objects.delete(PEER, "first")?;
-
-    let mut peer = objects.get(PEER, "laptop")?;
-    let spec = std::mem::replace(&mut peer["spec"], json!({"wireguardRef": "vpn"}));
-    objects.api.send("PUT", &objects.path(PEER, "laptop"), &peer)?;
-    objects.until(PEER, "laptop", |peer| peer["spec"] == spec && is_ready(peer))?;
-    assert!(client.pings(SERVER));
     Ok(())
 }

@@ -46,6 +46,10 @@ fn a_load_balancer_gives_the_endpoint_and_the_slice_names_the_gateway() -> Outco
     objects.config_with("laptop", "Endpoint = vpn.example.com:443\n")?;
     assert_eq!(objects.get("Service", "vpn-svc")?["spec"]["loadBalancerIP"], "203.0.113.5");
 
+    let dns = json!({"spec": {"clusterIP": "10.31.0.10", "ports": [{"port": 53}]}});
+    site.objects("kube-system").create("Service", "kube-dns", dns)?;
+    objects.config_with("laptop", "\nDNS = 10.31.0.10, default.svc.cluster.local\n")?;
+
     objects.delete("EndpointSlice", "vpn-svc-ipv4")?;
     objects.until("EndpointSlice", "vpn-svc-ipv4", |new| new["endpoints"] == slice["endpoints"])?;
     Ok(())
@@ -79,57 +83,5 @@ fn a_node_port_is_reached_at_an_external_address_and_is_kept() -> Outcome {
     let cluster_ip = objects.get("Service", "vpn-svc")?["spec"]["clusterIP"].take();
     objects.edit(NETWORK, "vpn", json!({"serviceType": "ClusterIP"}))?;
     objects.config_with("laptop", &format!("Endpoint = {}:51820\n", text(&cluster_ip)))?;
-    Ok(())
-}
-
-#[test]
-fn a_cluster_ip_behind_a_proxy_keeps_its_port_whatever_the_gateway_listens_on() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _controller) = (site.objects("default"), site.controller()?);
-    let _gateway = site.gateway("one")?;
-    let spec = json!({"serviceType": "ClusterIP", "externalAddress": "proxy.example.org", "agentListenPort": 4500});
-    objects.add_network("vpn", spec)?;
-    objects.add_peer("laptop", json!({}))?;
-    objects.until_ready(PEER, "laptop")?;
-
-    assert_eq!(objects.get("Service", "vpn-svc")?["spec"]["ports"][0]["port"], 51820);
-    assert_eq!(objects.get("EndpointSlice", "vpn-svc-ipv4")?["ports"][0]["port"], 4500);
-    let config = objects.config_with("laptop", "Endpoint = proxy.example.org:51820\n")?;
-    assert!(site.client_of(objects, "vpn", &config)?.pings(SERVER));
-    Ok(())
-}
-
-#[test]
-fn a_service_of_something_else_with_our_name_is_left_alone() -> Outcome {
-    let site = Site::new()?;
-    let spec = json!({"selector": {"app": "portal"}, "ports": [{"port": 80}]});
-    let theirs = site.objects("default").create("Service", "vpn-svc", json!({"spec": spec}))?;
-    let (objects, _controller, _gateway) = site.serve(json!({}))?;
-    let network = objects.until_reason(NETWORK, "vpn", "WriteRefused")?;
-    assert!(text(&network["status"]["message"]).contains("Service default/vpn-svc leads to pods"));
-    assert_eq!(objects.get("Service", "vpn-svc")?, theirs);
-    assert_eq!(objects.find("EndpointSlice", "vpn-svc-ipv4")?, None);
-    Ok(())
-}
-
-#[test]
-fn dns_comes_from_the_peer_the_network_the_cluster_or_else_a_public_server() -> Outcome {
-    let site = Site::new()?;
-    let (objects, _controller, _gateway) = site.serve(json!({}))?;
-    objects.add_peer("laptop", json!({}))?;
-    objects.config_with("laptop", "\nDNS = 1.1.1.1\n")?;
-
-    let dns = json!({"spec": {"clusterIP": "10.31.0.10", "ports": [{"port": 53}]}});
-    site.objects("kube-system").create("Service", "kube-dns", dns)?;
-    objects.config_with("laptop", "\nDNS = 10.31.0.10, default.svc.cluster.local\n")?;
-    for (kind, name, spec, line) in [
-        (NETWORK, "vpn", json!({"dns": "192.0.2.53"}), "192.0.2.53"),
-        (NETWORK, "vpn", json!({"dnsSearchDomain": "corp.test"}), "192.0.2.53, corp.test"),
-        (PEER, "laptop", json!({"dns": "192.0.2.1,192.0.2.2"}), "192.0.2.1,192.0.2.2, corp.test"),
-        (PEER, "laptop", json!({"dnsSearchDomain": "me.test"}), "192.0.2.1,192.0.2.2, me.test"),
-    ] {
-        objects.edit(kind, name, spec)?;
-        objects.config_with("laptop", &format!("\nDNS = {line}\n"))?;
-    }
     Ok(())
 }

@@ -34,7 +34,7 @@ fn a_tunnel_gets_its_pod_its_port_and_its_configs_and_the_relay_leads_to_the_gat
     );
     assert!(config.contains(&hooks) && config.ends_with("Endpoint = 127.0.0.1:51820\n"));
 
-    // Here a host stands for the pod, and the client for wstunnel, which sends from the loopback too.
+    // A host stands in for the pod. The client stands in for wstunnel, since both send to the loopback.
     let pod = objects.get("Deployment", "vpn-tunnel")?["spec"]["template"]["spec"].take();
     let [wstunnel, relay] = [&pod["containers"][0], &pod["containers"][1]];
     assert!(pod["hostNetwork"].is_null() && pod["automountServiceAccountToken"] == false);

@@ -70,7 +70,7 @@ fn a_migration_that_is_killed_after_each_of_its_writes_is_finished_by_the_next()
     let site = Site::new()?;
     let (_gateway, old, _controller) = (site.gateway("one")?, office(&site)?, site.controller()?);
     let control = &site.plane().control;
-    let tap = Tap::open(&site, control.kubeconfig())?;
+    let tap = Tap::open(control, control.kubeconfig())?;
     let mut kills = 0;
     // A run repeats some writes of the last, so each is allowed more once one has changed nothing.
     let mut allowed = 1;

@@ -1,19 +1,26 @@
 //! A node that runs the agent, with a server behind it.
 
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 use tempfile::TempDir;
+use wgnode_lab::cluster::objects::PATIENCE;
 use wgnode_lab::netns::{self, Netns};
+use wgnode_lab::paths;
 use wgnode_lab::process::{self, Daemon};
-
-use super::{PATIENCE, wgnode};
 
 /// The server, which knows no route to any pool: only NAT gets an answer from it.
 pub const SERVER: &str = "192.0.2.2";
 pub const SERVER_V6: &str = "2001:db8:1::2";
+
+/// The program on a host, with no environment but its kubeconfig.
+pub fn wgnode(host: &Netns, kubeconfig: &Path) -> Result<Command> {
+    let mut command = host.command(paths::wgnode()?);
+    command.env_clear().env("KUBECONFIG", kubeconfig);
+    Ok(command)
+}
 
 pub struct Gateway {
     name: String,

@@ -16,9 +16,9 @@ use wgnode_lab::client::{Client, setting};
 use wgnode_lab::cluster::{Audit, Request, lan_address};
 use wgnode_lab::netns::Netns;
 use wgnode_lab::process::{self, Daemon};
-use wgnode_lab::{paths, wait};
+use wgnode_lab::wait;
 
-pub use self::gateway::{Gateway, SERVER, SERVER_V6};
+pub use self::gateway::{Gateway, SERVER, SERVER_V6, wgnode};
 use self::plane::Plane;
 pub use self::tap::Tap;
 pub use wgnode_lab::cluster::objects::*;
@@ -28,7 +28,7 @@ const QUIET: Duration = Duration::from_millis(2500);
 
 pub struct Site {
     plane: Option<Plane>,
-    /// Those on the LAN, numbered from 3.
+    /// The hosts on the LAN, numbered from 3.
     hosts: Mutex<Vec<Netns>>,
 }
 
@@ -77,7 +77,7 @@ impl Site {
         Daemon::spawn("controller", command)
     }
 
-    /// The first is at 172.30.0.3 if no host was made before it.
+    /// The first host of a test, which is usually a gateway, is at 172.30.0.3.
     pub fn gateway(&self, name: &str) -> Result<Gateway> {
         let (host, number) = self.host(name)?;
         let address = lan_address(number);
@@ -151,12 +151,6 @@ impl Drop for Site {
             eprintln!("this control plane is not used again: {error:#}");
         }
     }
-}
-
-pub fn wgnode(host: &Netns, kubeconfig: &Path) -> Result<Command> {
-    let mut command = host.command(paths::wgnode()?);
-    command.env_clear().env("KUBECONFIG", kubeconfig);
-    Ok(command)
 }
 
 /// The writes to anything but Leases, after time enough for any that is on its way.

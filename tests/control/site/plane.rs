@@ -6,9 +6,8 @@ use std::sync::{Mutex, Once, PoisonError};
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use wgnode_lab::cluster::objects::{INSTALL, KINDS, NAMESPACES, collection};
 use wgnode_lab::cluster::{Api, ControlPlane};
-
-use super::{INSTALL, KINDS, NAMESPACES, collection};
 
 static IDLE: Mutex<Vec<Plane>> = Mutex::new(Vec::new());
 

@@ -1,4 +1,5 @@
-//! A relay between one wgnode process and the API server, to hold its writes back or to mislead it.
+//! A relay between one wgnode process and the API server, which can hold its writes back or give
+//! it a leader Lease of its own.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -10,9 +11,7 @@ use std::thread;
 use anyhow::Result;
 use serde_json::json;
 use tempfile::NamedTempFile;
-use wgnode_lab::cluster::Api;
-
-use super::Site;
+use wgnode_lab::cluster::{Api, ControlPlane};
 
 pub struct Tap {
     shared: Arc<Shared>,
@@ -27,9 +26,8 @@ struct Shared {
 }
 
 impl Tap {
-    /// What passes has the rights of `rights`, a kubeconfig.
-    pub fn open(site: &Site, rights: &Path) -> Result<Self> {
-        let control = &site.plane().control;
+    /// Requests are passed on with the credentials in the kubeconfig `rights`.
+    pub fn open(control: &ControlPlane, rights: &Path) -> Result<Self> {
         let listener = control.netns().enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
         let config = json!({
             "clusters": [{"name": "tap", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}],
@@ -82,7 +80,7 @@ fn relay(client: &TcpStream, shared: &Weak<Shared>) -> Result<()> {
         let line = request.lines().next().unwrap_or_default();
         if line.contains("/leases") {
             if shared.has_own_lease.load(SeqCst) {
-                // Of the same length, so that the headers stay true.
+                // The new name has the same length, so that Content-Length stays right.
                 request = request.replace("wgnode-controller", "second-controller");
             }
         } else if !line.starts_with("GET ") && shared.writes_left.fetch_sub(1, SeqCst) <= 0 {
