@@ -1,4 +1,4 @@
-//! The one source of new keys.
+//! Generates private keys from the kernel's random numbers. The core does no I/O, so it cannot.
 
 use anyhow::{Result, anyhow};
 use wgnode_core::keys::SecretKey;

@@ -22,7 +22,7 @@ use nix::sys::stat::{Mode, umask};
 #[tokio::main]
 async fn main() -> ExitCode {
     let arguments = cli::parse();
-    // Whatever this process creates may hold or show a key.
+    // Any file that this process creates may contain a key, so only its owner may read it.
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
     telemetry::init_logging(arguments.log_format);
     cli::run(arguments).await.unwrap_or_else(|error| {

@@ -1,4 +1,8 @@
 //! Serves `/metrics`, and the kubelet's probes `/healthz` and `/readyz`.
+//!
+//! hyper, which the Kubernetes client needs anyway, speaks the protocol. Only the accept loop is ours,
+//! for the eviction described at [`MAX_CONNECTIONS`]: with an unbounded loop peers could exhaust the
+//! agent's descriptors, and with a plain limit they could fail its probes by holding every connection.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -24,16 +28,16 @@ use tokio::time::{sleep, timeout};
 
 use super::process;
 
-/// Peers can reach this port, and must not use up the agent's memory or descriptors. The oldest
-/// connection makes way for a new one, so that idle ones cannot fail the probes.
-const MOST_CONNECTIONS: usize = 64;
-const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
+/// VPN peers can reach this port on the node's address. At the limit the oldest connection is closed
+/// for the new one, so that idle connections can neither pile up nor keep the kubelet out.
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
 
-/// Gathers a role's own metrics anew for each scrape.
+/// Builds the metrics that are particular to a role. It is called for each scrape.
 pub type Collect = Arc<dyn Fn() -> BoxFuture<'static, Result<Registry>> + Send + Sync>;
 
-/// An address, or `off`.
+/// The value of `--metrics-address`: an address, or `None` for `off`.
 #[derive(Clone, Copy)]
 pub struct Listen(pub Option<SocketAddr>);
 
@@ -41,20 +45,22 @@ impl FromStr for Listen {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // Kubernetes puts a node's IPv6 address into an argument without brackets.
+        // Kubernetes expands `$(POD_IP):9586` without putting brackets around an IPv6 address.
         let bare = || {
             text.rsplit_once(':').and_then(|(host, port)| {
                 Some(SocketAddr::new(host.parse().ok()?, port.parse().ok()?))
             })
         };
         match text.parse().ok().or_else(bare) {
-            None if text != "off" => Err("not ADDRESS:PORT, and not off".to_owned()),
+            None if text != "off" => {
+                Err("expected an IP address and a port, such as 127.0.0.1:9586, or off".to_owned())
+            }
             address => Ok(Self(address)),
         }
     }
 }
 
-/// Tunnels do not wait for the port to be free.
+/// If the port is in use, this warns once and keeps trying, so that the tunnels are served regardless.
 pub async fn serve(Listen(address): Listen, collect: Option<Collect>) {
     let Some(address) = address else { return };
     let mut has_warned = false;
@@ -63,12 +69,17 @@ pub async fn serve(Listen(address): Listen, collect: Option<Collect>) {
             Ok(listener) => break listener,
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!(
-                    "no metrics and no probes on {address}: {error}; see --metrics-address"
+                    "cannot serve metrics and probes on {address}: {error}; free the port, or change \
+                     --metrics-address"
                 );
             }
             Err(_) => sleep(RETRY).await,
         }
     };
+    accept(listener, collect).await
+}
+
+async fn accept(listener: TcpListener, collect: Option<Collect>) {
     let (mut open, turn) = (VecDeque::<JoinHandle<()>>::new(), Arc::new(Mutex::new(())));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -77,7 +88,7 @@ pub async fn serve(Listen(address): Listen, collect: Option<Collect>) {
         };
         let (collect, turn) = (collect.clone(), Arc::clone(&turn));
         open.retain(|connection| !connection.is_finished());
-        open.drain(..(open.len() + 1).saturating_sub(MOST_CONNECTIONS)).for_each(|old| old.abort());
+        open.drain(..(open.len() + 1).saturating_sub(MAX_CONNECTIONS)).for_each(|old| old.abort());
         open.push_back(tokio::spawn(async move {
             let service = service_fn(|request| {
                 respond(request.uri().path().to_owned(), collect.as_ref(), &turn)
@@ -85,7 +96,7 @@ pub async fn serve(Listen(address): Listen, collect: Option<Collect>) {
             let connection = http1::Builder::new()
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), service);
-            timeout(LONGEST_CONNECTION, connection).await.ok();
+            timeout(CONNECTION_TIMEOUT, connection).await.ok();
         }));
     }
 }
@@ -102,6 +113,7 @@ async fn respond(
             (StatusCode::SERVICE_UNAVAILABLE, "the resources have not been listed yet\n".to_owned())
         }
         "/metrics" => {
+            // A scrape of 10,000 peers takes about 55 MiB, so concurrent ones wait their turn.
             let _one_at_a_time = turn.lock().await;
             match metrics(collect).await {
                 Ok(text) => (StatusCode::OK, text),
@@ -126,4 +138,76 @@ async fn metrics(collect: Option<&Collect>) -> Result<String> {
         TextEncoder::new().encode_to_string(&registry.gather())
     };
     Ok(tokio::task::spawn_blocking(render).await??)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpStream;
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    async fn start(collect: Option<Collect>) -> SocketAddr {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(accept(listener, collect));
+        address
+    }
+
+    async fn get(server: SocketAddr, path: &str) -> String {
+        let (mut stream, mut answer) = (TcpStream::connect(server).await.unwrap(), String::new());
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        stream.read_to_string(&mut answer).await.unwrap();
+        answer
+    }
+
+    #[test]
+    fn an_ipv6_address_is_accepted_with_and_without_brackets() {
+        let parse = |text: &str| text.parse::<Listen>().map(|listen| listen.0);
+        assert_eq!(parse("2001:db8::1:9586"), Ok("[2001:db8::1]:9586".parse().ok()));
+        assert_eq!(parse("[2001:db8::1]:9586"), parse("2001:db8::1:9586"));
+        assert_eq!(parse("off"), Ok(None));
+        assert!(parse("9586").is_err() && parse("localhost:9586").is_err());
+    }
+
+    #[tokio::test]
+    async fn each_path_has_its_status() {
+        let server = start(None).await;
+        assert!(get(server, "/metrics").await.contains("\nwgnode_build_info{"));
+        assert!(get(server, "/other").await.starts_with("HTTP/1.0 404"));
+        assert!(get(server, "/readyz").await.starts_with("HTTP/1.0 503"));
+        process::set_ready();
+        assert!(get(server, "/readyz").await.starts_with("HTTP/1.0 200"));
+
+        let failing = start(Some(Arc::new(|| async { anyhow::bail!("no maps") }.boxed()))).await;
+        let answer = get(failing, "/metrics").await;
+        assert!(answer.starts_with("HTTP/1.0 500") && answer.ends_with("no maps\n"), "{answer}");
+    }
+
+    #[tokio::test]
+    async fn a_probe_gets_in_at_the_connection_limit_and_the_oldest_connection_is_closed() {
+        let (server, mut idle) = (start(None).await, Vec::new());
+        for _ in 0..MAX_CONNECTIONS {
+            idle.push(TcpStream::connect(server).await.unwrap());
+        }
+        assert!(get(server, "/healthz").await.starts_with("HTTP/1.0 200"));
+        let read = timeout(CONNECTION_TIMEOUT / 2, idle[0].read(&mut [0])).await.map(Result::ok);
+        assert_eq!(read, Ok(Some(0)));
+    }
+
+    #[tokio::test]
+    async fn a_scrape_that_hangs_holds_up_other_scrapes_but_no_probe() {
+        let (started, mut scrapes) = mpsc::unbounded_channel();
+        let hang = move || {
+            started.send(()).unwrap();
+            std::future::pending().boxed()
+        };
+        let server = start(Some(Arc::new(hang))).await;
+        let _clients = [(); 2].map(|()| tokio::spawn(get(server, "/metrics")));
+        scrapes.recv().await;
+        assert!(get(server, "/healthz").await.starts_with("HTTP/1.0 200"));
+        assert!(scrapes.is_empty());
+    }
 }

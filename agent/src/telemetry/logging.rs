@@ -1,4 +1,5 @@
-//! Logs go to standard error. Standard output is for a command's result.
+//! Logs go to standard error, since standard output carries a command's result. The last lines are
+//! also kept in memory for `wgnode bundle`.
 
 use std::collections::VecDeque;
 use std::io::{self, IsTerminal, Write};
@@ -8,7 +9,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
 
-/// Other crates' warnings are about things that wgnode handles and reports itself.
+/// Dependencies are silenced, since they log failures that wgnode handles and reports itself.
 const DEFAULT_FILTER: &str = "error,wgnode=info,gotatun=off,netlink_proto=off,kube_client=off";
 const LINES_KEPT: usize = 1000;
 
@@ -16,7 +17,9 @@ static RECENT: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
+    /// One line of text for each event
     Text,
+    /// One JSON object for each event
     Json,
 }
 
@@ -28,17 +31,19 @@ pub fn init_logging(format: LogFormat) {
         LogFormat::Text => shown.with_ansi(io::stderr().is_terminal()).boxed(),
         LogFormat::Json => shown.json().flatten_event(true).boxed(),
     };
-    // Only our own lines: other crates may quote what they send, at a level that someone asks for.
+    // The kept lines ignore WGNODE_LOG. At debug level a dependency may log a request that holds a key,
+    // and that must not get into a bundle.
     let kept = fmt::layer().with_writer(|| Recent).with_ansi(false).with_target(false);
     let kept = kept.with_filter(EnvFilter::new("wgnode=info"));
     tracing_subscriber::registry().with(kept).with(shown.with_filter(filter)).init();
 }
 
-/// The last lines, for a bug report.
+/// wgnode's own last log lines, for `wgnode bundle`.
 pub fn recent_log() -> String {
     RECENT.lock().unwrap_or_else(PoisonError::into_inner).iter().map(String::as_str).collect()
 }
 
+/// Appends to [`RECENT`]. The formatter writes each event with one call.
 struct Recent;
 
 impl Write for Recent {

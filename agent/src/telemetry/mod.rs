@@ -1,4 +1,4 @@
-//! Logs, metrics and probes.
+//! Logging, the metrics that every role has, and the HTTP server for metrics and probes.
 
 mod http;
 mod logging;
