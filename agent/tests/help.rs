@@ -1,3 +1,5 @@
+//! Every command's `--help`, and the shell completions.
+
 use std::process::Command;
 
 fn wgnode(arguments: &[&str]) -> String {

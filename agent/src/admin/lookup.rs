@@ -1,4 +1,4 @@
-//! Reads what a command needs to know from the cluster.
+//! Reads peers, networks and client configs from the cluster.
 
 use std::collections::BTreeSet;
 
@@ -14,23 +14,27 @@ use crate::inspect::PeerName;
 use crate::kube::client::{self, Requests};
 use crate::kube::names;
 
-pub struct Cluster(pub(super) Requests);
+/// The cluster of the user's current kubeconfig context.
+pub struct Cluster {
+    pub(super) requests: Requests,
+}
 
 impl Cluster {
     pub async fn connect() -> Result<Self> {
-        Ok(Self(Requests(client::connect().await?)))
+        Ok(Self { requests: Requests(client::connect().await?) })
     }
 
     pub async fn peer(&self, peer: &PeerName) -> Result<WireguardPeer> {
         let id = ObjectId::new(
-            peer.namespace.as_deref().unwrap_or(self.0.0.default_namespace()),
+            peer.namespace.as_deref().unwrap_or(self.requests.0.default_namespace()),
             &peer.name,
         );
-        (self.0.get(&id).await?)
+        (self.requests.get(&id).await?)
             .with_context(|| format!("there is no WireguardPeer {id}; name its namespace with -n"))
     }
 
-    /// With `through_tunnel`, the second config of a network in dual mode.
+    /// With `through_tunnel`, returns the config that uses the WebSocket tunnel. A network in dual
+    /// mode has that as a second config, beside the one for plain UDP.
     pub async fn client_config(&self, peer: &PeerName, through_tunnel: bool) -> Result<String> {
         let peer = self.peer(peer).await?;
         let (id, message) = (peer.id(), &peer.status.message);
@@ -38,15 +42,16 @@ impl Cluster {
             bail!("WireguardPeer {id} is not served: {message}");
         }
         let network = self
-            .0
+            .requests
             .get::<Wireguard>(&peer.network())
             .await?
             .and_then(|network| network.status.accepted);
         if through_tunnel && network.as_ref().is_none_or(|record| record.tunnel_port.is_none()) {
-            bail!("Wireguard {} has no tunnel", peer.network());
+            bail!("Wireguard {} has no tunnel: set its spec.tunnel.enabled", peer.network());
         }
         let is_second = through_tunnel && network.as_ref().is_some_and(|record| record.dual_mode);
         let config = match (&peer.status.accepted, network) {
+            // The cluster has only the peer's public key, so no config is stored. Render one here.
             (Some(record), Some(network))
                 if !record.key_from_secret && peer.status.config_secret.is_none() =>
             {
@@ -65,7 +70,8 @@ impl Cluster {
         config.with_context(|| format!("WireguardPeer {id} has no config yet: {message}"))
     }
 
-    /// The status names the Secret of the first config only.
+    /// The status names only the Secret that holds the first config. The second may be in any of the
+    /// network's config Secrets, so they are searched in order.
     async fn stored_config(&self, peer: &WireguardPeer, is_second: bool) -> Result<Option<String>> {
         let entry =
             if is_second { names::tunnel_config(peer.name()) } else { peer.name().to_owned() };
@@ -80,26 +86,26 @@ impl Cluster {
         Ok(None)
     }
 
-    /// `None` if there is no such Secret.
+    /// Returns `None` if the Secret does not exist, and `Some(None)` if it lacks the entry.
     async fn entry(&self, secret: &ObjectId, name: &str) -> Result<Option<Option<Vec<u8>>>> {
-        let secret = self.0.get::<Secret>(secret).await?;
+        let secret = self.requests.get::<Secret>(secret).await?;
         Ok(secret.map(|secret| Some(secret.data?.remove(name)?.0)))
     }
 
     pub fn default_namespace(&self) -> &str {
-        self.0.0.default_namespace()
+        self.requests.0.default_namespace()
     }
 
     pub async fn nodes(&self) -> Result<Vec<Node>> {
-        client::list(kube::Api::all(self.0.0.clone()), Default::default()).await
+        client::list(kube::Api::all(self.requests.0.clone()), Default::default()).await
     }
 
     /// The networks and peers of these namespaces, with their status.
     pub async fn objects(&self, namespaces: &BTreeSet<String>) -> Result<Manifest> {
         let mut all = Manifest::default();
         for namespace in namespaces {
-            all.wireguards.extend(self.0.list(namespace).await?);
-            all.peers.extend(self.0.list(namespace).await?);
+            all.wireguards.extend(self.requests.list(namespace).await?);
+            all.peers.extend(self.requests.list(namespace).await?);
         }
         Ok(all)
     }

@@ -1,6 +1,8 @@
-//! What a person runs against a cluster, with their own kubeconfig and rights.
+//! The commands that a person runs against a cluster, with their own kubeconfig and RBAC rights.
 
-pub mod checks;
+mod checks;
+#[cfg(test)]
+mod fixtures;
 pub mod lookup;
 pub mod migrate;
 pub mod remote;

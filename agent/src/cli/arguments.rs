@@ -14,10 +14,11 @@ use crate::{admin, node};
 const EXAMPLES: &str = "\
 Examples:
   sudo wgnode up -f vpn.yaml            serve manifests from this machine
-  wgnode config laptop --qr             show a client's config
-  wgnode doctor --peer laptop           find out why nothing loads
+  wgnode config laptop --qr             show a client's config as a QR code
+  wgnode doctor --peer laptop           find out why a client has no access
 
-The troubleshooting commands ask the wgnode on this machine, or else the gateways of the cluster.";
+status, doctor, trace, flows, drops and bundle ask the gateway that runs on this machine. If there is
+none, they ask the gateways of the cluster in your kubeconfig.";
 
 /// WireGuard VPN gateways on Kubernetes nodes, with the kernel's WireGuard and eBPF NAT.
 #[derive(Parser)]
@@ -26,7 +27,7 @@ pub struct Arguments {
     #[command(subcommand)]
     pub(super) command: Command,
 
-    /// Where the control socket is, and where `up` keeps keys [default: /var/lib/wgnode]
+    /// The folder of the control socket, and of the keys that `up` generates [default: /var/lib/wgnode]
     #[arg(
         long,
         global = true,
@@ -36,7 +37,7 @@ pub struct Arguments {
     )]
     pub(super) state_dir: Option<PathBuf>,
 
-    /// Where eBPF maps and links are pinned; a BPF file system is mounted there if need be
+    /// The folder in which eBPF maps and links are pinned; a BPF file system is mounted if it has none
     #[arg(
         long,
         global = true,
@@ -47,11 +48,12 @@ pub struct Arguments {
     )]
     pub(super) bpf_dir: PathBuf,
 
-    /// The form of log lines; WGNODE_LOG sets their level
+    /// The format of log lines; to set their level, use for example WGNODE_LOG=wgnode=debug
     #[arg(
         long,
         global = true,
         env = "WGNODE_LOG_FORMAT",
+        value_name = "FORMAT",
         value_enum,
         default_value = "text",
         help_heading = "Global options"
@@ -61,12 +63,12 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Serve manifest files from this machine, with no cluster, and follow their changes
+    /// Run a gateway on this machine from manifest files, without a cluster; edits apply as they are saved
     #[command(after_help = "Example:\n  sudo wgnode up -f vpn.yaml")]
     Up {
         #[command(flatten)]
         manifests: Manifests,
-        /// Where /metrics is served, or off
+        /// The address on which to serve /metrics, or `off`
         #[arg(
             long,
             env = "WGNODE_METRICS_ADDRESS",
@@ -80,7 +82,7 @@ pub(super) enum Command {
     /// Validate manifest files; needs no root and changes nothing
     #[command(after_help = "Example:\n  wgnode check -f manifests/")]
     Check(Manifests),
-    /// Print what manifest files would change, and change nothing
+    /// Show what manifest files would change in the cluster or on this machine, without applying them
     #[command(after_help = "Example:\n  wgnode plan -f vpn.yaml")]
     Plan {
         #[command(flatten)]
@@ -88,40 +90,42 @@ pub(super) enum Command {
         #[command(flatten)]
         common: Common,
     },
-    /// Print a peer's client config, from the state folder or else from the cluster
+    /// Print a peer's WireGuard client config, from this machine's state folder or else from the cluster
     #[command(
         after_help = "Examples:\n  wgnode config laptop --save laptop.conf\n  wgnode config phone --qr"
     )]
     Config(config::Options),
     #[command(flatten)]
     Troubleshoot(troubleshoot::Command),
-    /// Take one Wireguard over from wireguard-operator; safe to repeat and to interrupt
-    #[command(after_help = "Example:\n  wgnode migrate -n vpn office --dry-run")]
+    /// Take over one Wireguard from wireguard-operator, keeping its client configs; safe to interrupt and rerun
+    #[command(
+        after_help = "Examples:\n  wgnode migrate -n vpn office --dry-run\n  wgnode migrate -n vpn office --rollback"
+    )]
     Migrate(admin::migrate::Options),
-    /// Remove wgnode's devices, programs and maps from this machine; the keys stay
+    /// Remove wgnode's WireGuard devices, eBPF programs and maps from this machine; stored keys are kept
     #[command(after_help = "Example:\n  sudo wgnode down")]
     Down,
     /// Print the CustomResourceDefinitions
     #[command(after_help = "Example:\n  wgnode crds | kubectl apply -f -")]
     Crds,
-    /// Print a script that completes these commands in a shell
+    /// Print a shell completion script
     #[command(after_help = "Example:\n  source <(wgnode completions bash)")]
     Completions {
-        /// The shell
+        /// The shell to generate it for
         shell: clap_complete::Shell,
     },
-    /// Program this node from the cluster's resources (the DaemonSet's role)
+    /// Run a gateway on this node from the cluster's resources (run by the DaemonSet)
     #[command(
         after_help = "Example:\n  sudo KUBECONFIG=agent.conf wgnode agent --node-name edge-1"
     )]
     Agent {
         /// This node's name in the cluster
-        #[arg(long, env = "WGNODE_NODE_NAME")]
+        #[arg(long, env = "WGNODE_NODE_NAME", value_name = "NAME")]
         node_name: String,
-        /// The DaemonSet that runs the agent; when it is deleted, the agent cleans the node
+        /// The agent's DaemonSet; when that is deleted, the agent removes its devices and programs from the node
         #[arg(long, value_name = "NAME")]
         daemon_set: Option<String>,
-        /// The agent's pod; only when that is being replaced does a stop hold off the failover
+        /// The agent's pod; a stopping agent delays failover only if this pod is being replaced
         #[arg(long, env = "WGNODE_POD_NAME", value_name = "NAME")]
         pod: Option<String>,
         #[command(flatten)]
@@ -129,35 +133,40 @@ pub(super) enum Command {
         #[command(flatten)]
         gateway: node::Options,
     },
-    /// Give out keys, addresses, configs and Services (the Deployment's role)
+    /// Assign keys, addresses and gateways, and write client configs and Services (run by the Deployment)
     #[command(after_help = "Example:\n  wgnode controller --allowed-namespaces team-a,team-b")]
     Controller {
         #[command(flatten)]
         install: Install,
-        /// wgnode's own image, which a network's tunnel needs for its relay
+        /// wgnode's own container image; a network with spec.tunnel runs its UDP relay from it
         #[arg(long)]
         image: Option<String>,
         #[command(flatten)]
         bounds: node::BoundsOptions,
     },
-    /// Mount the BPF file system and turn forwarding on (the DaemonSet's init container)
+    /// Mount the BPF file system and turn IPv4 forwarding on (run by the DaemonSet's init container)
     #[command(after_help = "Example:\n  sudo wgnode prepare --ipv6")]
     Prepare {
         /// Turn IPv6 forwarding on too
         #[arg(long)]
         ipv6: bool,
     },
-    /// Hand wstunnel's datagrams on to the gateways (the tunnel's second container)
+    /// Forward wstunnel's UDP datagrams to the gateways (run in the tunnel's pod)
     #[command(hide = true)]
     Relay {
+        /// The address to which wstunnel sends
         #[arg(long, default_value = "127.0.0.1:51820")]
         listen: SocketAddr,
+        /// The address of the Service that leads to the gateways
         #[arg(long)]
         to: SocketAddr,
     },
-    /// Pass a question to the wgnode on this machine (what the commands run in an agent's pod)
+    /// Send a request to the local control socket (run in an agent's pod by the troubleshooting commands)
     #[command(hide = true)]
-    Ask { question: String },
+    Ask {
+        /// The request, as JSON
+        question: String,
+    },
 }
 
 #[derive(Args)]
@@ -172,7 +181,7 @@ pub(super) struct Install {
     /// The namespace that wgnode is installed in
     #[arg(short, long, env = "WGNODE_NAMESPACE", default_value = DEFAULT_NAMESPACE)]
     pub namespace: String,
-    /// Where /metrics, /healthz and /readyz are served, or off
+    /// The address on which to serve /metrics, /healthz and /readyz, or `off`
     #[arg(
         long,
         env = "WGNODE_METRICS_ADDRESS",

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::print;
+use super::output::print;
 use crate::standalone::{Files, State, resolve_all};
 use crate::text::count;
 

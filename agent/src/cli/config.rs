@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail};
 use qrcode::render::unicode::Dense1x2;
 use qrcode::{EcLevel, QrCode};
 
-use super::{DEFAULT_STATE_DIR, Format, print, print_json};
+use super::output::{Format, print, print_json};
 use crate::admin::lookup::Cluster;
-use crate::inspect::PeerName;
+use crate::inspect::{DEFAULT_STATE_DIR, PeerName};
 use crate::standalone::State;
 
 #[derive(clap::Args)]

@@ -1,12 +1,12 @@
-//! The command line.
+//! Parses the command line, and starts the role or the command that it names.
 
 mod arguments;
 mod check;
 mod config;
+mod output;
 mod plan;
 mod troubleshoot;
 
-use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -14,21 +14,12 @@ use clap::{CommandFactory, FromArgMatches};
 use wgnode_core::pool::Family;
 
 use self::arguments::{Arguments, Command};
-use crate::inspect::{Paths, Socket};
+use self::output::print;
+use crate::inspect::{DEFAULT_STATE_DIR, Paths, Socket};
 use crate::text::count;
 use crate::{admin, agent, controller, node, relay, standalone, telemetry};
 
-const DEFAULT_STATE_DIR: &str = "/var/lib/wgnode";
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    /// For people
-    Table,
-    /// For scripts
-    Json,
-}
-
-/// Under the name `kubectl-wgnode`, the binary is a plugin of kubectl's.
+/// kubectl runs a binary named `kubectl-wgnode` as `kubectl wgnode`, so the usage text follows that name.
 pub fn parse() -> Arguments {
     let is_plugin = std::env::args_os()
         .next()
@@ -41,11 +32,10 @@ pub fn parse() -> Arguments {
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let Arguments { command, state_dir: given_state_dir, bpf_dir, .. } = arguments;
     let state_dir = given_state_dir.clone().unwrap_or(DEFAULT_STATE_DIR.into());
-    let places =
-        |metrics| Paths { state_dir: state_dir.clone(), bpf_dir: bpf_dir.clone(), metrics };
+    let paths = |metrics| Paths { state_dir: state_dir.clone(), bpf_dir: bpf_dir.clone(), metrics };
     match command {
         Command::Up { manifests, metrics_address, gateway } => {
-            standalone::up(manifests.paths, &places(metrics_address), gateway).await?
+            standalone::up(manifests.paths, &paths(metrics_address), gateway).await?
         }
         Command::Check(manifests) => {
             return check::run(manifests.paths, given_state_dir.as_deref());
@@ -83,7 +73,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
                 pod,
                 gateway,
             };
-            agent::run(options, &places(install.metrics_address)).await?;
+            agent::run(options, &paths(install.metrics_address)).await?;
         }
         Command::Controller { install, image, bounds } => {
             tokio::spawn(telemetry::serve(install.metrics_address, None));
@@ -101,21 +91,10 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         Command::Relay { listen, to } => relay::run(listen, to).await?,
         Command::Ask { question } => {
-            let socket = Socket::find(&state_dir)?.context("the agent is not running")?;
+            let socket =
+                Socket::find(&state_dir)?.context("no agent is listening on the control socket")?;
             print(&String::from_utf8(socket.ask(&question).await?)?)?;
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
-}
-
-/// A reader that has had enough, as `head` does, is no error.
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
-    }
 }

@@ -1,4 +1,4 @@
-//! `flows`: the NAT's table, and the flows that go direct without being in it.
+//! `flows`: the entries of the NAT table, and the offloaded flows that need no entry there.
 
 use std::collections::HashMap;
 
@@ -6,13 +6,14 @@ use anyhow::Result;
 use wgnode_abi::flow::Tuple;
 use wgnode_abi::{SECOND, V4, V6};
 
+use super::inspection::Inspection;
 use super::model::{Flow, FlowState};
-use super::names::{Found, ends, protocol_name};
-use super::{Inspection, PeerName};
+use super::tuples::{endpoints, protocol_name};
+use super::view::Peer;
 use crate::node::datapath::{HasMaps, Maps, now};
 
-pub(super) fn flows(inspection: &Inspection, peer: Option<&PeerName>) -> Result<Vec<Flow>> {
-    let (maps, peers) = (&inspection.snapshot.maps, inspection.by_id(peer)?);
+pub(super) fn read(inspection: &Inspection, only: Option<Peer<'_>>) -> Result<Vec<Flow>> {
+    let (maps, peers) = (&inspection.maps, inspection.view.by_id(only));
     let mut flows = [of_family::<V4>(maps, &peers)?, of_family::<V6>(maps, &peers)?].concat();
     flows.sort_by(|a, b| {
         (&a.peer, a.destination, a.source).cmp(&(&b.peer, b.destination, b.source))
@@ -20,28 +21,29 @@ pub(super) fn flows(inspection: &Inspection, peer: Option<&PeerName>) -> Result<
     Ok(flows)
 }
 
-fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Found<'_>>) -> Result<Vec<Flow>> {
-    // Each lease as the peer would send its flow, and as that leaves.
-    let mut direct = HashMap::new();
-    for (key, lease) in maps.offloads::<A>()? {
-        let Some(peer) = peers.get(&maps.limits(lease.slot).id) else { continue };
+/// A flow has two tuples here: `sent`, as the peer sends it, and `egress`, as it leaves the node.
+fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Peer<'_>>) -> Result<Vec<Flow>> {
+    // Each direction has its own offload entry. Keying by the egress tuple merges the two.
+    let mut offloaded = HashMap::new();
+    for (key, offload) in maps.offloads::<A>()? {
+        let Some(peer) = peers.get(&maps.limits(offload.slot).id) else { continue };
+        // The key of an outbound entry holds the device's index above the protocol number.
         let is_outbound = key.protocol > 0xff;
-        let (sent, left) = if is_outbound {
-            (key, lease.leaves_as)
+        let (sent, egress) = if is_outbound {
+            (key, offload.leaves_as)
         } else {
-            (lease.leaves_as.reversed(), key.reversed())
+            (offload.leaves_as.reversed(), key.reversed())
         };
-        direct.insert(left, (Tuple { protocol: left.protocol, ..sent }, peer));
+        offloaded.insert(egress, (Tuple { protocol: egress.protocol, ..sent }, peer));
     }
-    let row = |sent: &Tuple<A>, left: &Tuple<A>, peer: &Found<'_>, state, idle_seconds, direct| {
-        let (source, destination) = ends(sent, peer.bound);
-        let (protocol, translated) = (protocol_name(sent.protocol), ends(left, None).0);
+    let row = |sent: &Tuple<A>, egress: &Tuple<A>, peer: &Peer<'_>, state, idle_seconds, direct| {
+        let (source, destination) = endpoints(sent, peer.bound);
         Flow {
             peer: peer.id(),
-            protocol,
+            protocol: protocol_name(sent.protocol),
             source,
             destination,
-            translated,
+            translated: endpoints(egress, None).0,
             state,
             idle_seconds,
             direct,
@@ -56,20 +58,15 @@ fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Found<'_>>) -> Result
             true => FlowState::Open,
             false => FlowState::Unanswered,
         };
-        let left = key.reply_to(flow.address, flow.port).reversed();
-        let lease = direct.remove(&left);
-        let sent = lease.map_or(key, |(sent, _)| sent);
-        rows.push(row(
-            &sent,
-            &left,
-            peer,
-            state,
-            time.saturating_sub(flow.last_seen()) / SECOND,
-            lease.is_some(),
-        ));
+        let egress = key.reply_to(flow.address, flow.port).reversed();
+        let offload = offloaded.remove(&egress);
+        let sent = offload.map_or(key, |(sent, _)| sent);
+        let idle_seconds = time.saturating_sub(flow.last_seen()) / SECOND;
+        rows.push(row(&sent, &egress, peer, state, idle_seconds, offload.is_some()));
     })?;
-    rows.extend(
-        direct.iter().map(|(left, (sent, peer))| row(sent, left, peer, FlowState::Open, 0, true)),
-    );
+    // The remaining offloads have no NAT entry. An offload lasts one second, so they are not idle.
+    for (egress, (sent, peer)) in &offloaded {
+        rows.push(row(sent, egress, peer, FlowState::Open, 0, true));
+    }
     Ok(rows)
 }

@@ -1,15 +1,16 @@
-//! A gateway's metrics, made anew for each scrape from what `wgnode status` shows.
+//! A gateway's metrics. They are built from its status for each scrape, so that a removed peer leaves
+//! no series behind and nothing is held between scrapes.
 
 use prometheus::core::Collector;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
 
-use crate::inspect::model::{GatewayStatus, PeerState, PeerStatus};
+use super::model::{GatewayStatus, PeerState, PeerStatus};
 use crate::node::Role;
 
-/// The labels of wireguard-operator's three.
+/// The labels of the three `wireguard_*` metrics, which match wireguard-operator's.
 const PEER: &[&str] = &["interface", "public_key", "peer_name", "allowed_ips"];
 
-pub(super) fn register(registry: &Registry, status: &GatewayStatus) -> Result<()> {
+pub(super) fn registry(status: &GatewayStatus) -> Result<Registry> {
     fn registered<C: Collector + Clone + 'static>(
         registry: &Registry,
         metric: Result<C>,
@@ -17,11 +18,12 @@ pub(super) fn register(registry: &Registry, status: &GatewayStatus) -> Result<()
         let metric = metric?;
         registry.register(Box::new(metric.clone())).map(|()| metric)
     }
+    let registry = Registry::new();
     let counter = |name: &str, help: &str, labels: &[&str]| {
-        registered(registry, IntCounterVec::new(Opts::new(name, help), labels))
+        registered(&registry, IntCounterVec::new(Opts::new(name, help), labels))
     };
     let gauge = |name: &str, help: &str, labels: &[&str]| {
-        registered(registry, IntGaugeVec::new(Opts::new(name, help), labels))
+        registered(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
     };
 
     let packets = counter(
@@ -36,8 +38,8 @@ pub(super) fn register(registry: &Registry, status: &GatewayStatus) -> Result<()
         .drops
         .iter()
         .for_each(|(reason, count)| drops.with_label_values(&[reason]).inc_by(*count));
-    let flows = gauge("wgnode_nat_flows", "Flows in the NAT's table.", &["family"])?;
-    let capacity = gauge("wgnode_nat_capacity_flows", "The size of the NAT's table.", &["family"])?;
+    let flows = gauge("wgnode_nat_flows", "Flows in the NAT table.", &["family"])?;
+    let capacity = gauge("wgnode_nat_capacity_flows", "The size of the NAT table.", &["family"])?;
     for table in &status.nat {
         flows.with_label_values(&[&table.family]).set(table.flows.into());
         capacity.with_label_values(&[&table.family]).set(table.capacity.into());
@@ -53,7 +55,7 @@ pub(super) fn register(registry: &Registry, status: &GatewayStatus) -> Result<()
     )?;
     let peer_drops = counter(
         "wgnode_peer_drops_total",
-        "The same, by peer.",
+        "Packets of a known peer that the datapath dropped.",
         &["network", "peer_name", "reason"],
     )?;
     let healthy = gauge(
@@ -77,13 +79,14 @@ pub(super) fn register(registry: &Registry, status: &GatewayStatus) -> Result<()
             network.peers.iter().filter(|peer| peer.state == PeerState::Refused).count() as i64,
         );
 
-        // wireguard-operator's dashboard counts series, so a peer must have one on one gateway only.
-        let is_ours = |peer: &&PeerStatus| match network.role {
+        // wireguard-operator's dashboard counts peers by their series, so only one gateway may export
+        // a given peer.
+        let is_exported = |peer: &&PeerStatus| match network.role {
             Role::Active => matches!(peer.state, PeerState::Connected | PeerState::Idle),
             Role::Shared => peer.state == PeerState::Connected,
             Role::Standby => false,
         };
-        for peer in network.peers.iter().filter(is_ours) {
+        for peer in network.peers.iter().filter(is_exported) {
             let prefixes: Vec<String> = peer.allowed_ips.iter().map(ToString::to_string).collect();
             let labels = [
                 &network.device,
@@ -101,5 +104,66 @@ pub(super) fn register(registry: &Registry, status: &GatewayStatus) -> Result<()
             }
         }
     }
-    Ok(())
+    Ok(registry)
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus::TextEncoder;
+
+    use super::*;
+    use crate::inspect::fixtures::{ALICE_KEY, healthy_status};
+    use crate::inspect::model::NetworkStatus;
+
+    fn scrape(change: impl FnOnce(&mut NetworkStatus)) -> String {
+        let mut status = healthy_status();
+        status.networks[0].device = "wgn0".to_owned();
+        change(&mut status.networks[0]);
+        TextEncoder::new().encode_to_string(&registry(&status).unwrap().gather()).unwrap()
+    }
+
+    #[test]
+    fn a_peers_series_have_the_names_and_labels_of_wireguard_operator() {
+        let text = scrape(|network| {
+            let alice = &mut network.peers[0];
+            alice.allowed_ips.push("fd00:8::2/128".parse().unwrap());
+            (alice.sent_bytes, alice.received_bytes) = (11, 22);
+            alice.drops.insert("policy".to_owned(), 3);
+        });
+        let labels = format!(
+            r#"allowed_ips="10.8.0.2/32,fd00:8::2/128",interface="wgn0",peer_name="alice",public_key="{ALICE_KEY}""#
+        );
+        for line in [
+            &format!("wireguard_sent_bytes_total{{{labels}}} 11"),
+            &format!("wireguard_received_bytes_total{{{labels}}} 22"),
+            &format!("wireguard_latest_handshake_seconds{{{labels}}} 1893455990"),
+            r#"wgnode_peer_drops_total{network="default/vpn",peer_name="alice",reason="policy"} 3"#,
+        ] {
+            assert!(text.lines().any(|found| found == line), "{line} in {text}");
+        }
+    }
+
+    #[test]
+    fn a_peer_is_exported_by_one_gateway_only() {
+        for (role, state, is_exported) in [
+            (Role::Active, PeerState::Idle, true),
+            (Role::Active, PeerState::Disabled, false),
+            (Role::Shared, PeerState::Connected, true),
+            (Role::Shared, PeerState::Idle, false),
+            (Role::Standby, PeerState::Connected, false),
+        ] {
+            let text = scrape(|network| (network.role, network.peers[0].state) = (role, state));
+            assert_eq!(text.contains("alice"), is_exported, "{role:?}, {state:?}");
+        }
+    }
+
+    #[test]
+    fn a_network_is_unhealthy_without_a_device_or_with_an_error_or_a_warning() {
+        let is_healthy =
+            |change: fn(&mut NetworkStatus)| scrape(change).contains("\"active\"} 1\n");
+        assert!(is_healthy(|_| {}));
+        assert!(!is_healthy(|network| network.implementation = None));
+        assert!(!is_healthy(|network| network.error = Some("port in use".to_owned())));
+        assert!(!is_healthy(|network| network.warning = Some("firewall".to_owned())));
+    }
 }

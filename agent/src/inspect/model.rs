@@ -1,4 +1,5 @@
-//! The answers, which are also the commands' JSON output.
+//! The answers of the control socket. The commands print them as they are with `-o json`, so no
+//! field may be renamed or removed.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,13 +17,14 @@ pub struct GatewayStatus {
     pub node: String,
     pub version: String,
     pub kernel: String,
-    /// False until the resources have been listed. The kernel then serves what it had.
+    /// False until the resources have been listed for the first time. Until then the kernel keeps
+    /// serving what the previous process programmed.
     pub listed: bool,
     pub networks: Vec<NetworkStatus>,
     pub programs: Vec<ProgramStatus>,
     pub nat: Vec<TableUse>,
     pub packets: Packets,
-    /// By reason.
+    /// Dropped packets on the whole node, by reason.
     pub drops: BTreeMap<String, u64>,
 }
 
@@ -35,7 +37,7 @@ pub struct NetworkStatus {
     pub implementation: Option<Implementation>,
     pub listen_port: u16,
     pub pools: Vec<IpNetwork>,
-    /// The range under which the node knows the IPv4 pool, if that is shared.
+    /// The range under which the node routes the IPv4 pool, if another network has the same pool.
     pub alias: Option<IpNetwork>,
     pub error: Option<String>,
     pub warning: Option<String>,
@@ -49,29 +51,31 @@ pub struct NetworkStatus {
 pub struct PeerStatus {
     pub name: String,
     pub state: PeerState,
-    /// Why it is not served.
+    /// Why the peer is expired or refused.
     pub message: Option<String>,
     pub public_key: Option<String>,
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: Vec<IpNetwork>,
     pub endpoint: Option<SocketAddr>,
     pub last_handshake: Option<Timestamp>,
-    /// As the gateway counts them.
+    /// From the gateway's side: received from the peer, and sent to it.
     pub received_bytes: u64,
     pub sent_bytes: u64,
-    /// With `--watch`.
+    /// The two rates are filled in by `status --watch`, never by the gateway.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub received_bits_per_second: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sent_bits_per_second: Option<u64>,
+    /// The peer's dropped packets, by reason.
     pub drops: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PeerState {
-    /// It has a session.
+    /// The peer completed a handshake within the last three minutes.
     Connected,
+    /// The peer is on the device, without a session.
     Idle,
     Disabled,
     Expired,
@@ -85,6 +89,7 @@ pub struct ProgramStatus {
     pub state: String,
 }
 
+/// How full the NAT table of one address family is.
 #[derive(Serialize, Deserialize)]
 pub struct TableUse {
     pub family: String,
@@ -92,6 +97,7 @@ pub struct TableUse {
     pub capacity: u32,
 }
 
+/// Peers' packets in both directions, by the path that they took.
 #[derive(Serialize, Deserialize)]
 pub struct Packets {
     pub direct: u64,
@@ -105,10 +111,11 @@ pub struct Flow {
     pub protocol: String,
     pub source: SocketAddr,
     pub destination: SocketAddr,
-    /// The source as it leaves the node.
+    /// The source address and port after NAT.
     pub translated: SocketAddr,
     pub state: FlowState,
     pub idle_seconds: u64,
+    /// Whether the flow is offloaded to the direct path just now.
     pub direct: bool,
 }
 
@@ -129,7 +136,7 @@ pub struct Drops {
     pub reason: String,
     pub meaning: String,
     pub count: u64,
-    /// The last of them.
+    /// This field and those below describe the last dropped packet.
     pub seconds_ago: u64,
     pub protocol: String,
     pub source: SocketAddr,
@@ -144,11 +151,14 @@ pub struct Trace {
     pub protocol: String,
     pub destination: SocketAddr,
     pub verdict: Verdict,
-    /// As `drops` would name it.
+    /// Why the packet would not arrive: a reason of `drops`, or one that only `trace` knows, such as
+    /// `no_route`.
     pub reason: Option<String>,
+    /// The policy rule that accepts or rejects the packet.
     pub rule: Option<String>,
+    /// The device by which the packet would leave.
     pub device: Option<String>,
-    /// As the destination sees it.
+    /// The source address that the destination would see.
     pub source: Option<IpAddr>,
     pub steps: Vec<Step>,
 }
@@ -157,7 +167,7 @@ pub struct Trace {
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Forwarded,
-    /// Dropped, and the client is told.
+    /// Dropped by the policy, which sends the client an ICMP error.
     Rejected,
     Dropped,
 }
@@ -168,13 +178,14 @@ pub struct Step {
     pub detail: String,
 }
 
-#[derive(Serialize, Deserialize)]
+/// The result of one check of `doctor`.
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub level: Level,
     pub subject: String,
     pub check: String,
     pub cause: String,
-    /// `None` where all is well.
+    /// `None` if the check passed.
     pub fix: Option<String>,
 }
 

@@ -1,4 +1,5 @@
-//! What gateways should have, in a form that can be compared and shown: the matter of `plan`.
+//! The desired state as fields of text, which `plan` compares and prints. It holds no secret: a
+//! preshared key appears only as a digest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,12 +11,13 @@ use crate::node::Desired;
 
 type Fields = BTreeMap<String, String>;
 
-/// By kind and name.
+/// The fields of each object, under its kind and name, as in `WireguardPeer default/alice`.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Outline(BTreeMap<String, Fields>);
 
 #[derive(Serialize)]
 pub struct Change {
+    /// `add`, `remove` or `change`.
     pub action: &'static str,
     pub object: String,
     pub fields: BTreeMap<String, FieldChange>,
@@ -50,7 +52,7 @@ impl Outline {
                 before.into_iter().chain(after).flat_map(Fields::keys).collect();
             let field = |name: &String| {
                 let [from, to] = [before, after].map(|fields| fields?.get(name).cloned());
-                // The key of a new object may not have been made yet.
+                // A new object's key is generated only when it is applied, so any key here is a stand-in.
                 let is_shown = after.is_some()
                     && (before.is_some()
                         || !["publicKey", "presharedKey"].contains(&name.as_str()));
@@ -116,4 +118,39 @@ fn peer_fields(network: &Network, entry: &Entry) -> Fields {
     };
     let all = fields.into_iter().chain([("network", network.id.name.clone())]);
     all.filter(|(_, text)| !text.is_empty()).map(|(name, text)| (name.to_owned(), text)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::inspect::fixtures;
+
+    fn outline(network_spec: Value, peer_spec: Value) -> Outline {
+        Outline::of(fixtures::view(network_spec, peer_spec).desired().unwrap())
+    }
+
+    #[test]
+    fn only_the_objects_and_fields_that_differ_are_changes() {
+        let before = outline(json!({}), json!({}));
+        assert!(before.changes_to(&before).is_empty());
+        let after = outline(json!({}), json!({"uploadSpeed": {"config": 2}}));
+        assert_eq!(
+            json!(before.changes_to(&after)),
+            json!([{
+                "action": "change", "object": "WireguardPeer default/alice",
+                "fields": {"uploadSpeed": {"from": null, "to": "2000 kb/s"}},
+            }])
+        );
+    }
+
+    #[test]
+    fn a_new_peer_is_shown_without_its_key_and_a_removed_one_without_fields() {
+        let (empty, full) = (Outline::default(), outline(json!({}), json!({})));
+        let added = empty.changes_to(&full).pop().unwrap();
+        assert!(added.action == "add" && added.fields.keys().eq(["addresses", "network"]));
+        let removed = full.changes_to(&empty).pop().unwrap();
+        assert!(removed.action == "remove" && removed.fields.is_empty());
+    }
 }

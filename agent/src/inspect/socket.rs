@@ -1,4 +1,6 @@
-//! The control socket, which only root can open.
+//! The control socket: a Unix socket in the state folder, which only root can open.
+//!
+//! A client writes one JSON question and shuts its side down. The server writes one JSON `Result`.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
@@ -8,21 +10,24 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
-use super::Inspector;
+use super::question::Question;
 
 const FILE: &str = "control.sock";
-const LONGEST_QUESTION: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(50);
+const MAX_QUESTION_BYTES: u64 = 4096;
+const TIMEOUT: Duration = Duration::from_secs(50);
 
-/// A socket's path holds 107 bytes, and the folder's may be longer.
+/// A Unix socket's path is limited to 107 bytes, and the state folder's may be longer. So the socket
+/// is addressed through a descriptor of that folder.
 fn short_path(folder: &File) -> String {
     format!("/proc/self/fd/{}/{FILE}", folder.as_raw_fd())
 }
 
+/// The server's end. Dropping it removes the socket file.
 pub(super) struct Listener {
     listener: UnixListener,
     path: PathBuf,
@@ -33,6 +38,7 @@ impl Listener {
         let path = state_dir.join(FILE);
         let bind = || {
             DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+            // A process that was killed leaves its socket file behind.
             fs::remove_file(&path).ok();
             let folder = File::open(state_dir)?;
             UnixListener::bind(short_path(&folder))
@@ -40,12 +46,16 @@ impl Listener {
         Ok(Self { listener: bind().with_context(|| format!("opening {}", path.display()))?, path })
     }
 
-    pub async fn serve(self, inspector: Inspector) {
+    pub async fn serve<F: Future<Output = Result<Value>> + Send + 'static>(
+        self,
+        answer: impl Fn(Question) -> F + Clone + Send + 'static,
+    ) {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => {
-                    _ = tokio::spawn(timeout(PATIENCE, answer(stream, inspector.clone())))
+                    _ = tokio::spawn(timeout(TIMEOUT, reply(stream, answer.clone())))
                 }
+                // The process is out of descriptors, most likely. Retrying at once would spin.
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             }
         }
@@ -58,46 +68,96 @@ impl Drop for Listener {
     }
 }
 
-async fn answer(mut stream: UnixStream, inspector: Inspector) -> Result<()> {
+async fn reply<F: Future<Output = Result<Value>>>(
+    mut stream: UnixStream,
+    answer: impl FnOnce(Question) -> F,
+) -> Result<()> {
     let mut question = Vec::new();
-    (&mut stream).take(LONGEST_QUESTION).read_to_end(&mut question).await?;
+    (&mut stream).take(MAX_QUESTION_BYTES).read_to_end(&mut question).await?;
     let answer = match serde_json::from_slice(&question) {
-        Ok(question) => inspector.answer(question).await.map_err(|error| format!("{error:#}")),
-        Err(_) => Err(format!("wgnode {} does not know that question", env!("CARGO_PKG_VERSION"))),
+        Ok(question) => answer(question).await.map_err(|error| format!("{error:#}")),
+        Err(_) => Err(format!(
+            "the gateway runs wgnode {}, which does not know this request; use a command of the \
+             same release",
+            env!("CARGO_PKG_VERSION")
+        )),
     };
     Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
 }
 
-/// The way to the instance on this machine.
-pub struct Socket(File);
+/// The client's end: it reaches the gateway that runs on this machine.
+pub struct Socket {
+    state_dir: File,
+}
 
 impl Socket {
-    /// `None` if none runs with that state folder.
+    /// Returns `None` if no gateway runs with that state folder.
     pub fn find(state_dir: &Path) -> Result<Option<Self>> {
         let connect = || {
-            let folder = File::open(state_dir)?;
-            std::os::unix::net::UnixStream::connect(short_path(&folder)).map(|_| Self(folder))
+            let state_dir = File::open(state_dir)?;
+            std::os::unix::net::UnixStream::connect(short_path(&state_dir))
+                .map(|_| Self { state_dir })
         };
         match connect() {
             Ok(socket) => Ok(Some(socket)),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!(
-                    "only root can ask the wgnode in {}: use sudo, or --node to go through the cluster",
-                    state_dir.display()
-                )
-            }
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => bail!(
+                "only root can open the control socket in {}: use sudo, or --node to go through \
+                 the cluster",
+                state_dir.display()
+            ),
             Err(_) => Ok(None),
         }
     }
 
     pub async fn ask(&self, question: &str) -> Result<Vec<u8>> {
         let exchange = async {
-            let (mut stream, mut answer) =
-                (UnixStream::connect(short_path(&self.0)).await?, Vec::new());
+            let mut stream = UnixStream::connect(short_path(&self.state_dir)).await?;
             stream.write_all(question.as_bytes()).await?;
             stream.shutdown().await?;
+            let mut answer = Vec::new();
             stream.read_to_end(&mut answer).await.map(|_| answer)
         };
-        timeout(PATIENCE, exchange).await.context("wgnode did not answer")?.context("asking wgnode")
+        let answer = timeout(TIMEOUT, exchange).await.with_context(|| {
+            format!("the gateway on this machine did not answer within {} s", TIMEOUT.as_secs())
+        })?;
+        answer.context("asking the gateway on this machine")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn answers_and_errors_reach_the_client_through_a_folder_with_a_long_path() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = parent.path().join("x".repeat(200));
+        let answer = |question| async move {
+            match question {
+                Question::System => Ok(json!(7)),
+                _ => bail!("not now"),
+            }
+        };
+        tokio::spawn(Listener::open(&folder).unwrap().serve(answer));
+        let socket = Socket::find(&folder).unwrap().unwrap();
+        let ask = async |text| String::from_utf8(socket.ask(text).await.unwrap()).unwrap();
+
+        assert_eq!(ask(r#"{"ask":"system"}"#).await, r#"{"Ok":7}"#);
+        assert_eq!(ask(r#"{"ask":"outline"}"#).await, r#"{"Err":"not now"}"#);
+        assert!(ask(r#"{"ask":"newer"}"#).await.contains("does not know this request"));
+    }
+
+    #[tokio::test]
+    async fn the_socket_file_of_a_killed_process_is_no_gateway_and_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        drop(UnixListener::bind(folder.path().join(FILE)).unwrap());
+        assert!(Socket::find(folder.path()).unwrap().is_none());
+
+        let listener = Listener::open(folder.path()).unwrap();
+        assert!(Socket::find(folder.path()).unwrap().is_some());
+        drop(listener);
+        assert!(!folder.path().join(FILE).exists());
     }
 }

@@ -1,4 +1,5 @@
-//! What a bug report should say of the machine. It names each file that it reads: none holds a secret.
+//! Describes the machine for `wgnode bundle`. Only the files listed here are read, so that no secret
+//! can get into a bug report.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ const SYSCTLS: [&str; 9] = [
     "net/bridge/bridge-nf-call-iptables",
     "net/core/bpf_jit_enable",
 ];
-const FILES: [&str; 4] = ["dev", "snmp", "snmp6", "netstat"];
+/// Counters in `/proc/net`.
+const NET_FILES: [&str; 4] = ["dev", "snmp", "snmp6", "netstat"];
 
 pub(super) fn kernel_release() -> String {
     nix::sys::utsname::uname()
@@ -23,17 +25,18 @@ pub(super) fn kernel_release() -> String {
         .unwrap_or_default()
 }
 
+/// `key` is a path under `/proc/sys`.
 pub(super) fn sysctl(key: &str) -> Option<String> {
     Some(std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim().to_owned())
 }
 
-/// By file name.
+/// Returns the contents of the bundle's files, by file name.
 pub fn describe(topology: &Topology, log: Option<String>) -> BTreeMap<String, String> {
     fn lines<T: std::fmt::Debug>(items: &[T]) -> String {
         items.iter().map(|item| format!("{item:?}\n")).collect()
     }
     let sysctls = SYSCTLS.iter().filter_map(|key| Some(format!("{key} = {}\n", sysctl(key)?)));
-    let files = FILES.iter().filter_map(|name| {
+    let files = NET_FILES.iter().filter_map(|name| {
         Some((format!("net-{name}"), std::fs::read_to_string(format!("/proc/net/{name}")).ok()?))
     });
     let own = [

@@ -1,6 +1,7 @@
-//! What a migration would mean for each client, found by resolving as the controller will.
+//! Checks what a migration would change for each client, by resolving the network as the controller
+//! will and comparing the result with the configs that wireguard-operator stored.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
@@ -12,32 +13,53 @@ use wgnode_core::resolve::{
 };
 
 use super::findings::{Findings, some_of};
-use super::subject::Subject;
-use crate::kube::client::list;
+use super::network::Network;
+use crate::kube::client::{Requests, list};
 use crate::kube::endpoint;
 use crate::kube::names;
 use crate::kube::nodes::NodeAddresses;
+use crate::kube::secrets::Stored;
 
-/// The settings on which a client and its server must agree.
-const VITAL: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedKey"];
+/// If one of these settings changes, the config that a client already has stops working.
+const MUST_MATCH: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedKey"];
 
-/// Returns the peers that a gateway must have before clients are sent to it.
-pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSet<String>> {
-    let Subject { id, wireguard, .. } = subject;
-    let peers = subject.peers().await?;
+pub struct Facts {
+    peers: Vec<WireguardPeer>,
+    /// By name: the server key, the peers' keys and the stored configs.
+    secrets: HashMap<String, Stored>,
+    environment: Environment,
+}
+
+pub async fn gather(requests: &Requests, network: &Network) -> Result<Facts> {
+    let (peers, name) = (network.peers(requests).await?, &network.id.name);
+    let wanted = peers.iter().flat_map(secrets_of).chain([name.clone(), names::configs(name, 1)]);
+    let secrets = network.secrets(requests, wanted.collect()).await?;
+    let nodes = list(Api::all(requests.0.clone()), ListParams::default()).await?;
+    let nodes: Vec<_> = nodes.into_iter().map(NodeAddresses::of).collect();
+    let dns = requests.get::<Service>(&ObjectId::new("kube-system", "kube-dns")).await?;
+    let environment = endpoint::surroundings(
+        &network.wireguard,
+        network.service.as_ref(),
+        &nodes.iter().collect::<Vec<_>>(),
+        dns.and_then(|service| service.spec?.cluster_ip?.parse().ok()),
+    );
+    Ok(Facts { peers, secrets, environment })
+}
+
+/// Returns the names of the peers that a gateway must have before clients are sent to it.
+pub fn check(network: &Network, facts: &Facts, findings: &mut Findings) -> BTreeSet<String> {
+    let (Network { id, wireguard, .. }, Facts { peers, secrets, environment }) = (network, facts);
     let configs = names::configs(&id.name, 1);
-    let wanted = peers.iter().flat_map(secrets_of).chain([id.name.clone(), configs.clone()]);
-    let secrets = subject.secrets(wanted.collect()).await?;
     let resolution = resolve::resolve(&Input {
         wireguard,
         peers: &peers.iter().collect::<Vec<_>>(),
         secrets: &|name| secrets.get(name).map(|stored| &stored.keys),
         gateway_keys: None,
-        surroundings: surroundings(subject).await?,
+        surroundings: environment.clone(),
     });
     if let Some(cause) = network_obstacle(wireguard, &resolution.network) {
         findings.refuse(format!("Wireguard {id}: {cause}"));
-        return Ok(BTreeSet::new());
+        return BTreeSet::new();
     }
 
     let (mut needed, mut changes) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
@@ -48,6 +70,7 @@ pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSe
             _ => Vec::new(),
         };
         let spec = &peer.spec;
+        // Only a peer that the old pod serves has a tunnel to lose.
         let is_served = !(spec.disabled || spec.public_key.is_empty() || spec.address.is_empty());
         let name = format!("WireguardPeer {}", peer.id());
         match (peer_obstacle(peer, resolved, &differing), &resolved.outcome.degraded) {
@@ -56,7 +79,8 @@ pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSe
             (None, Some(problem)) => findings.warn(format!("{name}: {problem}")),
             (None, None) => {}
         }
-        // With no stored config, nothing shows whether the client has that key.
+        // wireguard-operator ignores a presharedKey and wgnode uses it. Without a stored config there is
+        // no telling whether the client has the key.
         if old.is_none() && resolved.outcome.record.as_ref().is_some_and(|new| new.preshared) {
             findings.warn(format!("{name}: its client will need the presharedKey in its Secret"));
         }
@@ -69,20 +93,7 @@ pub async fn check(subject: &Subject, findings: &mut Findings) -> Result<BTreeSe
         findings
             .warn(format!("the stored config will differ in {settings} for {}", some_of(&peers)));
     }
-    Ok(needed)
-}
-
-async fn surroundings(subject: &Subject) -> Result<Environment> {
-    let requests = &subject.requests;
-    let nodes = list(Api::all(requests.0.clone()), ListParams::default()).await?;
-    let nodes: Vec<_> = nodes.into_iter().map(NodeAddresses::of).collect();
-    let dns = requests.get::<Service>(&ObjectId::new("kube-system", "kube-dns")).await?;
-    Ok(endpoint::surroundings(
-        &subject.wireguard,
-        subject.service.as_ref(),
-        &nodes.iter().collect::<Vec<_>>(),
-        dns.and_then(|service| service.spec?.cluster_ip?.parse().ok()),
-    ))
+    needed
 }
 
 fn network_obstacle(wireguard: &Wireguard, outcome: &Outcome<NetworkRecord>) -> Option<String> {
@@ -110,18 +121,22 @@ fn peer_obstacle(
         let fix = "put the old key back, or clear spec.publicKey and hand out the new config";
         return Some(format!("its Secret no longer holds the key of spec.publicKey; {fix}"));
     }
-    let vital = differing.iter().find(|setting| VITAL.contains(setting))?;
-    Some(format!("the config that it has would stop working, since its {vital} would change"))
+    let setting = differing.iter().find(|setting| MUST_MATCH.contains(setting))?;
+    Some(format!("the config that it has would stop working, since its {setting} would change"))
 }
 
-/// The names of the settings that differ. Their values may be keys, and so may an unknown line.
+/// The names of the settings in which two configs differ. No value and no unknown line is returned,
+/// since either may be a key.
 fn differing(old: &str, new: &str) -> Vec<&'static str> {
     let others = ["DNS", "MTU", "AllowedIPs", "Endpoint", "PreUp", "PersistentKeepalive"];
     let value = |text: &str, name: &str| {
         text.lines()
             .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(" = ")?.trim().to_owned()))
     };
-    let names = VITAL.into_iter().chain(others);
+    let names = MUST_MATCH.into_iter().chain(others);
     let found: Vec<_> = names.filter(|name| value(old, name) != value(new, name)).collect();
     if found.is_empty() && old != new { vec!["its layout"] } else { found }
 }
+
+#[cfg(test)]
+mod tests;

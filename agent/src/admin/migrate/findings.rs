@@ -1,8 +1,8 @@
-//! What the checks before a migration have found.
+//! The results of the checks that run before a migration or a rollback.
 
 use anyhow::{Result, bail};
 
-use super::say;
+use super::progress::print_line;
 
 #[derive(Default)]
 pub struct Findings {
@@ -11,32 +11,48 @@ pub struct Findings {
 }
 
 impl Findings {
-    /// Going on would cost some client its tunnel.
+    /// Records an obstacle: the migration would cost some client its tunnel.
     pub fn refuse(&mut self, text: impl Into<String>) {
         self.obstacles.push(text.into());
     }
 
-    /// Tunnels go on, but something is different afterwards.
+    /// Records a warning: every tunnel keeps working, but something else changes.
     pub fn warn(&mut self, text: impl Into<String>) {
         self.warnings.push(text.into());
     }
 
-    /// Prints them, and fails if any is an obstacle.
+    /// Prints the findings, and fails if there is an obstacle.
     pub fn conclude(self) -> Result<()> {
-        self.warnings.iter().for_each(|text| say(format_args!("warning: {text}")));
-        self.obstacles.iter().for_each(|text| say(format_args!("obstacle: {text}")));
+        self.lines().for_each(print_line);
         if !self.obstacles.is_empty() {
             bail!("nothing was changed: remove each obstacle, and run this again");
         }
         Ok(())
     }
+
+    fn lines(&self) -> impl Iterator<Item = String> {
+        let warnings = self.warnings.iter().map(|text| format!("warning: {text}"));
+        warnings.chain(self.obstacles.iter().map(|text| format!("obstacle: {text}")))
+    }
+
+    /// Asserts that there is one line for each of `expected`, and that it matches. A `*` stands for
+    /// any text, and so does the end.
+    #[cfg(test)]
+    #[track_caller]
+    pub fn assert(&self, expected: &[&str]) {
+        let lines: Vec<String> = self.lines().collect();
+        let matches = |(line, pattern): (&String, &&str)| {
+            let (start, rest) = pattern.split_once('*').unwrap_or((pattern, ""));
+            line.starts_with(start) && line.contains(rest)
+        };
+        assert!(
+            lines.len() == expected.len() && lines.iter().zip(expected).all(matches),
+            "{lines:#?}"
+        );
+    }
 }
 
-/// The first few of what may be thousands.
+/// Lists the first few of what may be thousands of peers.
 pub fn some_of(names: &[&str]) -> String {
-    const SHOWN: usize = 10;
-    match names.split_at_checked(SHOWN) {
-        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
-    }
+    crate::text::list_some(names, 10)
 }

@@ -1,44 +1,41 @@
 //! `wgnode migrate`: takes one network over from wireguard-operator, or gives it back.
 //!
-//! It runs with the user's rights, and the controller does the serving. Every step looks at what is
-//! there before it writes, so a run that was cut short is finished by the next.
+//! The command runs with the user's rights and only moves ownership; the controller does the serving.
+//! Every step reads the current state before it writes, so a rerun finishes an interrupted run.
 
+mod backup;
 mod clients;
+mod dependents;
 mod findings;
-mod neighbours;
+mod network;
 mod operator;
+mod progress;
 mod rollback;
-mod saved;
-mod subject;
 mod takeover;
 
-use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
-use tokio::time::{Instant, sleep};
 use wgnode_api::{ObjectId, Problem};
 
-use self::subject::Subject;
+use self::network::Network;
 use crate::kube::client::{self, Requests};
-
-const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub struct Options {
-    /// The Wireguard
+    /// The name of the Wireguard resource
     name: String,
-    /// Its namespace
+    /// The Wireguard's namespace [default: that of the kubeconfig's context]
     #[arg(short, long)]
     namespace: Option<String>,
-    /// Check, say what would be done, and change nothing
+    /// Run the checks and print what would be done, without changing anything
     #[arg(long)]
     dry_run: bool,
     /// Give the network back to wireguard-operator's pod
     #[arg(long)]
     rollback: bool,
-    /// How long to wait for a gateway or for the old pod
+    /// How long each step waits for a gateway, or with --rollback for the old pod, to be ready
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     timeout: u32,
 }
@@ -49,28 +46,11 @@ pub async fn run(options: Options) -> Result<()> {
     Problem::unless_name("the namespace", namespace)?;
     Problem::unless_name("the Wireguard", &options.name)?;
     let id = ObjectId::new(namespace, &options.name);
-    let subject = Subject::read(requests, id).await?;
+    let network = Network::read(&requests, id).await?;
     let timeout = Duration::from_secs(options.timeout.into());
     if options.rollback {
-        rollback::run(&subject, options.dry_run, timeout).await
+        rollback::run(&requests, &network, options.dry_run, timeout).await
     } else {
-        takeover::run(&subject, options.dry_run, timeout).await
+        takeover::run(&requests, &network, options.dry_run, timeout).await
     }
-}
-
-/// A reader that has gone must not end a migration halfway, as `println!` would.
-fn say(line: impl std::fmt::Display) {
-    writeln!(std::io::stdout(), "{line}").ok();
-}
-
-/// Waits until `lack` has nothing more to name.
-async fn wait(timeout: Duration, lack: impl AsyncFn() -> Result<Option<String>>) -> Result<()> {
-    let deadline = Instant::now() + timeout;
-    while let Some(lack) = lack().await? {
-        if Instant::now() >= deadline {
-            bail!("after {} s, {lack}", timeout.as_secs());
-        }
-        sleep(LOOK_EVERY).await;
-    }
-    Ok(())
 }

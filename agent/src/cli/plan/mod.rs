@@ -12,8 +12,8 @@ use wgnode_api::manifest::Manifest;
 use wgnode_core::assemble::NodeFacts;
 
 use self::preview::Preview;
+use super::output::{Format, print, print_json};
 use super::troubleshoot::{Common, Target};
-use super::{Format, print, print_json};
 use crate::admin::lookup::Cluster;
 use crate::inspect::{Change, Outline, Question, Socket};
 use crate::standalone::{Files, Manifests, State};

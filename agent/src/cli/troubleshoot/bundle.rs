@@ -11,13 +11,14 @@ use flate2::write::GzEncoder;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::target::Place;
-use super::{Common, doctor};
+use super::common::Common;
+use super::doctor;
+use super::target::Access;
 use crate::inspect::{Question, describe_system};
 use crate::node::topology::{self, Topology};
 
 pub async fn run(file: Option<PathBuf>, common: &Common, state_dir: &Path) -> Result<()> {
-    // A report is wanted most when things fail, so each failure is a part of it.
+    // A bundle is needed most when things fail, so an error goes into the archive and does not end it.
     let text = |answer: Result<Value>| {
         format!("{:#}\n", answer.unwrap_or_else(|error| json!({"error": format!("{error:#}")})))
     };
@@ -27,7 +28,7 @@ pub async fn run(file: Option<PathBuf>, common: &Common, state_dir: &Path) -> Re
         text(findings.map(|findings| json!(findings))),
     )]);
 
-    let targets = Place::find(common, state_dir)
+    let targets = Access::find(common, state_dir)
         .await?
         .targets(common, state_dir, &mut None)
         .await

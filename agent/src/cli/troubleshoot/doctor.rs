@@ -6,10 +6,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::json;
 
-use super::target::{Place, Target, agents};
-use super::{Common, tables};
+use super::common::Common;
+use super::tables;
+use super::target::{Access, Target, agents};
 use crate::inspect::model::{Finding, Level};
-use crate::inspect::{Checks, PeerName, Question, Socket, before_install};
+use crate::inspect::{Checks, PeerName, Question, Socket, check_before_install};
 use crate::kube::names::install_namespace;
 use crate::standalone::State;
 
@@ -34,14 +35,15 @@ pub async fn findings(
     state_dir: &Path,
 ) -> Result<Vec<Finding>> {
     let mut checks = Checks::default();
+    // A state file means that `wgnode up` has run here, and so should be running now.
     let has_served = !common.is_remote() && State::exists(state_dir);
-    let place = match is_local || has_served {
-        true => Socket::find(state_dir)?.map(Place::Here),
-        false => Some(Place::find(common, state_dir).await?),
+    let access = match is_local || has_served {
+        true => Socket::find(state_dir)?.map(Access::Local),
+        false => Some(Access::find(common, state_dir).await?),
     };
-    let targets = match place {
-        Some(Place::Here(socket)) => vec![Target::Local(socket)],
-        Some(Place::Cluster(cluster)) => {
+    let targets = match access {
+        Some(Access::Local(socket)) => vec![Target::Local(socket)],
+        Some(Access::Cluster(cluster)) => {
             let object = match &peer {
                 Some(peer) => Some(cluster.peer(peer).await?),
                 None => None,
@@ -56,8 +58,8 @@ pub async fn findings(
                 Vec::new()
             })
         }
-        Some(nowhere @ Place::Nowhere(_)) if peer.is_some() || common.is_remote() => {
-            nowhere.targets(common, state_dir, &mut peer).await?
+        Some(unavailable @ Access::Unavailable(_)) if peer.is_some() || common.is_remote() => {
+            unavailable.targets(common, state_dir, &mut peer).await?
         }
         _ => {
             if has_served || peer.is_some() {
@@ -71,7 +73,7 @@ pub async fn findings(
                     "start `wgnode up`",
                 );
             }
-            before_install(&mut checks).await?;
+            check_before_install(&mut checks).await?;
             Vec::new()
         }
     };
@@ -90,12 +92,44 @@ pub async fn findings(
             ),
         }
     }
-    // Of an ActiveActive network's gateways, only one has the peer's session.
+    if is_about_a_peer {
+        keep_gateways_with_session(&mut answers);
+    }
+    Ok(checks.findings.into_iter().chain(answers.into_iter().flatten()).collect())
+}
+
+/// In an ActiveActive network only one gateway has a peer's session, and the others would report that
+/// it never connected. If no gateway has the session, all the answers stay.
+fn keep_gateways_with_session(answers: &mut Vec<Vec<Finding>>) {
     let has_session = |findings: &Vec<Finding>| {
         findings.iter().any(|finding| finding.check == "handshake" && finding.level == Level::Ok)
     };
-    if is_about_a_peer && answers.iter().any(has_session) {
+    if answers.iter().any(has_session) {
         answers.retain(has_session);
     }
-    Ok(checks.findings.into_iter().chain(answers.into_iter().flatten()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gateways_without_the_peers_session_are_left_out_only_if_another_has_it() {
+        let kept = |sessions: [bool; 2]| {
+            let answer = |has_session| {
+                let mut checks = Checks::default();
+                checks.ok("policy", "fine");
+                match has_session {
+                    true => checks.ok("handshake", "5 s ago"),
+                    false => checks.broken("handshake", "never", "connect"),
+                }
+                checks.findings
+            };
+            let mut answers = sessions.map(answer).into();
+            keep_gateways_with_session(&mut answers);
+            answers.iter().map(|findings| findings[1].level).collect::<Vec<_>>()
+        };
+        assert_eq!(kept([false, true]), [Level::Ok]);
+        assert_eq!(kept([false, false]), [Level::Broken; 2]);
+    }
 }

@@ -1,4 +1,4 @@
-//! `status` and `drops`, which can go on until they are interrupted.
+//! `status` and `drops`, which can poll the gateways until they are interrupted.
 
 use std::collections::HashMap;
 use std::io::{IsTerminal, Write};
@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde_json::json;
 
+use super::common::Common;
+use super::tables;
 use super::target::{Target, ask_all};
-use super::{Common, Format, tables};
+use crate::cli::output::Format;
 use crate::inspect::model::{Drops, GatewayStatus};
 use crate::inspect::{PeerName, Question};
 
@@ -16,7 +18,10 @@ const STATUS_EVERY: Duration = Duration::from_secs(2);
 const DROPS_EVERY: Duration = Duration::from_millis(500);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-/// Returns false once the reader has gone.
+/// Each peer's received and sent bytes, by node, device and peer name.
+type ByteCounts = HashMap<(String, String, String), [u64; 2]>;
+
+/// Returns false once standard output is closed.
 fn emit(text: &str) -> bool {
     std::io::stdout().write_all(text.as_bytes()).is_ok()
 }
@@ -27,37 +32,18 @@ pub async fn status(
     is_watching: bool,
     common: &Common,
 ) -> Result<()> {
-    let (question, mut last) = (Question::Status { peer }, (Instant::now(), HashMap::new()));
+    let question = Question::Status { peer };
+    let (mut counts, mut counted_at) = (ByteCounts::new(), Instant::now());
     loop {
         let mut gateways: Vec<GatewayStatus> = ask_all(targets, &question).await?;
         for gateway in &mut gateways {
-            gateway.networks.retain(|network| {
-                common.namespace.as_ref().is_none_or(|own| network.name.namespace == *own)
-            });
+            gateway.networks.retain(|network| common.includes(&network.name.namespace));
         }
         if !is_watching {
             return common.show(&json!({"gateways": gateways}), || tables::status(&gateways));
         }
-        let (then, before) = std::mem::replace(&mut last, (Instant::now(), HashMap::new()));
-        for GatewayStatus { node, networks, .. } in &mut gateways {
-            for (device, peer) in networks
-                .iter_mut()
-                .flat_map(|network| network.peers.iter_mut().map(|peer| (&network.device, peer)))
-            {
-                let (key, now) = (
-                    (node.clone(), device.clone(), peer.name.clone()),
-                    [peer.received_bytes, peer.sent_bytes],
-                );
-                let old: [u64; 2] = before.get(&key).copied().unwrap_or(now);
-                let [received, sent] = [0, 1].map(|way| {
-                    (8.0 * now[way].saturating_sub(old[way]) as f64 / then.elapsed().as_secs_f64())
-                        as u64
-                });
-                (peer.received_bits_per_second, peer.sent_bits_per_second) =
-                    (Some(received), Some(sent));
-                last.1.insert(key, now);
-            }
-        }
+        counts = add_rates(&mut gateways, &counts, counted_at.elapsed());
+        counted_at = Instant::now();
         let text = match common.output {
             Format::Json => format!("{}\n", json!({"gateways": gateways})),
             Format::Table if std::io::stdout().is_terminal() => {
@@ -72,7 +58,29 @@ pub async fn status(
     }
 }
 
-/// A line for each peer and reason with new drops, so that a flood stays readable.
+/// Fills in each peer's rates since `before`, and returns the counts for the next call. A peer that is
+/// new, or whose counters were reset, gets a rate of 0.
+fn add_rates(gateways: &mut [GatewayStatus], before: &ByteCounts, elapsed: Duration) -> ByteCounts {
+    let mut counts = ByteCounts::new();
+    for GatewayStatus { node, networks, .. } in gateways {
+        for network in networks {
+            for peer in &mut network.peers {
+                let key = (node.clone(), network.device.clone(), peer.name.clone());
+                let now = [peer.received_bytes, peer.sent_bytes];
+                let old = before.get(&key).unwrap_or(&now);
+                let rate = |direction: usize| {
+                    let bits = 8.0 * now[direction].saturating_sub(old[direction]) as f64;
+                    Some((bits / elapsed.as_secs_f64()) as u64)
+                };
+                (peer.received_bits_per_second, peer.sent_bits_per_second) = (rate(0), rate(1));
+                counts.insert(key, now);
+            }
+        }
+    }
+    counts
+}
+
+/// Each poll prints one line for each peer and reason with new drops, so that a flood stays readable.
 pub async fn drops(
     targets: &[Target],
     peer: Option<PeerName>,
@@ -115,5 +123,25 @@ pub async fn drops(
                 return Ok(());
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inspect::fixtures::healthy_status;
+
+    #[test]
+    fn a_rate_is_the_growth_of_a_counter_and_0_at_first_and_after_a_reset() {
+        let mut counts = ByteCounts::new();
+        let rates = [(1000, 50), (1500, 60), (10, 60)].map(|bytes| {
+            let mut gateways = [healthy_status()];
+            let peer = &mut gateways[0].networks[0].peers[0];
+            (peer.received_bytes, peer.sent_bytes) = bytes;
+            counts = add_rates(&mut gateways, &counts, Duration::from_secs(2));
+            let peer = &gateways[0].networks[0].peers[0];
+            peer.received_bits_per_second.zip(peer.sent_bits_per_second).unwrap()
+        });
+        assert_eq!(rates, [(0, 0), (2000, 40), (0, 0)]);
     }
 }

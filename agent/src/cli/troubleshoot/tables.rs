@@ -1,4 +1,4 @@
-//! The answers, laid out for people.
+//! Formats the gateways' answers as text.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -10,10 +10,10 @@ use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 
 use crate::inspect::model::*;
-use crate::text::count;
+use crate::text::{count, list_some};
 
-/// The most devices or routes that a line names.
-const NAMED: usize = 6;
+/// How many devices or prefixes a line names at most.
+const MAX_NAMED: usize = 6;
 
 fn table<const N: usize>(
     header: [&str; N],
@@ -27,6 +27,7 @@ fn table<const N: usize>(
     lines.map(|line| format!("{indent}{}\n", line.trim_end())).collect()
 }
 
+/// An enum variant's name in lower case, as in the JSON output.
 fn word(variant: impl Debug) -> String {
     format!("{variant:?}").to_lowercase()
 }
@@ -35,12 +36,11 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
 
-fn some_of(mut items: Vec<String>) -> String {
-    let more = items.len().saturating_sub(NAMED);
-    items.truncate(NAMED);
-    items.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
+fn some_of(items: Vec<String>) -> String {
+    list_some(&items, MAX_NAMED)
 }
 
+/// Formats `number` in the largest of `units` that it reaches. Each is `step` times the one before.
 fn scaled(number: u64, step: f64, units: [&str; 5]) -> String {
     let power = ((number.max(1) as f64).log(step) as usize).min(units.len() - 1);
     format!(
@@ -59,8 +59,8 @@ fn ago(seconds: u64) -> String {
     }
 }
 
-/// A ping has no port.
-fn end(address: SocketAddr, protocol: &str) -> String {
+/// Leaves the port out for a protocol that has none.
+fn endpoint(address: SocketAddr, protocol: &str) -> String {
     if ["tcp", "udp"].contains(&protocol) { address.to_string() } else { address.ip().to_string() }
 }
 
@@ -172,7 +172,7 @@ pub fn flows(flows: &[Flow]) -> String {
     let rows = flows.iter().map(
         |Flow { peer, protocol, source, destination, translated, state, idle_seconds, direct }| {
             let [source, destination, translated] =
-                [source, destination, translated].map(|address| end(*address, protocol));
+                [source, destination, translated].map(|address| endpoint(*address, protocol));
             let path = if *direct { "direct" } else { "kernel" }.to_owned();
             [
                 peer.to_string(),
@@ -197,7 +197,7 @@ pub fn flows(flows: &[Flow]) -> String {
 }
 
 fn packet(Drops { protocol, source, destination, .. }: &Drops) -> String {
-    format!("{protocol} {} > {}", end(*source, protocol), end(*destination, protocol))
+    format!("{protocol} {} > {}", endpoint(*source, protocol), endpoint(*destination, protocol))
 }
 
 pub fn drops(all: &[Drops]) -> String {
@@ -233,7 +233,7 @@ pub fn trace(trace: &Trace) -> String {
     let steps = trace.steps.iter().map(|step| [step.stage.clone(), step.detail.clone()]);
     format!(
         "{protocol} from {peer} to {}, on {node}: {}\n{}",
-        end(*destination, protocol),
+        endpoint(*destination, protocol),
         word(verdict),
         table(["", ""], steps, "  ")
     )
@@ -254,4 +254,66 @@ pub fn findings(all: &[Finding]) -> String {
     }
     let of = |level| all.iter().filter(|finding| finding.level == level).count();
     text + &format!("{} broken, {}\n", of(Level::Broken), count(of(Level::Warning), "warning"))
+}
+
+#[cfg(test)]
+mod tests {
+    use wgnode_abi::Counter;
+
+    use super::*;
+    use crate::inspect::{Checks, fixtures};
+
+    #[test]
+    fn status_shows_the_node_and_then_each_network_with_its_notes_and_peers() {
+        let mut gateway = fixtures::healthy_status();
+        gateway.packets = Packets { direct: 3, kernel: 1 };
+        gateway.drops = [("policy".to_owned(), 2), ("malformed".to_owned(), 0)].into();
+        let network = &mut gateway.networks[0];
+        (network.device, network.drift) = ("wgn0".to_owned(), vec!["a route".to_owned()]);
+        let alice = &mut network.peers[0];
+        alice.allowed_ips.push("172.30.0.0/24".parse().unwrap());
+        (alice.last_handshake, alice.received_bytes) = (None, 1536);
+        alice.sent_bits_per_second = Some(2_500_000);
+        let expected = "\
+Gateway node-1: wgnode 1.2.3, Linux 6.12.0
+  NAT       3 of 1000 IPv4 flows
+  Packets   4, 75% direct
+  Drops     2 policy
+
+Wireguard default/vpn: active, kernel WireGuard on wgn0, UDP 51820, 10.8.0.0/24
+  Differs   a route
+  PEER   STATE      ADDRESSES                ENDPOINT  HANDSHAKE  RECEIVED  SENT      DROPS
+  alice  connected  10.8.0.2, 172.30.0.0/24  -         never      1.5 KiB   2.5 Mb/s  -
+";
+        assert_eq!(status(&[gateway]), expected);
+    }
+
+    #[test]
+    fn findings_are_grouped_by_subject_with_each_fix_below_its_cause() {
+        let mut checks = Checks::default();
+        checks.about("node one".to_owned()).ok("kernel", "Linux 6.12");
+        checks.broken("firewall", "it drops", "open it");
+        checks.about("node two".to_owned()).warning("mtu", "too large", "lower it");
+        let expected = "\
+node one
+  ok      kernel    Linux 6.12
+  BROKEN  firewall  it drops
+                    fix: open it
+
+node two
+  WARNING  mtu  too large
+                fix: lower it
+
+1 broken, 1 warning
+";
+        assert_eq!(findings(&checks.findings), expected);
+    }
+
+    #[test]
+    fn a_dropped_packet_has_ports_only_if_its_protocol_does() {
+        let udp = fixtures::drops(Counter::Policy, "192.0.2.2:7");
+        assert_eq!(packet(&udp), "udp 10.8.0.2:4000 > 192.0.2.2:7");
+        let icmp = Drops { protocol: "icmp".to_owned(), ..udp };
+        assert_eq!(packet(&icmp), "icmp 10.8.0.2 > 192.0.2.2");
+    }
 }

@@ -1,15 +1,16 @@
-//! Finds the gateways that a question is for.
+//! Finds the gateways that a command should ask, and asks them.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 
-use super::Common;
+use super::common::Common;
 use crate::admin::lookup::Cluster;
 use crate::admin::remote::Agent;
 use crate::inspect::{PeerName, Question, Socket};
 
+/// One gateway: the one on this machine, or an agent in the cluster.
 pub enum Target {
     Local(Socket),
     Remote(Box<Agent>),
@@ -23,7 +24,7 @@ impl Target {
             Self::Remote(agent) => agent.ask(&question).await?,
         };
         let answer: Result<T, String> = serde_json::from_slice(&answer)
-            .context("the gateway's answer cannot be read: is it of another release?")?;
+            .context("cannot parse the gateway's answer: check that it runs the same release as this command")?;
         answer.map_err(|message| anyhow!(message))
     }
 
@@ -35,24 +36,26 @@ impl Target {
     }
 }
 
-pub enum Place {
-    Here(Socket),
+/// How the command can reach gateways.
+pub enum Access {
+    Local(Socket),
     Cluster(Cluster),
-    /// With why there is no cluster.
-    Nowhere(anyhow::Error),
+    /// No gateway runs on this machine. The error says why there is no cluster either.
+    Unavailable(anyhow::Error),
 }
 
-impl Place {
+impl Access {
+    /// Prefers the gateway on this machine, unless the flags ask for the cluster.
     pub async fn find(common: &Common, state_dir: &Path) -> Result<Self> {
         if !common.is_remote()
             && let Some(socket) = Socket::find(state_dir)?
         {
-            return Ok(Self::Here(socket));
+            return Ok(Self::Local(socket));
         }
-        Ok(Cluster::connect().await.map_or_else(Self::Nowhere, Self::Cluster))
+        Ok(Cluster::connect().await.map_or_else(Self::Unavailable, Self::Cluster))
     }
 
-    /// In a cluster, `peer` gets its namespace.
+    /// In a cluster, a `peer` without a namespace is given that of the kubeconfig's context.
     pub async fn targets(
         self,
         common: &Common,
@@ -60,14 +63,25 @@ impl Place {
         peer: &mut Option<PeerName>,
     ) -> Result<Vec<Target>> {
         match self {
-            Self::Here(socket) => Ok(vec![Target::Local(socket)]),
+            Self::Local(socket) => Ok(vec![Target::Local(socket)]),
             Self::Cluster(cluster) => agents(&cluster, common, peer).await,
-            Self::Nowhere(error) => Err(anyhow!(
+            Self::Unavailable(error) => Err(anyhow!(
                 "no wgnode runs with the state folder {}, and {error}",
                 state_dir.display()
             )),
         }
     }
+}
+
+/// The gateways that the flags select, and the parsed `peer` to ask them about.
+pub async fn find_targets(
+    common: &Common,
+    state_dir: &Path,
+    peer: Option<&str>,
+) -> Result<(Vec<Target>, Option<PeerName>)> {
+    let mut peer = common.peer(peer)?;
+    let access = Access::find(common, state_dir).await?;
+    Ok((access.targets(common, state_dir, &mut peer).await?, peer))
 }
 
 pub async fn agents(
@@ -82,7 +96,8 @@ pub async fn agents(
     Ok(agents.into_iter().map(|agent| Target::Remote(agent.into())).collect())
 }
 
-/// The answers of those that answer. One gateway that is down must not hide the others.
+/// Asks all targets at once. One that fails is only a warning, so that it does not hide the others.
+/// The call fails if none answers.
 pub async fn ask_all<T: DeserializeOwned>(
     targets: &[Target],
     question: &Question,

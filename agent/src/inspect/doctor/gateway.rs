@@ -1,140 +1,144 @@
-//! Checks of a running gateway and its networks.
+//! Checks of a running gateway and of each of its networks.
 
 use wgnode_abi::Counter;
 use wgnode_core::desired::Network;
-use wgnode_core::guard::{ReservedKind, ReservedPrefix, conflict};
 use wgnode_core::pool::Family;
 
-use super::{Checks, RECENT_SECONDS, machine};
-use crate::inspect::Inspection;
-use crate::inspect::model::{Drops, GatewayStatus, NetworkStatus, PeerState};
-use crate::inspect::system::sysctl;
+use super::checks::Checks;
+use super::facts::{GatewayFacts, RECENT_SECONDS};
+use super::machine;
+use crate::inspect::model::{NetworkStatus, PeerState};
+use crate::inspect::view::{NodeView, routed_prefixes};
 use crate::node::datapath::HookState;
+use crate::node::firewall::Blocker;
 use crate::node::topology::Topology;
 use crate::node::{BoundNetwork, forwarding, uplinks};
 
-/// The most peers or differences that a finding names.
-const NAMED: usize = 3;
+/// How many peers, overlaps or differences a check names at most.
+const MAX_NAMED: usize = 3;
 
-pub(super) fn check(
-    inspection: &Inspection,
-    status: &GatewayStatus,
-    dropped: &[Drops],
-    checks: &mut Checks,
-) {
-    if !status.listed {
-        let fix = "see the agent's log, and that this node reaches the API server";
+pub fn check(view: &NodeView, facts: &GatewayFacts, checks: &mut Checks) {
+    if !facts.status.listed {
         checks.broken(
             "api-server",
             "the agent has not listed the resources, so the kernel serves what it had",
-            fix,
+            "see the agent's log, and that this node reaches the API server",
         );
     }
-    programs(inspection, checks);
-    for blocker in &inspection.snapshot.blockers {
-        if inspection
-            .networks()
-            .flat_map(|(network, _)| &network.settings.pools)
-            .any(|pool| blocker.covers(pool.family()))
-        {
-            checks.broken("firewall", blocker.forwarding_cause(), blocker.forwarding_fix());
+    programs(view, facts, checks);
+
+    let affects_a_pool = |blocker: &&Blocker| {
+        let mut pools = view.networks().flat_map(|(network, _)| &network.settings.pools);
+        pools.any(|pool| blocker.covers(pool.family()))
+    };
+    machine::forwarding_chains(view.blockers.iter().filter(affects_a_pool), checks);
+    checks.otherwise_ok("firewall", "nothing drops peers' packets by default");
+    nat_table(view.max_flows, facts, checks);
+
+    for (network, bound) in view.networks() {
+        let Some(status) = facts.status.networks.iter().find(|status| status.name == network.id)
+        else {
+            continue;
+        };
+        checks.about(format!("Wireguard {} on {}", network.id, view.node));
+        if let Some(error) = &status.error {
+            network_error(error, checks);
         }
-    }
-    checks.or_ok("firewall", "nothing drops peers' packets by default");
-
-    let more = format!(
-        "raise --max-flows from {}, or find the peer with `wgnode flows`",
-        inspection.snapshot.options.max_flows
-    );
-    if dropped.iter().any(|drops| drops.reason == Counter::TableFull.name()) {
-        checks.broken(
-            "nat-table",
-            "the NAT's table has been full, and new flows were dropped",
-            &more,
-        );
-    } else if let Some(table) =
-        status.nat.iter().find(|table| table.flows >= table.capacity / 5 * 4)
-    {
-        checks.warning(
-            "nat-table",
-            format!("the NAT's table holds {} of {} flows", table.flows, table.capacity),
-            &more,
-        );
-    }
-    let flows: u32 = status.nat.iter().map(|table| table.flows).sum();
-    checks.or_ok(
-        "nat-table",
-        format!(
-            "{flows} flows, with room for {} of each family",
-            inspection.snapshot.options.max_flows
-        ),
-    );
-
-    for (network, bound) in inspection.networks() {
-        if let Some(status) = status.networks.iter().find(|status| status.name == network.id) {
-            let checks = checks.about(format!("Wireguard {} on {}", network.id, inspection.node));
-            check_network(inspection, network, status, checks);
-            bound.into_iter().for_each(|bound| check_bound(inspection, bound, checks));
+        device(&view.topology, network, status, facts, checks);
+        if let Some(bound) = bound {
+            routing(&view.topology, bound, facts, checks);
         }
     }
 }
 
-fn programs(inspection: &Inspection, checks: &mut Checks) {
-    for ((device, program), state) in &inspection.snapshot.hooks {
-        let Some(link) = inspection.topology.link(*device) else { continue };
-        let (what, show) = (
-            format!("{} on {}", program.name(), link.name),
-            format!("`tc filter show dev {} ...`", link.name),
-        );
+/// One connected peer proves that the listen port is reachable, whatever the firewall looks like.
+pub fn has_no_client(network: &NetworkStatus) -> bool {
+    network.peers.iter().all(|peer| peer.state != PeerState::Connected)
+}
+
+fn programs(view: &NodeView, facts: &GatewayFacts, checks: &mut Checks) {
+    for ((device, program), state) in &view.hooks {
+        let Some(link) = view.topology.link(*device) else { continue };
+        let (program, link) = (program.name(), &link.name);
         match state {
-            HookState::Failed(error) => checks.broken("programs", error, format!("remove what is in the way; see `tc qdisc show dev {}`", link.name)),
-            HookState::Behind => checks.warning("programs", format!("another filter runs before {what}, and may keep packets from it"), format!("give it a priority above 1; see {show}")),
-            HookState::Repaired(time) if time.elapsed().as_secs() < RECENT_SECONDS => checks.warning(
-                "programs",
-                format!("{what} was removed or displaced {} s ago, and was without effect until it was put back", time.elapsed().as_secs()),
-                "find the tool that does that, and keep it off this device",
-            ),
-            _ => {}
+            HookState::First => {}
+            HookState::Failed(error) => {
+                let fix = format!("remove what is in the way; see `tc qdisc show dev {link}`");
+                checks.broken("programs", error, fix);
+            }
+            HookState::Behind => {
+                let cause = format!(
+                    "another filter runs before {program} on {link}, and may keep packets from it"
+                );
+                let fix =
+                    format!("give it a priority above 1; see `tc filter show dev {link} ...`");
+                checks.warning("programs", cause, fix);
+            }
+            HookState::Repaired(time) => {
+                let ago = facts.now.saturating_duration_since(*time).as_secs();
+                if ago < RECENT_SECONDS {
+                    let cause = format!(
+                        "{program} on {link} was removed or displaced {ago} s ago, and was without \
+                         effect until it was put back"
+                    );
+                    let fix = "find the tool that does that, and keep it off this device";
+                    checks.warning("programs", cause, fix);
+                }
+            }
         }
     }
-    checks.or_ok(
-        "programs",
-        format!("{} hooks have their eBPF program", inspection.snapshot.hooks.len()),
-    );
+    checks.otherwise_ok("programs", format!("{} hooks have their eBPF program", view.hooks.len()));
 }
 
-fn check_network(
-    inspection: &Inspection,
+fn nat_table(max_flows: u32, facts: &GatewayFacts, checks: &mut Checks) {
+    let fix = format!("raise --max-flows from {max_flows}, or find the peer with `wgnode flows`");
+    let was_full = (facts.drops.iter()).any(|drops| {
+        drops.reason == Counter::TableFull.name() && drops.seconds_ago < RECENT_SECONDS
+    });
+    let tables = &facts.status.nat;
+    if was_full {
+        let cause = "the NAT's table has been full, and new flows were dropped";
+        checks.broken("nat-table", cause, fix);
+    } else if let Some(table) = tables.iter().find(|table| table.flows >= table.capacity / 5 * 4) {
+        let cause = format!("the NAT's table holds {} of {} flows", table.flows, table.capacity);
+        checks.warning("nat-table", cause, fix);
+    } else {
+        let flows: u32 = tables.iter().map(|table| table.flows).sum();
+        checks.ok("nat-table", format!("{flows} flows, with room for {max_flows} of each family"));
+    }
+}
+
+/// The node reports a network's error as text, so its wording decides which check it belongs to.
+/// The errors of the three known kinds end in their fix, after a semicolon or a colon.
+fn network_error(error: &str, checks: &mut Checks) {
+    let kinds = [("UDP port", "listen-port"), ("overlaps", "routes"), ("forwarding", "forwarding")];
+    let check = kinds.into_iter().find(|(words, _)| error.contains(words)).map(|(_, check)| check);
+    let split = check.and(error.rsplit_once("; ").or(error.rsplit_once(": ")));
+    let (cause, fix) = split.unwrap_or((error, "see the log"));
+    checks.broken(check.unwrap_or("wireguard"), cause, fix);
+}
+
+/// The network's WireGuard device and its peers. Skipped if there is no device.
+fn device(
+    topology: &Topology,
     network: &Network,
     status: &NetworkStatus,
+    facts: &GatewayFacts,
     checks: &mut Checks,
 ) {
-    if let Some(error) = &status.error {
-        let check = match error {
-            _ if error.contains("UDP port") => "listen-port",
-            _ if error.contains("overlaps") => "routes",
-            _ if error.contains("forwarding") => "forwarding",
-            _ => "wireguard",
-        };
-        // An error ends in its fix, where one is known.
-        let (cause, fix) = error
-            .rsplit_once("; ")
-            .or(error.rsplit_once(": "))
-            .filter(|_| check != "wireguard")
-            .unwrap_or((error, "see the log"));
-        checks.broken(check, cause, fix);
-    }
-    let Some(implementation) = status.implementation else { return };
-    checks.or_ok("wireguard", format!("{implementation} WireGuard on {}", status.device));
-    checks.or_ok("listen-port", format!("UDP port {}", status.listen_port));
+    let (Some(implementation), port) = (status.implementation, status.listen_port) else { return };
+    checks.otherwise_ok("wireguard", format!("{implementation} WireGuard on {}", status.device));
+    checks.otherwise_ok("listen-port", format!("UDP port {port}"));
     if network.settings.serves_udp()
-        && status.peers.iter().all(|peer| peer.state != PeerState::Connected)
+        && has_no_client(status)
+        && let Some(blockers) = facts.port_blockers.get(&port)
     {
-        machine::port_in_firewall(status.listen_port, checks);
+        machine::input_chains(port, blockers, checks);
     }
-    machine::mtu(network.settings.mtu, &inspection.topology, checks);
+    machine::mtu(network.settings.mtu, topology, checks);
+
     if !status.drift.is_empty() {
-        let shown = status.drift[..NAMED.min(status.drift.len())].join("; ");
+        let shown = status.drift[..MAX_NAMED.min(status.drift.len())].join("; ");
         checks.broken(
             "drift",
             format!("the kernel differs from the resources: {shown}"),
@@ -143,33 +147,23 @@ fn check_network(
     }
     let refused: Vec<_> =
         status.peers.iter().filter(|peer| peer.state == PeerState::Refused).collect();
-    for peer in refused.iter().take(NAMED) {
-        let cause = format!(
-            "{} is not served ({} such in all): {}",
-            peer.name,
-            refused.len(),
-            peer.message.as_deref().unwrap_or_default()
-        );
+    for peer in refused.iter().take(MAX_NAMED) {
+        let (total, message) = (refused.len(), peer.message.as_deref().unwrap_or_default());
+        let cause = format!("{} is not served ({total} such in all): {message}", peer.name);
         checks.warning("peers", cause, "change its spec");
     }
 }
 
-fn check_bound(inspection: &Inspection, bound: &BoundNetwork, checks: &mut Checks) {
-    let (BoundNetwork { admitted, device, .. }, topology) = (bound, &inspection.topology);
-    for range in &admitted.ranges {
-        let (family, switch) = (range.family(), forwarding::switch(range.family()));
-        if !forwarding::is_enabled(family).unwrap_or(false) {
-            checks.broken(
-                "forwarding",
-                format!("{family} forwarding is off"),
-                format!("echo 1 > {}", switch.display()),
-            );
+/// Whether the node forwards the network's packets, and has a source address and routes for them.
+fn routing(topology: &Topology, bound: &BoundNetwork, facts: &GatewayFacts, checks: &mut Checks) {
+    for family in bound.admitted.ranges.iter().map(|range| range.family()) {
+        if !facts.forwarding.contains(&family) {
+            let fix = format!("echo 1 > {}", forwarding::switch(family).display());
+            checks.broken("forwarding", format!("{family} forwarding is off"), fix);
         } else if family == Family::V4 {
-            let links = topology.link(*device).into_iter().chain(uplinks::uplinks(topology));
-            for link in links.filter(|link| {
-                sysctl(&format!("net/ipv4/conf/{}/forwarding", link.name))
-                    .is_some_and(|on| on == "0")
-            }) {
+            // IPv4 forwarding is decided by the sysctl of the device on which a packet arrives.
+            let links = topology.link(bound.device).into_iter().chain(uplinks::uplinks(topology));
+            for link in links.filter(|link| facts.links_not_forwarding.contains(&link.index)) {
                 checks.broken(
                     "forwarding",
                     format!("IPv4 forwarding is off on {}", link.name),
@@ -177,7 +171,7 @@ fn check_bound(inspection: &Inspection, bound: &BoundNetwork, checks: &mut Check
                 );
             }
         }
-        if admitted.network.settings.masquerade && topology.main_address(family).is_none() {
+        if bound.admitted.network.settings.masquerade && topology.main_address(family).is_none() {
             checks.broken(
                 "routes",
                 format!("the node has no {family} address to translate peers' packets to"),
@@ -185,27 +179,19 @@ fn check_bound(inspection: &Inspection, bound: &BoundNetwork, checks: &mut Check
             );
         }
     }
-    checks.or_ok("forwarding", "on");
+    checks.otherwise_ok("forwarding", "on");
 
-    // They have come since the device got its routes, which it keeps.
-    let others = others(topology);
-    let prefixes =
-        admitted.ranges.iter().map(|range| range.prefix()).chain(admitted.routes.iter().copied());
-    for cause in prefixes.filter_map(|prefix| conflict(prefix, &others)).take(NAMED) {
+    // Admission refuses a new pool that overlaps, but a pool that is served stays when someone adds
+    // an overlapping route later. Only this check reports that.
+    for overlap in machine::overlaps(routed_prefixes(bound), topology).take(MAX_NAMED) {
         checks.broken(
             "routes",
-            format!("{cause}, so some packets go the wrong way"),
+            format!("{overlap}, so some packets go the wrong way"),
             "remove that route or address, or move the pool",
         );
     }
-    checks.or_ok("routes", "nothing overlaps its pools and routes");
+    checks.otherwise_ok("routes", "nothing overlaps its pools and routes");
 }
 
-/// What the node has that is no network's.
-pub(super) fn others(topology: &Topology) -> Vec<ReservedPrefix> {
-    topology
-        .reserved(None)
-        .into_iter()
-        .filter(|landmark| landmark.kind != ReservedKind::Network)
-        .collect()
-}
+#[cfg(test)]
+mod tests;

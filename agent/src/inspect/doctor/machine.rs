@@ -1,161 +1,97 @@
-//! Checks that need no running wgnode.
-
-use std::fs;
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, UdpSocket};
-use std::path::Path;
+//! Checks of the machine that apply both before an install and on a running gateway.
 
 use aya::util::KernelVersion;
+use ipnetwork::IpNetwork;
 use wgnode_abi::flow::PORTS;
-use wgnode_core::guard::conflict;
+use wgnode_core::guard::{ReservedKind, conflict};
 use wgnode_core::pool::Family;
-use wgnode_core::settings::{DEFAULT_POOL, DEFAULT_PORT};
 
-use super::Checks;
-use crate::inspect::system::{kernel_release, sysctl};
+use super::checks::Checks;
+use super::facts::MachineFacts;
+use crate::node::firewall::Blocker;
 use crate::node::topology::Topology;
-use crate::node::{self, OVERHEAD, datapath, firewall, forwarding, uplinks};
+use crate::node::{self, OVERHEAD, uplinks};
 
-pub(super) fn check(topology: &Topology, checks: &mut Checks) {
-    let release = kernel_release();
-    match KernelVersion::current().is_ok_and(|found| found < KernelVersion::new(6, 1, 0)) {
-        true => checks.broken(
-            "kernel",
-            format!("Linux {release} is older than 6.1"),
-            "use a newer kernel",
-        ),
-        false => checks.ok("kernel", format!("Linux {release}")),
+/// CNIs that forward with eBPF, each with a device that shows that it runs on the node.
+const EBPF_CNIS: [(&str, &str); 2] =
+    [("Cilium", "cilium_host"), ("Calico's eBPF mode", "bpfin.cali")];
+/// The MTU that wg-quick picks on an Ethernet link, if the config names none.
+const DEFAULT_CLIENT_MTU: u16 = 1420;
+
+pub fn check(topology: &Topology, facts: &MachineFacts, checks: &mut Checks) {
+    let release = &facts.kernel_release;
+    if facts.kernel_version.is_some_and(|found| found < KernelVersion::new(6, 1, 0)) {
+        checks.broken("kernel", format!("Linux {release} is older than 6.1"), "use a newer kernel");
+    } else {
+        checks.ok("kernel", format!("Linux {release}"));
     }
-    reverse_path(topology, checks);
+    reverse_path(topology, facts, checks);
+    nat_ports(facts, checks);
 
-    let range = sysctl("net/ipv4/ip_local_port_range").unwrap_or_default();
-    let (first, last) = (PORTS.start, PORTS.end - 1);
-    match range.split_whitespace().filter_map(|port| port.parse().ok()).collect::<Vec<u16>>()[..] {
-        [low, high] if low <= last && high >= first => checks.warning(
-            "nat-ports",
-            format!("the node's own ports, {low} to {high}, overlap the NAT's, {first} to {last}, so its connections take room in the NAT's table"),
-            "sysctl -w net.ipv4.ip_local_port_range='32768 60999'",
-        ),
-        _ => checks.ok("nat-ports", format!("the node leaves ports {first} to {last} to the NAT")),
-    }
-
-    let number =
-        |name: &str| sysctl(&format!("net/netfilter/nf_conntrack_{name}"))?.parse::<u64>().ok();
-    if let Some((count, most)) = number("count")
-        .zip(number("max"))
-        .filter(|(count, most)| *most > 0 && 10 * count >= 9 * most)
+    if let Some((count, max)) = facts.conntrack
+        && max > 0
+        && 10 * count >= 9 * max
     {
-        let fix = format!("sysctl -w net.netfilter.nf_conntrack_max={}", 4 * most);
-        checks.broken("conntrack", format!("conntrack holds {count} of {most} entries, and drops new connections when it is full"), fix);
+        let cause = format!(
+            "conntrack holds {count} of {max} entries, and drops new connections when it is full"
+        );
+        let fix = format!("sysctl -w net.netfilter.nf_conntrack_max={}", 4 * max);
+        checks.broken("conntrack", cause, fix);
     }
 
-    for (device, cni) in [("cilium_host", "Cilium"), ("bpfin.cali", "Calico's eBPF mode")] {
-        if topology.link_named(device).is_some() {
-            let cause = format!(
-                "{cni} runs here; it is untested, and may send packets past wgnode's programs"
-            );
-            checks.warning(
-                "cni",
-                cause,
-                "try a peer against a pod and a Service before you rely on this node",
-            );
-        }
+    for (cni, _) in EBPF_CNIS.iter().filter(|(_, device)| topology.link_named(device).is_some()) {
+        checks.warning(
+            "cni",
+            format!("{cni} runs here; it is untested, and may send packets past wgnode's programs"),
+            "try a peer against a pod and a Service before you rely on this node",
+        );
     }
-    checks.or_ok("cni", "no eBPF CNI");
+    checks.otherwise_ok("cni", "no eBPF CNI");
 }
 
-/// Strict filtering is harmless where every way back is the way in, so only drops count against it.
-fn reverse_path(topology: &Topology, checks: &mut Checks) {
-    let mode =
-        |device: &str| sysctl(&format!("net/ipv4/conf/{device}/rp_filter")).unwrap_or_default();
-    let strict = uplinks::uplinks(topology).find(|link| mode("all").max(mode(&link.name)) == "1");
-    let statistics = fs::read_to_string("/proc/net/netstat").unwrap_or_default();
-    let mut rows =
-        statistics.lines().filter(|line| line.starts_with("TcpExt:")).map(str::split_whitespace);
-    let dropped = rows.next().zip(rows.next()).and_then(|(names, counts)| {
-        names.zip(counts).find(|(name, _)| *name == "IPReversePathFilter")
-    });
-    match strict.zip(dropped.filter(|(_, count)| *count != "0")) {
-        Some((link, (_, count))) => checks.warning(
-            "rp-filter",
-            format!("rp_filter is strict on {}, and the node has dropped {count} packets that came by another way than their replies would take, which may be clients' or servers'", link.name),
-            "sysctl -w net.ipv4.conf.all.rp_filter=2",
-        ),
+/// Strict `rp_filter` is harmless where routing is symmetric, so it is reported only after a drop.
+fn reverse_path(topology: &Topology, facts: &MachineFacts, checks: &mut Checks) {
+    const STRICT: u8 = 1;
+    // The kernel applies the greater of a device's value and that of `all`.
+    let mode = |device: &str| facts.rp_filter.get("all").max(facts.rp_filter.get(device));
+    let strict = uplinks::uplinks(topology).find(|link| mode(&link.name) == Some(&STRICT));
+    match strict.filter(|_| facts.reverse_path_drops > 0) {
+        Some(link) => {
+            let cause = format!(
+                "rp_filter is strict on {}, and the node has dropped {} packets that came by \
+                 another way than their replies would take, which may be clients' or servers'",
+                link.name, facts.reverse_path_drops
+            );
+            checks.warning("rp-filter", cause, "sysctl -w net.ipv4.conf.all.rp_filter=2");
+        }
         None => checks.ok("rp-filter", "it has dropped nothing"),
     }
 }
 
-/// What a running wgnode would report by itself, for a network with the default settings.
-pub(super) fn before_install(topology: &Topology, checks: &mut Checks) {
-    let modules = Path::new("/lib/modules").join(kernel_release());
-    let lists = |file: &str| {
-        fs::read_to_string(modules.join(file)).is_ok_and(|all| all.contains("/wireguard.ko"))
-    };
-    if Path::new("/sys/module/wireguard").exists()
-        || lists("modules.dep")
-        || lists("modules.builtin")
-    {
-        checks.ok("wireguard", "the kernel has it");
-    } else if Path::new("/dev/net/tun").exists() {
-        checks.ok("wireguard", "the kernel has none, so the slower userspace device will serve");
-    } else {
-        checks.broken(
-            "wireguard",
-            "there is neither the kernel's WireGuard nor /dev/net/tun",
-            "modprobe wireguard",
-        );
-    }
-
-    if node::require_privileges().is_err() {
-        checks.warning("bpf", "only root can check eBPF and the firewall", "run this with sudo");
-    } else {
-        match datapath::probe() {
-            Ok(()) => checks.ok("bpf", "the kernel loads tc programs"),
-            Err(error) => checks.broken(
-                "bpf",
-                format!("the kernel refuses a tc program: {error}"),
-                "allow bpf(), and use a kernel with CONFIG_NET_CLS_BPF",
-            ),
-        }
-        for blocker in firewall::forwarding_blockers() {
-            checks.broken("firewall", blocker.forwarding_cause(), blocker.forwarding_fix());
-        }
-        port_in_firewall(DEFAULT_PORT, checks);
-        checks.or_ok("firewall", "nothing drops peers' packets by default");
-    }
-
-    match forwarding::is_enabled(Family::V4) {
-        Ok(true) => checks.ok("forwarding", "on"),
-        Ok(false) => checks.ok("forwarding", "off; wgnode will turn it on"),
-        Err(error) => checks.broken("forwarding", format!("{error:#}"), "mount /proc"),
-    }
-    let is_served = topology.links.iter().any(|link| link.is_ours());
-    match UdpSocket::bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT)) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse && !is_served => {
-            checks.warning(
-                "listen-port",
-                format!("UDP port {DEFAULT_PORT} is in use"),
-                "free it, or set spec.agentListenPort",
+fn nat_ports(facts: &MachineFacts, checks: &mut Checks) {
+    let (first, last) = (PORTS.start, PORTS.end - 1);
+    match facts.ephemeral_ports {
+        Some((low, high)) if low <= last && high >= first => {
+            let cause = format!(
+                "the node's own ports, {low} to {high}, overlap the NAT's, {first} to {last}, so \
+                 its connections take room in the NAT's table"
             );
+            let fix = "sysctl -w net.ipv4.ip_local_port_range='32768 60999'";
+            checks.warning("nat-ports", cause, fix);
         }
-        _ => checks.ok("listen-port", format!("nothing else has UDP port {DEFAULT_PORT}")),
+        _ => checks.ok("nat-ports", format!("the node leaves ports {first} to {last} to the NAT")),
     }
-    let clash = DEFAULT_POOL
-        .parse()
-        .ok()
-        .and_then(|pool| conflict(pool, &super::gateway::others(topology)));
-    match clash {
-        Some(cause) => {
-            checks.warning("routes", format!("the default pool {cause}"), "set spec.peerCIDR")
-        }
-        None => checks.ok("routes", format!("the default pool {DEFAULT_POOL} is free")),
-    }
-    mtu(None, topology, checks);
 }
 
-pub(super) fn port_in_firewall(port: u16, checks: &mut Checks) {
-    for blocker in firewall::port_blockers(port).iter().filter(|blocker| blocker.covers(Family::V4))
-    {
+pub fn forwarding_chains<'a>(blockers: impl IntoIterator<Item = &'a Blocker>, checks: &mut Checks) {
+    for blocker in blockers {
+        checks.broken("firewall", blocker.forwarding_cause(), blocker.forwarding_fix());
+    }
+}
+
+/// Only a warning, since rules are not evaluated: one that names no port may still accept the packets.
+pub fn input_chains(port: u16, blockers: &[Blocker], checks: &mut Checks) {
+    for blocker in blockers.iter().filter(|blocker| blocker.covers(Family::V4)) {
         let cause = format!(
             "the firewall's chain {} in table {} drops by default, and no rule names UDP port {port}",
             blocker.chain, blocker.table
@@ -164,16 +100,113 @@ pub(super) fn port_in_firewall(port: u16, checks: &mut Checks) {
     }
 }
 
-pub(super) fn mtu(asked: Option<u16>, topology: &Topology, checks: &mut Checks) {
-    /// What wg-quick picks on an ordinary link.
-    const CLIENT_DEFAULT: u16 = 1420;
-    let (room, wanted) = (node::uplink_mtu(topology), u32::from(asked.unwrap_or(CLIENT_DEFAULT)));
-    match wanted + OVERHEAD[0] > room {
-        true => checks.warning(
-            "mtu",
-            format!("clients use an MTU of {wanted}, which with WireGuard's {} bytes does not fit the uplink's {room}", OVERHEAD[0]),
-            format!("set spec.mtu to \"{}\", and hand out the configs again", room.saturating_sub(OVERHEAD[1])),
-        ),
-        false => checks.ok("mtu", format!("{wanted} fits the uplink's {room}")),
+/// Checks that a client's largest packet fits the uplink. `configured` is the network's `spec.mtu`.
+pub fn mtu(configured: Option<u16>, topology: &Topology, checks: &mut Checks) {
+    let ([ipv4_overhead, ipv6_overhead], uplink) = (OVERHEAD, node::uplink_mtu(topology));
+    let client = u32::from(configured.unwrap_or(DEFAULT_CLIENT_MTU));
+    if client + ipv4_overhead <= uplink {
+        return checks.ok("mtu", format!("{client} fits the uplink's {uplink}"));
+    }
+    let cause = format!(
+        "clients use an MTU of {client}, which with WireGuard's {ipv4_overhead} bytes does not fit \
+         the uplink's {uplink}"
+    );
+    let safe = uplink.saturating_sub(ipv6_overhead);
+    checks.warning(
+        "mtu",
+        cause,
+        format!("set spec.mtu to \"{safe}\", and hand out the configs again"),
+    );
+}
+
+/// Describes each of `prefixes` that overlaps an address or a route which wgnode did not create.
+pub fn overlaps(
+    prefixes: impl IntoIterator<Item = IpNetwork>,
+    topology: &Topology,
+) -> impl Iterator<Item = String> {
+    let mut foreign = topology.reserved(None);
+    foreign.retain(|reserved| reserved.kind != ReservedKind::Network);
+    prefixes.into_iter().filter_map(move |prefix| conflict(prefix, &foreign))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inspect::fixtures::{self, assert_finds, assert_healthy};
+    use crate::inspect::model::Finding;
+    use crate::inspect::model::Level::{Broken, Warning};
+
+    fn findings(change: impl FnOnce(&mut Topology, &mut MachineFacts)) -> Vec<Finding> {
+        let (mut topology, mut facts) = (fixtures::topology(), MachineFacts::healthy());
+        change(&mut topology, &mut facts);
+        let mut checks = Checks::default();
+        check(&topology, &facts, &mut checks);
+        checks.findings
+    }
+
+    #[test]
+    fn a_kernel_before_6_1_is_broken_and_an_unknown_version_is_not() {
+        let with = |version| findings(|_, facts| facts.kernel_version = version);
+        let old = with(Some(KernelVersion::new(5, 15, 200)));
+        assert_finds(&old, Broken, "kernel", "older than 6.1", "newer kernel");
+        assert_healthy(&with(Some(KernelVersion::new(6, 1, 0))));
+        assert_healthy(&with(None));
+    }
+
+    #[test]
+    fn rp_filter_is_reported_only_when_it_is_strict_in_effect_and_has_dropped_packets() {
+        let with = |all, uplink, drops| {
+            findings(|_, facts| {
+                facts.rp_filter = [("all".to_owned(), all), ("eth0".to_owned(), uplink)].into();
+                facts.reverse_path_drops = drops;
+            })
+        };
+        for strict in [with(1, 0, 7), with(0, 1, 7)] {
+            let cause = "strict on eth0, and the node has dropped 7";
+            assert_finds(&strict, Warning, "rp-filter", cause, "all.rp_filter=2");
+        }
+        for harmless in [with(1, 1, 0), with(2, 1, 7), with(1, 2, 7), with(0, 0, 7)] {
+            assert_healthy(&harmless);
+        }
+    }
+
+    #[test]
+    fn ephemeral_ports_may_touch_the_nats_range_but_not_overlap_it() {
+        let with = |low, high| findings(|_, facts| facts.ephemeral_ports = Some((low, high)));
+        assert_healthy(&with(1024, 11_999));
+        assert_healthy(&with(20_000, 65_535));
+        assert_finds(&with(1024, 12_000), Warning, "nat-ports", "1024 to 12000", "32768 60999");
+        assert_finds(&with(19_999, 65_535), Warning, "nat-ports", "19999 to 65535", "32768 60999");
+    }
+
+    #[test]
+    fn conntrack_is_broken_from_nine_tenths_full_unless_it_has_no_limit() {
+        let with = |conntrack| findings(|_, facts| facts.conntrack = conntrack);
+        assert_finds(&with(Some((900, 1000))), Broken, "conntrack", "900 of 1000", "max=4000");
+        for fine in [Some((899, 1000)), Some((900, 0)), None] {
+            assert_healthy(&with(fine));
+        }
+    }
+
+    #[test]
+    fn an_ebpf_cni_is_recognised_by_its_device() {
+        for (device, name) in [("cilium_host", "Cilium"), ("bpfin.cali", "Calico")] {
+            let found = findings(|topology, _| topology.links.push(fixtures::link(5, device)));
+            assert_finds(&found, Warning, "cni", name, "try a peer");
+        }
+    }
+
+    #[test]
+    fn the_mtu_must_fit_over_ipv4_and_the_suggested_one_fits_over_ipv6_too() {
+        let with = |configured, uplink| {
+            let (mut topology, mut checks) = (fixtures::topology(), Checks::default());
+            topology.links[0].mtu = uplink;
+            mtu(configured, &topology, &mut checks);
+            checks.findings
+        };
+        assert_healthy(&with(None, 1480));
+        assert_healthy(&with(Some(1340), 1400));
+        assert_finds(&with(None, 1479), Warning, "mtu", "MTU of 1420", "\"1399\"");
+        assert_finds(&with(Some(1341), 1400), Warning, "mtu", "the uplink's 1400", "\"1320\"");
     }
 }

@@ -1,94 +1,99 @@
-//! `doctor`: each check says that all is well, or gives a cause and its fix.
+//! `doctor`: each check either passes, or gives a cause and its fix.
+//!
+//! [`gather`] reads the [`facts`]. The checks in the other files are pure functions over them.
 
+mod checks;
+mod facts;
 mod gateway;
+mod gather;
 mod machine;
 mod peer;
+mod preinstall;
 
-use std::fmt::Display;
+use anyhow::{Context, Result};
 
-use anyhow::Result;
-
+pub use self::checks::Checks;
+use self::facts::{GatewayFacts, MachineFacts, PeerFacts};
+use super::inspection::Inspection;
 use super::model::{Finding, Level};
-use super::{Inspection, PeerName, drops, status};
+use super::view::{NodeView, Peer};
 use crate::node::topology::{self, Topology};
 
-/// How long a drop or a repair counts as a symptom.
-const RECENT_SECONDS: u64 = 300;
-
-#[derive(Default)]
-pub struct Checks {
-    subject: String,
-    pub findings: Vec<Finding>,
-}
-
-impl Checks {
-    /// Names what the next findings are about.
-    pub fn about(&mut self, subject: String) -> &mut Self {
-        self.subject = subject;
-        self
-    }
-
-    pub fn len(&self) -> usize {
-        self.findings.len()
-    }
-
-    pub fn ok(&mut self, check: &str, state: impl Display) {
-        self.add(Level::Ok, check, state, None);
-    }
-
-    pub fn warning(&mut self, check: &str, cause: impl Display, fix: impl Display) {
-        self.add(Level::Warning, check, cause, Some(fix.to_string()));
-    }
-
-    pub fn broken(&mut self, check: &str, cause: impl Display, fix: impl Display) {
-        self.add(Level::Broken, check, cause, Some(fix.to_string()));
-    }
-
-    /// Says that all is well, unless this check has found something about the subject.
-    fn or_ok(&mut self, check: &str, state: impl Display) {
-        if !self
-            .findings
-            .iter()
-            .any(|finding| finding.check == check && finding.subject == self.subject)
-        {
-            self.ok(check, state);
-        }
-    }
-
-    fn add(&mut self, level: Level, check: &str, cause: impl Display, fix: Option<String>) {
-        self.findings.push(Finding {
-            level,
-            subject: self.subject.clone(),
-            check: check.to_owned(),
-            cause: cause.to_string(),
-            fix,
-        });
-    }
-}
-
-/// Checks this machine, on which nothing runs yet.
-pub async fn before_install(checks: &mut Checks) -> Result<()> {
+/// Checks whether this machine could be a gateway. It needs no running wgnode.
+pub async fn check_before_install(checks: &mut Checks) -> Result<()> {
     let topology = Topology::read(&topology::connect()?).await?;
-    machine::before_install(&topology, checks.about("this machine".to_owned()));
-    machine::check(&topology, checks);
+    checks.about("this machine".to_owned());
+    preinstall::check(&topology, &gather::preinstall(), checks);
+    machine::check(&topology, &gather::machine(&topology), checks);
     Ok(())
 }
 
-/// For a peer, the node is checked too, and only what is wrong with it is told.
-pub(super) async fn examine(
+/// Checks a running gateway, and one of its peers if that is given.
+pub(super) async fn check_running(
     inspection: &Inspection,
-    peer: Option<&PeerName>,
+    peer: Option<Peer<'_>>,
+) -> Result<Vec<Finding>> {
+    let machine = gather::machine(&inspection.view.topology);
+    let gateway = gather::gateway(inspection, peer).await?;
+    let peer = match peer {
+        Some(peer) => Some((peer, gather::peer(inspection, peer).await?)),
+        None => None,
+    };
+    judge(&inspection.view, &machine, &gateway, peer)
+}
+
+fn judge(
+    view: &NodeView,
+    machine: &MachineFacts,
+    gateway: &GatewayFacts,
+    peer: Option<(Peer<'_>, PeerFacts)>,
 ) -> Result<Vec<Finding>> {
     let mut checks = Checks::default();
-    machine::check(&inspection.topology, checks.about(format!("node {}", inspection.node)));
-    let peer = peer.filter(|_| inspection.snapshot.desired.is_some());
-    let status = status::status(inspection, peer).await?;
-    let mut dropped = drops::drops(inspection, None)?;
-    dropped.retain(|drops| drops.seconds_ago < RECENT_SECONDS);
-    gateway::check(inspection, &status, &dropped, &mut checks);
-    if let Some(name) = peer {
+    machine::check(&view.topology, machine, checks.about(format!("node {}", view.node)));
+    gateway::check(view, gateway, &mut checks);
+    if let Some((peer, facts)) = peer {
+        // The user asked about a peer, so the node's passed checks would only be noise.
         checks.findings.retain(|finding| finding.level != Level::Ok);
-        peer::check(inspection, name, &status, &dropped, &mut checks).await?;
+        let status = gateway.status.networks.iter().flat_map(|network| &network.peers).next();
+        let status = status.context("the peer is missing from the gateway's status")?;
+        checks.about(format!("WireguardPeer {} on {}", peer.id(), view.node));
+        peer::check(view, peer, status, &gateway.drops, &facts, &mut checks);
     }
     Ok(checks.findings)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use wgnode_core::pool::Family;
+
+    use super::*;
+    use crate::inspect::fixtures::{self, alice};
+
+    fn report(view: &NodeView, peer: Option<Peer<'_>>) -> Vec<String> {
+        let peer = peer.map(|peer| (peer, PeerFacts::healthy()));
+        let findings = judge(view, &MachineFacts::healthy(), &GatewayFacts::healthy(view), peer);
+        let line = |found: &Finding| format!("{} {:?} {}", found.subject, found.level, found.check);
+        findings.unwrap().iter().map(line).collect()
+    }
+
+    #[test]
+    fn a_healthy_gateway_lists_every_check_of_the_node_and_then_of_each_network() {
+        let node = ["kernel", "rp-filter", "nat-ports", "cni", "programs", "firewall", "nat-table"]
+            .map(|check| format!("node node-1 Ok {check}"));
+        let network = ["wireguard", "listen-port", "mtu", "forwarding", "routes"]
+            .map(|check| format!("Wireguard default/vpn on node-1 Ok {check}"));
+        let view = fixtures::view(json!({}), json!({}));
+        assert_eq!(report(&view, None), [&node[..], &network].concat());
+    }
+
+    #[test]
+    fn a_peers_report_has_only_the_failed_checks_of_its_node() {
+        let mut view = fixtures::view(json!({}), json!({}));
+        view.blockers.push(fixtures::blocker(Family::V4, "FORWARD"));
+        let peer = ["handshake", "policy", "replies", "dns"]
+            .map(|check| format!("WireguardPeer default/alice on node-1 Ok {check}"));
+        let lines = report(&view, Some(alice(&view)));
+        assert_eq!((lines[0].as_str(), &lines[1..]), ("node node-1 Broken firewall", &peer[..]));
+    }
 }

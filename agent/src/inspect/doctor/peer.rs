@@ -1,102 +1,107 @@
-//! Checks of one peer, in the order in which its packets would fail.
+//! Checks of one peer, in the order in which its traffic would fail: handshake, drops, replies, DNS.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
 use jiff::Timestamp;
 use wgnode_abi::Counter;
 use wgnode_core::desired::Member;
 use wgnode_core::policy::Protocol;
 use wgnode_core::pool::Family;
 
-use super::{Checks, RECENT_SECONDS};
-use crate::inspect::model::{
-    Drops, Flow, FlowState, GatewayStatus, PeerState, PeerStatus, Verdict,
-};
-use crate::inspect::names::Found;
-use crate::inspect::{Inspection, PeerName, Transport, flows, trace};
+use super::checks::Checks;
+use super::facts::{PeerFacts, RECENT_SECONDS};
+use crate::inspect::model::{Drops, Flow, FlowState, PeerState, PeerStatus, Trace, Verdict};
+use crate::inspect::view::{NodeView, Peer};
 
-pub(super) async fn check(
-    inspection: &Inspection,
-    name: &PeerName,
-    status: &GatewayStatus,
-    dropped: &[Drops],
+/// `drops` may hold those of other peers too.
+pub fn check(
+    view: &NodeView,
+    peer: Peer<'_>,
+    status: &PeerStatus,
+    drops: &[Drops],
+    facts: &PeerFacts,
     checks: &mut Checks,
-) -> Result<()> {
-    let peer = inspection.find(name)?;
-    let status = status
-        .networks
-        .iter()
-        .flat_map(|network| &network.peers)
-        .next()
-        .context("the peer has gone")?;
-    let (checks, message) = (
-        checks.about(format!("WireguardPeer {} on {}", peer.id(), inspection.node)),
-        status.message.as_deref().unwrap_or_default(),
-    );
-    match status.state {
-        PeerState::Disabled => checks.broken("disabled", "it is disabled", "remove spec.disabled"),
-        PeerState::Expired => checks.broken("expired", message, "move or remove spec.expiresAt"),
-        PeerState::Refused => checks.broken(
-            "refused",
-            format!("it is not served: {message}"),
-            "change what the message names",
-        ),
-        PeerState::Connected | PeerState::Idle => {}
-    }
-    let (Ok(member), PeerState::Connected | PeerState::Idle) = (peer.entry, status.state) else {
-        return Ok(());
+) {
+    let message = status.message.as_deref().unwrap_or_default();
+    let member = match (status.state, peer.entry) {
+        (PeerState::Connected | PeerState::Idle, Ok(member)) => member,
+        (PeerState::Disabled, _) => {
+            return checks.broken("disabled", "it is disabled", "remove spec.disabled");
+        }
+        (PeerState::Expired, _) => {
+            return checks.broken("expired", message, "move or remove spec.expiresAt");
+        }
+        _ => {
+            let cause = format!("it is not served: {message}");
+            return checks.broken("refused", cause, "change what the message names");
+        }
     };
-    handshake(peer, member, status, checks);
+    handshake(peer, member, status, facts.now, checks);
 
-    for drops in dropped.iter().filter(|drops| drops.peer == Some(peer.id())) {
-        explain(inspection, peer, member, drops, checks);
+    let id = Some(peer.id());
+    for drops in drops.iter().filter(|drops| drops.peer == id && drops.seconds_ago < RECENT_SECONDS)
+    {
+        explain_drops(view, peer, member, drops, checks);
     }
-    checks.or_ok(
-        "policy",
-        format!("nothing was rejected in the last {} minutes", RECENT_SECONDS / 60),
-    );
+    let minutes = RECENT_SECONDS / 60;
+    checks.otherwise_ok("policy", format!("nothing was rejected in the last {minutes} minutes"));
 
-    let mut flows = flows::flows(inspection, Some(name))?;
-    flows.retain(|flow| flow.idle_seconds < RECENT_SECONDS);
-    replies(peer, &flows, checks);
-    for server in peer.network.dns_servers(member) {
-        dns(inspection, peer, member, server, &flows, checks).await?;
+    let flows: Vec<&Flow> =
+        facts.flows.iter().filter(|flow| flow.idle_seconds < RECENT_SECONDS).collect();
+    let unanswered = unanswered(&flows);
+    replies(peer, &unanswered, flows.len(), checks);
+    for query in &facts.dns_traces {
+        dns(peer, member, query, &unanswered, checks);
     }
-    checks.or_ok("dns", "nothing is known against its servers");
-    Ok(())
+    checks.otherwise_ok("dns", "nothing is known against its servers");
 }
 
-fn handshake(peer: Found<'_>, member: &Member, status: &PeerStatus, checks: &mut Checks) {
-    let again = format!("give the client the output of `wgnode config {}`", peer.id());
+fn handshake(
+    peer: Peer<'_>,
+    member: &Member,
+    status: &PeerStatus,
+    now: Timestamp,
+    checks: &mut Checks,
+) {
+    let new_config = format!("give the client the output of `wgnode config {}`", peer.id());
     let settings = &peer.network.settings;
-    let endpoint = settings
-        .endpoint_host
-        .as_ref()
+    let endpoint = (settings.endpoint_host.as_ref())
         .map(|host| host.with_port(settings.endpoint_port.unwrap_or_default()));
-    let reach = format!(
-        "see that the client is up and reaches {}; if it does, {again}",
+    let check_client = format!(
+        "see that the client is up and reaches {}; if it does, {new_config}",
         endpoint.as_deref().unwrap_or("its endpoint")
     );
-    let ago = status.last_handshake.map(|time| Timestamp::now().duration_since(time).as_secs());
+    let ago = status.last_handshake.map(|time| now.duration_since(time).as_secs());
     match (ago, status.endpoint) {
-        _ if member.is_outdated => checks.broken("outdated", "a key has changed, and the client has not connected with the new ones", again),
-        (None, Some(from)) => checks.broken(
-            "handshake",
-            format!("it starts handshakes from {from} and completes none: its preshared key differs, or our answers do not reach it"),
-            again,
-        ),
-        (None, None) => checks.broken("handshake", "it has never made a handshake with this gateway", reach),
+        _ if member.is_outdated => {
+            let cause = "a key has changed, and the client has not connected with the new ones";
+            checks.broken("outdated", cause, new_config);
+        }
+        // WireGuard learns the endpoint from the first message of a handshake, and uses the
+        // preshared key only in the second.
+        (None, Some(from)) => {
+            let cause = format!(
+                "it starts handshakes from {from} and completes none: its preshared key differs, \
+                 or our answers do not reach it"
+            );
+            checks.broken("handshake", cause, new_config);
+        }
+        (None, None) => {
+            let cause = "it has never made a handshake with this gateway";
+            checks.broken("handshake", cause, check_client);
+        }
         (Some(ago), _) if status.state == PeerState::Idle => {
-            checks.warning("handshake", format!("its last handshake was {ago} s ago, so it is off or idle"), reach);
+            let cause = format!("its last handshake was {ago} s ago, so it is off or idle");
+            checks.warning("handshake", cause, check_client);
         }
         (Some(ago), _) => checks.ok("handshake", format!("{ago} s ago")),
     }
 }
 
-fn explain(
-    inspection: &Inspection,
-    peer: Found<'_>,
+fn explain_drops(
+    view: &NodeView,
+    peer: Peer<'_>,
     member: &Member,
     drops: &Drops,
     checks: &mut Checks,
@@ -111,42 +116,24 @@ fn explain(
     let cause = format!("{seen}: {meaning}");
     match reason {
         Counter::Policy => {
-            let known = [("tcp", Protocol::Tcp), ("udp", Protocol::Udp), ("icmp", Protocol::Icmp)];
-            let protocol =
-                known.into_iter().find(|(name, _)| name == protocol).map(|(_, protocol)| protocol);
-            let rule =
-                peer.network.deciding_rule(member, destination.ip(), protocol, destination.port());
-            // The rules may have been mended since.
-            if peer.network.rules_for(member).is_some_and(|rules| {
-                !rules
-                    .iter()
-                    .find(|rule| rule.matches(destination.ip(), protocol, destination.port()))
-                    .is_some_and(|rule| rule.accept)
-            }) {
-                checks.broken(
-                    "policy",
-                    format!("{seen}: rejected by {rule}"),
-                    "if it should get there, put a rule that accepts it first",
-                );
+            if let Some(rule) = rejecting_rule(peer, member, drops) {
+                let fix = "if it should get there, put a rule that accepts it first";
+                checks.broken("policy", format!("{seen}: rejected by {rule}"), fix);
             }
         }
         Counter::UploadLimit => checks.warning("limit", cause, "raise spec.uploadSpeed"),
         Counter::DownloadLimit => checks.warning("limit", cause, "raise spec.downloadSpeed"),
         Counter::OverQuota => {
-            let fix = format!(
-                "see `wgnode flows {}`, or raise --flows-per-peer from {}",
-                peer.id(),
-                inspection.snapshot.options.flows_per_peer
-            );
+            let (id, quota) = (peer.id(), view.flows_per_peer);
+            let fix = format!("see `wgnode flows {id}`, or raise --flows-per-peer from {quota}");
             checks.broken("quota", cause, fix);
         }
-        Counter::NoFreePort => checks.broken(
-            "quota",
-            cause,
-            "reuse connections, or exclude that destination from masquerade",
-        ),
-        // Every laptop sends these into its tunnel.
-        Counter::ClosedAddress if is_chatter(destination.ip()) => {}
+        Counter::NoFreePort => {
+            let fix = "reuse connections, or exclude that destination from masquerade";
+            checks.broken("quota", cause, fix);
+        }
+        // Every laptop sends mDNS, SSDP and the like into its tunnel, and misses none of it.
+        Counter::ClosedAddress if is_multicast_or_broadcast(destination.ip()) => {}
         Counter::ClosedAddress => {
             checks.warning("closed", cause, "use another address: no setting opens this one")
         }
@@ -159,111 +146,108 @@ fn explain(
         Counter::OtherNetwork => {
             checks.warning("isolation", cause, "put both peers in one network")
         }
-        Counter::UnsupportedProtocol => checks.broken(
-            "protocol",
-            cause,
-            "put that destination in spec.masquerade.exclude, and route the pool back",
-        ),
-        Counter::NoSourceAddress => checks.broken(
-            "source",
-            cause,
-            "give the node such an address, or remove that family's pool",
-        ),
-        Counter::Malformed | Counter::RewriteFailed => checks.warning(
-            "packets",
-            cause,
-            "if these are ordinary packets, report it with `wgnode bundle`",
-        ),
-        // The node's checks have the table, and late answers are no fault.
+        Counter::UnsupportedProtocol => {
+            let fix = "put that destination in spec.masquerade.exclude, and route the pool back";
+            checks.broken("protocol", cause, fix);
+        }
+        Counter::NoSourceAddress => {
+            let fix = "give the node such an address, or remove that family's pool";
+            checks.broken("source", cause, fix);
+        }
+        Counter::Malformed | Counter::RewriteFailed => {
+            let fix = "if these are ordinary packets, report it with `wgnode bundle`";
+            checks.warning("packets", cause, fix);
+        }
+        // The gateway's checks report a full NAT table. The other reasons are no fault of the peer's:
+        // a reply that arrives after its flow has expired, for one.
         _ => {}
     }
 }
 
-fn is_chatter(to: IpAddr) -> bool {
+/// The rule that rejects the last dropped packet. `None` if the rules have changed and now accept it.
+fn rejecting_rule(peer: Peer<'_>, member: &Member, drops: &Drops) -> Option<String> {
+    let protocol = match drops.protocol.as_str() {
+        "tcp" => Some(Protocol::Tcp),
+        "udp" => Some(Protocol::Udp),
+        "icmp" => Some(Protocol::Icmp),
+        _ => None,
+    };
+    let (to, port) = (drops.destination.ip(), drops.destination.port());
+    let rules = peer.network.rules_for(member)?;
+    let first_match = rules.iter().find(|rule| rule.matches(to, protocol, port));
+    let is_rejected = first_match.is_none_or(|rule| !rule.accept);
+    is_rejected.then(|| peer.network.deciding_rule(member, to, protocol, port))
+}
+
+fn is_multicast_or_broadcast(to: IpAddr) -> bool {
     to.is_multicast() || matches!(to, IpAddr::V4(to) if to.is_broadcast())
 }
 
-/// The flows that have waited for an answer from a host that has answered none.
-fn silent(flows: &[Flow]) -> impl Iterator<Item = &Flow> {
-    let answered: std::collections::HashSet<_> = flows
-        .iter()
+/// The flows to each address and port that has answered none of the peer's flows.
+fn unanswered<'a>(flows: &[&'a Flow]) -> Vec<&'a Flow> {
+    let answered: HashSet<_> = (flows.iter())
         .filter(|flow| flow.state != FlowState::Unanswered)
         .map(|flow| flow.destination)
         .collect();
-    flows.iter().filter(move |flow| !answered.contains(&flow.destination))
+    flows.iter().copied().filter(|flow| !answered.contains(&flow.destination)).collect()
 }
 
-fn replies(peer: Found<'_>, flows: &[Flow], checks: &mut Checks) {
-    let waiting: Vec<&Flow> = silent(flows).filter(|flow| flow.destination.port() != 53).collect();
-    let Some(flow) = waiting.iter().min_by_key(|flow| flow.idle_seconds) else {
-        return checks.ok(
-            "replies",
-            format!("{} recent flows through the NAT, none of them waiting", flows.len()),
-        );
+fn replies(peer: Peer<'_>, unanswered: &[&Flow], total: usize, checks: &mut Checks) {
+    // Unanswered DNS queries have their own check.
+    let waiting: Vec<_> = unanswered.iter().filter(|flow| flow.destination.port() != 53).collect();
+    let Some(latest) = waiting.iter().min_by_key(|flow| flow.idle_seconds) else {
+        let state = format!("{total} recent flows through the NAT, none of them waiting");
+        return checks.ok("replies", state);
     };
-    let Flow { protocol, destination, translated, .. } = flow;
+    let Flow { protocol, destination, translated, .. } = latest;
     let cause = format!(
-        "{} of its {} flows got no reply, such as {protocol} to {destination}",
-        waiting.len(),
-        flows.len()
+        "{} of its {total} flows got no reply, such as {protocol} to {destination}",
+        waiting.len()
     );
     let fix = format!(
         "see that the host is up and accepts {}; `wgnode trace {} {destination}` shows the way",
         translated.ip(),
         peer.id()
     );
-    match waiting.len() == flows.len() {
+    match waiting.len() == total {
         true => checks.broken("replies", cause, fix),
         false => checks.warning("replies", cause, fix),
     }
 }
 
-async fn dns(
-    inspection: &Inspection,
-    peer: Found<'_>,
-    member: &Member,
-    server: IpAddr,
-    flows: &[Flow],
-    checks: &mut Checks,
-) -> Result<()> {
-    let is_private = match server {
-        IpAddr::V4(server) => server.is_private(),
-        IpAddr::V6(server) => server.is_unique_local(),
-    };
+/// `query` is the trace of a packet to one of the peer's DNS servers.
+fn dns(peer: Peer<'_>, member: &Member, query: &Trace, unanswered: &[&Flow], checks: &mut Checks) {
+    let server = query.destination.ip();
     if !peer.network.is_tunnelled(member, server) {
+        // A client reaches a public server without the tunnel.
+        let is_private = match server {
+            IpAddr::V4(server) => server.is_private(),
+            IpAddr::V6(server) => server.is_unique_local(),
+        };
         if is_private {
-            checks.broken(
-                "dns",
-                format!("its DNS server {server} is outside its AllowedIPs"),
-                format!("add {server} to spec.allowedIPs"),
-            );
+            let cause = format!("its DNS server {server} is outside its AllowedIPs");
+            checks.broken("dns", cause, format!("add {server} to spec.allowedIPs"));
         }
-        return Ok(());
+        return;
     }
-    let way = trace::trace(inspection, peer, server, 53, Transport::Udp).await?;
-    let is_family_missing =
-        !member.addresses.iter().any(|address| Family::of(*address) == Family::of(server));
-    match way.steps.last().filter(|_| way.verdict != Verdict::Forwarded) {
-        Some(_) if is_family_missing => checks.broken(
-            "dns",
-            format!("it has no address of the family of its DNS server {server}"),
-            "set spec.dns",
-        ),
-        Some(step) if ["route", "guard", "tunnel"].contains(&step.stage.as_str()) => {
-            checks.broken(
-                "dns",
-                format!("its DNS server {server} cannot be reached: {}", step.detail),
-                "set spec.dns to one that the gateway reaches",
-            );
+    let has_family = member.addresses.iter().any(|own| Family::of(*own) == Family::of(server));
+    match query.steps.last().filter(|_| query.verdict != Verdict::Forwarded) {
+        Some(_) if !has_family => {
+            let cause = format!("it has no address of the family of its DNS server {server}");
+            checks.broken("dns", cause, "set spec.dns");
         }
-        _ if silent(flows).any(|flow| flow.destination == (server, 53).into()) => {
-            checks.broken(
-                "dns",
-                format!("its DNS server {server} has answered none of its queries"),
-                "mend that server, or set spec.dns",
-            );
+        // A stop at any other stage has a check of its own, such as the firewall's.
+        Some(stop) if ["route", "guard", "tunnel"].contains(&stop.stage.as_str()) => {
+            let cause = format!("its DNS server {server} cannot be reached: {}", stop.detail);
+            checks.broken("dns", cause, "set spec.dns to one that the gateway reaches");
+        }
+        _ if unanswered.iter().any(|flow| flow.destination == query.destination) => {
+            let cause = format!("its DNS server {server} has answered none of its queries");
+            checks.broken("dns", cause, "mend that server, or set spec.dns");
         }
         _ => {}
     }
-    Ok(())
 }
+
+#[cfg(test)]
+mod tests;

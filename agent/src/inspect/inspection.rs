@@ -1,0 +1,41 @@
+//! The starting point of every answer: a snapshot of the gateway, and handles to read the kernel.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use wgnode_api::ObjectId;
+
+use super::view::NodeView;
+use crate::node::datapath::Maps;
+use crate::node::topology::{self, Topology};
+use crate::node::wireguard::Reader;
+use crate::node::{NodeSnapshot, Options, SnapshotHandle};
+
+pub(super) struct Inspection {
+    pub view: NodeView,
+    pub options: Options,
+    pub maps: Arc<Maps>,
+    pub devices: BTreeMap<ObjectId, Reader>,
+    pub netlink: rtnetlink::Handle,
+}
+
+impl Inspection {
+    pub async fn begin(node: String, snapshots: &SnapshotHandle) -> Result<Self> {
+        let NodeSnapshot { options, desired, bound, report, devices, maps, hooks, blockers } =
+            snapshots.take().await?;
+        let netlink = topology::connect()?;
+        let view = NodeView {
+            node,
+            desired,
+            bound,
+            report,
+            hooks,
+            blockers,
+            topology: Topology::read(&netlink).await?,
+            max_flows: options.max_flows,
+            flows_per_peer: options.flows_per_peer,
+        };
+        Ok(Self { view, options, maps, devices, netlink })
+    }
+}

@@ -1,0 +1,98 @@
+//! Serves the control socket and the metrics port, and dispatches each request.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use futures::FutureExt;
+use prometheus::Registry;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use super::inspection::Inspection;
+use super::outline::Outline;
+use super::question::{PeerName, Question};
+use super::socket::Listener;
+use super::trace::{self, Packet};
+use super::{doctor, drops, flows, metrics, status, system};
+use crate::node::{SnapshotHandle, node_facts};
+use crate::telemetry::{self, Listen};
+
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/wgnode";
+
+/// The folders and the metrics address of one running gateway.
+pub struct Paths {
+    pub state_dir: PathBuf,
+    pub bpf_dir: PathBuf,
+    pub metrics: Listen,
+}
+
+/// Answers questions and scrapes until the returned tasks are dropped.
+pub fn serve(paths: &Paths, snapshots: SnapshotHandle, node: &str) -> JoinSet<()> {
+    let (inspector, mut tasks) = (Inspector { snapshots, node: node.to_owned() }, JoinSet::new());
+    match Listener::open(&paths.state_dir) {
+        Ok(listener) => {
+            let inspector = inspector.clone();
+            tasks.spawn(listener.serve(move |question| inspector.clone().answer(question)));
+        }
+        Err(error) => {
+            tracing::warn!("{error:#}; the troubleshooting commands will not reach this process")
+        }
+    }
+    let collect = move || inspector.clone().metrics().boxed();
+    tasks.spawn(telemetry::serve(paths.metrics, Some(Arc::new(collect))));
+    tasks
+}
+
+#[derive(Clone)]
+struct Inspector {
+    snapshots: SnapshotHandle,
+    node: String,
+}
+
+impl Inspector {
+    async fn metrics(self) -> Result<Registry> {
+        self.run(async |inspection| Ok(metrics::registry(&status::read(&inspection, None).await?)?))
+            .await
+    }
+
+    async fn answer(self, question: Question) -> Result<Value> {
+        self.run(async move |inspection| dispatch(&inspection, question).await).await
+    }
+
+    /// Runs `work` on a blocking thread. Reading WireGuard devices and eBPF maps blocks, and must not
+    /// delay the tasks that program the node.
+    async fn run<T: Send + 'static>(
+        self,
+        work: impl AsyncFnOnce(Inspection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let inspection = Inspection::begin(self.node, &self.snapshots).await?;
+        let runtime = tokio::runtime::Handle::current();
+        tokio::task::spawn_blocking(move || runtime.block_on(work(inspection))).await?
+    }
+}
+
+async fn dispatch(inspection: &Inspection, question: Question) -> Result<Value> {
+    let view = &inspection.view;
+    let find = |peer: Option<PeerName>| peer.map(|name| view.find(&name)).transpose();
+    Ok(match question {
+        Question::Status { peer } => json!(status::read(inspection, find(peer)?).await?),
+        Question::Doctor { peer } => {
+            // No peer can be found before the first listing, and the node's findings say why.
+            let peer = find(peer.filter(|_| view.desired.is_some()))?;
+            json!(doctor::check_running(inspection, peer).await?)
+        }
+        Question::Trace { peer, to, port, transport } => {
+            let packet = Packet::new(to, port, transport);
+            json!(trace::run(inspection, view.find(&peer)?, packet).await)
+        }
+        Question::Flows { peer } => json!(flows::read(inspection, find(peer)?)?),
+        Question::Drops { peer } => json!(drops::read(inspection, find(peer)?)?),
+        Question::Outline => json!(Outline::of(view.desired()?)),
+        Question::NodeFacts => {
+            let Inspection { options, maps, .. } = inspection;
+            json!(node_facts(&view.topology, options, |device| maps.alias_on(device)))
+        }
+        Question::System => json!(system::describe(&view.topology, Some(telemetry::recent_log()))),
+    })
+}

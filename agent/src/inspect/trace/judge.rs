@@ -1,0 +1,260 @@
+//! Decides a traced packet's fate from the results of its lookups. The stages come in the order in
+//! which the eBPF programs and the kernel apply them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use wgnode_abi::peer::{Purpose, flag, range};
+use wgnode_abi::{Address, Counter, PeerEntry};
+use wgnode_core::desired::Member;
+use wgnode_core::pool::Family;
+
+use crate::inspect::model::{Step, Trace, Verdict};
+use crate::inspect::question::Transport;
+use crate::inspect::tuples::protocol_name;
+use crate::inspect::view::{NodeView, Peer};
+use crate::node::topology::{Link, NextHop};
+
+#[derive(Clone, Copy)]
+pub struct Packet {
+    pub to: SocketAddr,
+    pub transport: Transport,
+}
+
+impl Packet {
+    /// `port` is ignored for ICMP.
+    pub fn new(to: IpAddr, port: u16, transport: Transport) -> Self {
+        Self { to: (to, if transport == Transport::Icmp { 0 } else { port }).into(), transport }
+    }
+}
+
+/// What the eBPF maps and the routing table hold for one packet.
+pub struct Lookups<A> {
+    /// The entry under the packet's source address. If the maps have drifted, it is another peer's.
+    pub sender: PeerEntry<A>,
+    /// The node-wide [`range`] that the destination is in.
+    pub closed_range: u32,
+    /// The verdict of the compiled policy.
+    pub policy_accepts: bool,
+    /// The kernel's route for the packet, or its reason for having none.
+    pub next_hop: Result<NextHop, String>,
+    /// The entry under the destination address, if that is a peer's.
+    pub receiver: Option<PeerEntry<A>>,
+    /// Whether the destination is in the network's `masquerade.exclude`.
+    pub is_in_excluded_range: bool,
+    /// The source address that the NAT uses on the next hop's device.
+    pub nat_address: Option<IpAddr>,
+    pub open_flows: u64,
+    pub flow_quota: u64,
+}
+
+/// The address from which the peer would send to `to`.
+pub fn source_address(member: &Member, to: IpAddr) -> Option<IpAddr> {
+    member.addresses.iter().copied().find(|own| Family::of(*own) == Family::of(to))
+}
+
+/// `lookups` is `None` if the maps have no entry for the peer's address.
+pub fn judge<A: Address>(
+    view: &NodeView,
+    peer: Peer<'_>,
+    packet: Packet,
+    lookups: Option<Lookups<A>>,
+) -> Trace {
+    let trace = Trace {
+        node: view.node.clone(),
+        peer: peer.id(),
+        protocol: protocol_name(packet.transport.number(packet.to.ip())),
+        destination: packet.to,
+        verdict: Verdict::Dropped,
+        reason: None,
+        rule: None,
+        device: None,
+        source: None,
+        steps: Vec::new(),
+    };
+    let mut tracer = Tracer { view, peer, packet, trace };
+    if tracer.follow(lookups).is_ok() {
+        tracer.trace.verdict = Verdict::Forwarded;
+    }
+    tracer.trace
+}
+
+/// The packet goes no further. The trace has the reason.
+struct Stopped;
+
+struct Tracer<'a> {
+    view: &'a NodeView,
+    peer: Peer<'a>,
+    packet: Packet,
+    trace: Trace,
+}
+
+impl Tracer<'_> {
+    fn follow<A: Address>(&mut self, lookups: Option<Lookups<A>>) -> Result<(), Stopped> {
+        let (Peer { entry, network, bound, .. }, to) = (self.peer, self.packet.to.ip());
+        let member = entry.as_ref().map_err(|absence| {
+            self.stop("peer", "not_served", format!("it is not on the gateway: {absence}"))
+        })?;
+        let bound = bound
+            .ok_or_else(|| self.stop("peer", "not_served", "its network is not served here"))?;
+        let own = source_address(member, to).ok_or_else(|| {
+            self.stop("peer", "no_address", format!("it has no {} address", Family::of(to)))
+        })?;
+        let lookups = lookups
+            .filter(|found| found.sender.device == bound.device)
+            .filter(|found| found.sender.id == network.id_of(member))
+            .ok_or_else(|| self.dropped("peer", Counter::UnknownPeer))?;
+        self.step("peer", format!("{own} in Wireguard {}", network.id));
+        if !network.is_tunnelled(member, to) {
+            self.step(
+                "client",
+                "its config's AllowedIPs leave this destination out, so it would not use the tunnel",
+            );
+        }
+
+        self.guard(&lookups)?;
+        self.policy(member, &lookups)?;
+
+        // kube-proxy's DNAT comes before the route lookup, so the route to a cluster IP says nothing.
+        if let Some((service, _)) = network.services.iter().find(|(_, ips)| ips.contains(&to)) {
+            let detail = format!(
+                "kube-proxy leads it to an endpoint of Service {service}, which decides its route \
+                 and source"
+            );
+            self.step("service", detail);
+            return self.firewall();
+        }
+        self.route(own, &lookups)
+    }
+
+    /// Destinations that are closed whatever the peer's policy says.
+    fn guard<A: Address>(&mut self, lookups: &Lookups<A>) -> Result<(), Stopped> {
+        let Packet { to, transport } = self.packet;
+        let purpose = match transport {
+            Transport::Icmp => Purpose::Icmp,
+            _ if to.port() == 53 => Purpose::Dns,
+            _ => Purpose::Other,
+        };
+        let (sender, destination) = (&lookups.sender, A::from_ip(to.ip()).ok_or(Stopped)?);
+        let alias = self.peer.bound.and_then(|bound| bound.admitted.alias);
+        // Every gateway address is a reserved range, but a peer may ping its own gateway.
+        let closed = if destination == sender.gateway { range::NONE } else { lookups.closed_range };
+        if alias.is_some_and(|alias| alias.range.contains(to.ip()))
+            || sender.is_kept_from(destination, purpose)
+            || closed == range::RESERVED
+        {
+            return Err(self.dropped("guard", Counter::ClosedAddress));
+        }
+        if closed == range::LISTED {
+            return Err(self.dropped("guard", Counter::ClosedRange));
+        }
+        Ok(())
+    }
+
+    /// The verdict is that of the maps. The spec only supplies the name of the rule.
+    fn policy<A: Address>(&mut self, member: &Member, lookups: &Lookups<A>) -> Result<(), Stopped> {
+        let Packet { to, transport } = self.packet;
+        let rule =
+            self.peer.network.deciding_rule(member, to.ip(), Some(transport.protocol()), to.port());
+        self.trace.rule = Some(rule.clone());
+        if !lookups.policy_accepts {
+            self.trace.verdict = Verdict::Rejected;
+            return Err(self.stop("policy", Counter::Policy.name(), format!("rejected by {rule}")));
+        }
+        self.step("policy", format!("accepted by {rule}"));
+        for (direction, speed) in [("upload", member.upload), ("download", member.download)] {
+            if let Some(bits) = speed.filter(|_| lookups.sender.has(flag::LIMITED)) {
+                self.step("limit", format!("{direction} at most {} kb/s", bits.get() / 1000));
+            }
+        }
+        Ok(())
+    }
+
+    fn route<A: Address>(&mut self, own: IpAddr, lookups: &Lookups<A>) -> Result<(), Stopped> {
+        let (device, router) = match &lookups.next_hop {
+            Ok(NextHop::Device { index, router }) => (*index, *router),
+            Ok(NextHop::Local) => {
+                self.trace.source = Some(self.peer.on_node(own));
+                self.step("route", "it is for the gateway itself, whose firewall decides");
+                return Ok(());
+            }
+            Err(error) => {
+                let detail = format!("the node does not forward it: {error}");
+                return Err(self.stop("route", "no_route", detail));
+            }
+        };
+        // The device is unknown only if it was created after the links were listed.
+        let link = self.view.topology.link(device).ok_or(Stopped)?;
+        self.trace.device = Some(link.name.clone());
+        let via = router.map(|router| format!(", via {router}")).unwrap_or_default();
+        self.step("route", format!("by {}{via}", link.name));
+        self.firewall()?;
+        if link.is_ours() {
+            self.tunnel(link, lookups)?;
+        }
+        self.source(own, link, lookups)
+    }
+
+    fn firewall(&mut self) -> Result<(), Stopped> {
+        let family = Family::of(self.packet.to.ip());
+        match self.view.blockers.iter().find(|blocker| blocker.covers(family)) {
+            Some(blocker) => Err(self.stop("firewall", "firewall", blocker.forwarding_cause())),
+            None => Ok(()),
+        }
+    }
+
+    /// The packet is routed into `link`, one of wgnode's own WireGuard devices.
+    fn tunnel<A: Address>(&mut self, link: &Link, lookups: &Lookups<A>) -> Result<(), Stopped> {
+        match &lookups.receiver {
+            None => Err(self.stop("tunnel", "no_route", "no peer has that address")),
+            Some(_) if link.index != lookups.sender.device => {
+                Err(self.dropped("tunnel", Counter::OtherNetwork))
+            }
+            Some(receiver) if receiver.has(flag::ISOLATED) => {
+                Err(self.dropped("tunnel", Counter::Isolated))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Whether the NAT translates the packet as it leaves by `link`.
+    fn source<A: Address>(
+        &mut self,
+        own: IpAddr,
+        link: &Link,
+        lookups: &Lookups<A>,
+    ) -> Result<(), Stopped> {
+        let sender = &lookups.sender;
+        let is_excluded = sender.has(flag::HAS_EXCLUDED_RANGES) && lookups.is_in_excluded_range;
+        if link.is_ours() || sender.has(flag::UNMASQUERADED) || is_excluded {
+            self.trace.source = Some(own);
+            self.step("source", format!("it keeps its address, {own}"));
+            return Ok(());
+        }
+        let address =
+            lookups.nat_address.ok_or_else(|| self.dropped("source", Counter::NoSourceAddress))?;
+        if lookups.open_flows >= lookups.flow_quota {
+            return Err(self.dropped("source", Counter::OverQuota));
+        }
+        self.trace.source = Some(address);
+        self.step("source", format!("translated to {address}"));
+        Ok(())
+    }
+
+    fn step(&mut self, stage: &str, detail: impl Into<String>) {
+        self.trace.steps.push(Step { stage: stage.to_owned(), detail: detail.into() });
+    }
+
+    fn stop(&mut self, stage: &str, reason: &str, detail: impl Into<String>) -> Stopped {
+        self.step(stage, detail);
+        self.trace.reason = Some(reason.to_owned());
+        Stopped
+    }
+
+    /// Stops with one of the reasons that the programs count.
+    fn dropped(&mut self, stage: &str, reason: Counter) -> Stopped {
+        self.stop(stage, reason.name(), format!("dropped: {}", reason.meaning()))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,64 @@
+//! `trace`: says what would happen to a peer's packet, without sending one.
+//!
+//! This file makes the map and route lookups that the packet would cause. [`judge`] decides from them.
+
+mod judge;
+
+use wgnode_abi::flow::Tuple;
+use wgnode_abi::peer::range;
+use wgnode_abi::{V4, V6};
+
+pub(super) use self::judge::Packet;
+use self::judge::{Lookups, judge, source_address};
+use super::inspection::Inspection;
+use super::model::Trace;
+use super::view::Peer;
+use crate::node::datapath::HasMaps;
+use crate::node::topology::{NextHop, next_hop};
+
+/// In the map of ranges, the device index under which the node-wide closed ranges are stored.
+const WHOLE_NODE: u32 = 0;
+
+pub(super) async fn run(inspection: &Inspection, peer: Peer<'_>, packet: Packet) -> Trace {
+    let view = &inspection.view;
+    match packet.to.is_ipv4() {
+        true => judge(view, peer, packet, look_up::<V4>(inspection, peer, packet).await),
+        false => judge(view, peer, packet, look_up::<V6>(inspection, peer, packet).await),
+    }
+}
+
+/// Returns `None` if the peer has no address of this family in the maps.
+async fn look_up<A: HasMaps>(
+    inspection: &Inspection,
+    peer: Peer<'_>,
+    packet: Packet,
+) -> Option<Lookups<A>> {
+    let (all, to) = (&*inspection.maps, packet.to.ip());
+    let maps = A::maps(all);
+    let source = A::from_ip(peer.on_node(source_address(peer.entry.as_ref().ok()?, to)?))?;
+    let (sender, routed_to) = (maps.peer_at(source)?, A::from_ip(peer.on_node(to))?);
+    // The policy is compiled for destinations as the peer addresses them, without the alias.
+    let tuple = Tuple {
+        source,
+        destination: A::from_ip(to)?,
+        source_port: 0,
+        destination_port: packet.to.port().to_be(),
+        protocol: packet.transport.number(to),
+    };
+    let next_hop = next_hop(&inspection.netlink, source.ip(), routed_to.ip(), sender.device).await;
+    let uplink = match next_hop {
+        Ok(NextHop::Device { index, .. }) => maps.uplink(index),
+        _ => None,
+    };
+    Some(Lookups {
+        sender,
+        closed_range: maps.range_of(WHOLE_NODE, routed_to),
+        policy_accepts: all.accepts(&sender, &tuple),
+        next_hop: next_hop.map_err(|error| error.to_string()),
+        receiver: maps.peer_at(routed_to),
+        is_in_excluded_range: maps.range_of(sender.device, routed_to) != range::NONE,
+        nat_address: uplink.map(|uplink| uplink.address.ip()),
+        open_flows: all.flows_of(sender.slot),
+        flow_quota: all.limits(sender.slot).flows,
+    })
+}
