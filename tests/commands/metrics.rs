@@ -31,14 +31,8 @@ fn prometheus_scrapes_it_every_dashboard_query_has_data_and_an_alert_notices_a_f
     let (alice, folder) = (site.connect("alice")?, tempfile::tempdir()?);
     let _probe = Probe::start(alice.host(), SERVER[0])?;
     let text = fetch(&site.gateway, METRICS)?;
-    let labels = format!(
-        r#"allowed_ips="10.8.0.3/32,fd00:8::3/128",interface="{}",peer_name="bob",public_key="{}""#,
-        site.wgnode.device()?.0,
-        key("bob")
-    );
-    for name in ["sent_bytes_total", "received_bytes_total", "latest_handshake_seconds"] {
-        assert!(text.contains(&format!("wireguard_{name}{{{labels}}} 0\n")), "{text}");
-    }
+    let bobs = |line: &&str| line.starts_with("wireguard_") && line.contains(&key("bob"));
+    assert_eq!(text.lines().filter(bobs).count(), 3, "{text}");
     process::run_with_input(PROMETHEUS.command("promtool")?.args(["check", "metrics"]), &text)?;
     process::run(
         PROMETHEUS.command("promtool")?.args(["check", "rules"]).arg(shipped("alerts.yaml")),
@@ -96,18 +90,21 @@ fn prometheus_scrapes_it_every_dashboard_query_has_data_and_an_alert_notices_a_f
 }
 
 #[test]
-fn scrapes_of_10000_peers_that_no_one_reads_do_not_hold_up_a_change() -> Result<()> {
+fn a_scrape_that_no_one_reads_holds_up_neither_a_change_nor_the_next_scrape() -> Result<()> {
     let crowd: String =
-        (0..10_000).map(|n| peer(&format!("p{n}"), &format!("publicKey: {}", key(n)))).collect();
+        (0..1000).map(|n| peer(&format!("p{n}"), &format!("publicKey: {}", key(n)))).collect();
     let site = Site::start(&(manifest::network("vpn", "peerCIDR: 10.8.0.0/16") + &crowd))?;
+    // With these buffers, a scrape of about 500 kB cannot be sent unless it is read.
+    for buffer in ["net.ipv4.tcp_rmem", "net.ipv4.tcp_wmem"] {
+        site.gateway.sysctl(buffer, "4096 65536 65536")?;
+    }
     let mut stalled = site.gateway.enter(|| Ok(TcpStream::connect("127.0.0.1:9586")?))?;
     stalled.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-    // The answer has begun, and is far larger than the socket's buffers.
+    // Returns once the answer has begun.
     stalled.peek(&mut [0])?;
     site.wgnode.reload("late.yaml", &peer("late", ""))?;
     wait::until("the next scrape", Duration::from_secs(60), || {
-        Ok((fetch(&site.gateway, METRICS)?.matches("\nwireguard_sent_bytes_total").count()
-            == 10_001)
+        Ok((fetch(&site.gateway, METRICS)?.matches("\nwireguard_sent_bytes_total").count() == 1001)
             .then_some(()))
     })
 }

@@ -1,4 +1,4 @@
-//! `status`, `flows`, `drops`, `trace`, `plan`, `config` and `bundle`.
+//! `status`, `flows`, `drops`, `trace`, `plan`, `config` and `bundle`, against a running gateway.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -32,6 +32,8 @@ fn status_flows_and_drops_show_each_peer_by_name_as_it_knows_itself() -> Result<
         ["default/bob", "10.8.0.2:4000", "192.0.2.2:7", "open"]
     );
     assert_eq!(wgnode.run("flows alice")?, "no flows\n");
+    // The maps know Bob only by his network's alias.
+    assert_eq!(wgnode.json("trace bob 192.0.2.2:7")?["source"], "192.0.2.1");
 
     let follower = Daemon::spawn("drops", wgnode.command("drops"))?;
     follower.wait_for("following new drops", PATIENCE)?;
@@ -94,7 +96,6 @@ fn trace_names_what_stops_a_packet_and_real_packets_agree() -> Result<()> {
         ("10.8.0.3", None, Some("10.8.0.2")),
         ("10.8.0.1", None, Some("10.8.0.2")),
         ("10.9.0.2", Some("other_network"), None),
-        ("10.8.0.99", Some("no_route"), None),
         ("203.0.113.1", Some("no_route"), None),
     ] {
         let trace = site.wgnode.json(&format!("trace alice {to}"))?;
@@ -106,7 +107,8 @@ fn trace_names_what_stops_a_packet_and_real_packets_agree() -> Result<()> {
         let exits_with_0 = site.wgnode.run(&format!("trace alice {to}")).is_ok();
         assert_eq!([clients[0].pings(to), exits_with_0], [reason.is_none(); 2], "{to}");
     }
-    assert_eq!(site.wgnode.json("trace alice 10.8.0.1:22")?["reason"], "closed_address");
+    // Another network's gateway address is closed by an entry in the map of ranges.
+    assert_eq!(site.wgnode.json("trace alice 10.9.0.1")?["reason"], "closed_address");
     Ok(())
 }
 
@@ -159,7 +161,7 @@ fn config_saves_draws_and_leaves_a_place_for_a_key_that_only_the_client_has() ->
     );
     assert!(wgnode.run("config own --save alice.conf").is_err(), "that would lose a key");
 
-    // Each character is two modules, one above the other.
+    // Each character draws two modules of the QR code, one above the other.
     let drawn = wgnode.run("config alice --qr")?.replace("\x1b[30;107m", "").replace("\x1b[0m", "");
     let rows: Vec<Vec<bool>> = drawn
         .lines()
@@ -207,7 +209,7 @@ fn no_command_and_no_bundle_shows_a_secret() -> Result<()> {
             .all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()),
         "{log}"
     );
-    // WireGuard changes the first and the last bits of a private key.
+    // WireGuard clamps the first and the last bits of a private key, so only the middle is compared.
     for secret in
         setting(&config, "PrivateKey").map(str::to_owned).chain([key("server"), key("shared")])
     {

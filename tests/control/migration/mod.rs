@@ -1,4 +1,4 @@
-//! `wgnode migrate`, from the objects of wireguard-operator.
+//! `wgnode migrate`, starting from the objects that wireguard-operator creates.
 
 mod checks;
 mod old;
@@ -39,7 +39,8 @@ fn slices(old: &Old) -> Result<Vec<String>> {
     Ok(names.filter(|name| name.starts_with(old.name)).collect())
 }
 
-/// All that clients know is as it was, nothing leads to the old pod, and an old config connects.
+/// Checks that the configs and the Service's address are unchanged, that nothing leads to the old pod,
+/// and that each old config connects.
 fn check_migrated(site: &Site, old: &Old) -> Result<()> {
     let Old { objects, name, configs, .. } = old;
     let network = objects.until_ready(NETWORK, name)?;

@@ -13,7 +13,7 @@ const MANAGER: &str = "manager";
 pub struct Old<'a> {
     pub objects: Objects<'a>,
     pub name: &'a str,
-    /// What clients were given, by the peer's name.
+    /// The client configs, by peer name.
     pub configs: BTreeMap<String, String>,
     pub service: Value,
     pub deployment: Value,
@@ -32,7 +32,8 @@ fn owned_by(owner: &Value) -> Value {
 }
 
 impl<'a> Old<'a> {
-    /// `spec` must name `peerCIDR`, a /24. A NodePort's configs name 172.30.0.3, the first gateway.
+    /// `spec` must have a /24 as its `peerCIDR`. The configs of a NodePort network point at 172.30.0.3,
+    /// the address of a test's first gateway.
     pub fn create(
         objects: Objects<'a>,
         name: &'a str,
@@ -110,7 +111,7 @@ impl<'a> Old<'a> {
         old.add_endpoints().map(|()| old)
     }
 
-    /// What Kubernetes makes of a selector.
+    /// Creates the Endpoints and the EndpointSlice that Kubernetes would derive from the selector.
     pub fn add_endpoints(&self) -> Result<()> {
         let service = format!("{}-svc", self.name);
         let ports = json!([{"name": "wireguard", "protocol": "UDP", "port": 51820}]);
@@ -130,7 +131,7 @@ impl<'a> Old<'a> {
     }
 }
 
-/// Returns its private key and the object.
+/// Returns the peer's private key and its object.
 fn add_peer(
     objects: Objects,
     network: &Value,

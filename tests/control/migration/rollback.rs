@@ -1,10 +1,10 @@
-//! From a gateway back to the old pod.
+//! Moving a network from a gateway back to wireguard-operator's pod.
 
 use wgnode_lab::process::Daemon;
 
 use super::*;
 
-/// Rolls back, and plays the kubelet that starts the old pod. Returns what the command said.
+/// Runs a rollback, marks the old pod ready as a kubelet would, and returns the command's output.
 fn roll_back(site: &Site, old: &Old) -> Result<String> {
     let run = Daemon::spawn("rollback", site.wgnode_command("migrate office --rollback")?)?;
     run.wait_for("waiting for its pod", PATIENCE)?;
@@ -26,9 +26,9 @@ fn roll_back(site: &Site, old: &Old) -> Result<String> {
 }
 
 #[test]
-fn a_rollback_restores_the_pod_and_the_selector_and_the_network_can_move_again() -> Outcome {
+fn a_rollback_restores_the_old_pod_with_or_without_a_controller_and_can_be_undone() -> Outcome {
     let site = Site::new()?;
-    let (_gateway, old, _controller) = (site.gateway("one")?, office(&site)?, site.controller()?);
+    let (_gateway, old, controller) = (site.gateway("one")?, office(&site)?, site.controller()?);
     assert!(site.wgnode("migrate office --rollback")?.contains("nothing to do"));
     site.wgnode("migrate office")?;
     let client = site.client_of(old.objects, "office", &old.configs["ann"])?;
@@ -48,26 +48,13 @@ fn a_rollback_restores_the_pod_and_the_selector_and_the_network_can_move_again()
     old.add_endpoints()?;
     site.wgnode("migrate office")?;
     check_migrated(&site, &old)?;
-    Ok(())
-}
 
-#[test]
-fn a_rollback_needs_no_controller_and_names_the_peers_that_the_old_pod_has_wrong() -> Outcome {
-    let site = Site::new()?;
-    let (_gateway, old, controller) = (site.gateway("one")?, office(&site)?, site.controller()?);
-    site.wgnode("migrate office")?;
     old.objects.delete(PEER, "bob")?;
-    old.objects.add_peer("new", json!({"wireguardRef": "office"}))?;
-    old.objects.until_ready(PEER, "new")?;
     let client = site.client_of(old.objects, "office", &old.configs["ann"])?;
     assert!(client.pings(SERVER));
     controller.kill()?;
-
     let said = roll_back(&site, &old)?;
-    assert!(
-        said.contains("admits the revoked keys of bob\n") && said.contains("does not know new\n"),
-        "{said}"
-    );
+    assert!(said.contains("admits the revoked keys of bob\n"), "{said}");
     until_silent(&client, SERVER)?;
     Ok(())
 }

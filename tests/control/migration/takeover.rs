@@ -1,4 +1,4 @@
-//! From the old pod to a gateway.
+//! Moving a network from wireguard-operator's pod to a gateway.
 
 use wgnode_lab::process::Daemon;
 
@@ -43,10 +43,11 @@ fn two_networks_move_one_at_a_time_and_keep_all_that_their_clients_know() -> Out
 }
 
 #[test]
-fn the_old_pod_serves_until_a_gateway_is_ready() -> Outcome {
+fn the_old_pod_serves_until_a_gateway_is_ready_and_never_again() -> Outcome {
     let site = Site::new()?;
     let old = office(&site)?;
-    let refusal = || site.wgnode("migrate office --timeout 2").unwrap_err().to_string();
+    // With a timeout of 0, the command looks once.
+    let refusal = || site.wgnode("migrate office --timeout 0").unwrap_err().to_string();
     assert!(refusal().contains("is wgnode installed?"));
     let _controller = site.controller()?;
     old.objects.until_reason(NETWORK, "office", "NoGateway")?;
@@ -62,6 +63,16 @@ fn the_old_pod_serves_until_a_gateway_is_ready() -> Outcome {
     let _gateway = site.gateway("one")?;
     site.wgnode("migrate office")?;
     check_migrated(&site, &old)?;
+
+    // The network stays wgnode's and follows its Secrets, even if the old Deployment is created again.
+    let labels = &old.deployment["metadata"]["labels"];
+    let again = json!({"metadata": {"labels": labels}, "spec": old.deployment["spec"]});
+    old.objects.create("Deployment", "office-dep", again)?;
+
+    let (private, public) = key_pair()?;
+    old.objects.put_secret("ann-peer", json!({"privateKey": private}))?;
+    old.objects.until(PEER, "ann", |peer| peer["spec"]["publicKey"] == public && is_ready(peer))?;
+    assert!(site.client_of(old.objects, "office", &old.objects.config("ann")?)?.pings(SERVER));
     Ok(())
 }
 
@@ -72,7 +83,8 @@ fn a_migration_that_is_killed_after_each_of_its_writes_is_finished_by_the_next()
     let control = &site.plane().control;
     let tap = Tap::open(control, control.kubeconfig())?;
     let mut kills = 0;
-    // A run repeats some writes of the last, so each is allowed more once one has changed nothing.
+    // A rerun repeats some writes that change nothing. When a run has made no progress, the next one
+    // is allowed one more write.
     let mut allowed = 1;
     loop {
         let before = everything(old.objects)?;
@@ -93,21 +105,5 @@ fn a_migration_that_is_killed_after_each_of_its_writes_is_finished_by_the_next()
     }
     assert!(kills >= 7, "{kills}");
     check_migrated(&site, &old)?;
-    Ok(())
-}
-
-#[test]
-fn a_migrated_network_follows_its_secrets_and_ignores_an_old_deployment_that_returns() -> Outcome {
-    let site = Site::new()?;
-    let (_gateway, old, _controller) = (site.gateway("one")?, office(&site)?, site.controller()?);
-    site.wgnode("migrate office")?;
-    let labels = &old.deployment["metadata"]["labels"];
-    let again = json!({"metadata": {"labels": labels}, "spec": old.deployment["spec"]});
-    old.objects.create("Deployment", "office-dep", again)?;
-
-    let (private, public) = key_pair()?;
-    old.objects.put_secret("ann-peer", json!({"privateKey": private}))?;
-    old.objects.until(PEER, "ann", |peer| peer["spec"]["publicKey"] == public && is_ready(peer))?;
-    assert!(site.client_of(old.objects, "office", &old.objects.config("ann")?)?.pings(SERVER));
     Ok(())
 }
