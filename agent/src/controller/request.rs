@@ -10,7 +10,7 @@ use serde_json::{Value, from_value, json};
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::keys::{PRIVATE_KEY, PUBLIC_KEY, SecretKey};
 
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 
 /// The kinds that the controller writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,7 +97,12 @@ impl Request {
     }
 
     /// Sets entries in a Secret that was read as `stored`, or creates it with `metadata`.
-    pub fn put_secret(id: ObjectId, stored: Option<&Stored>, metadata: Value, data: Value) -> Self {
+    pub fn put_secret(
+        id: ObjectId,
+        stored: Option<&StoredSecret>,
+        metadata: Value,
+        data: Value,
+    ) -> Self {
         let target = Kind::Secret.named(id);
         match stored {
             Some(stored) => Self::patch(target, stored.version, json!({"data": data})),
@@ -135,7 +140,7 @@ fn version_of(object: &Value) -> Option<u64> {
 pub enum Object {
     Wireguard(Box<Wireguard>),
     Peer(Box<WireguardPeer>),
-    Secret(Box<Stored>),
+    Secret(Box<StoredSecret>),
     Service(Box<Service>),
     Slice(Box<EndpointSlice>),
     Deployment(Box<PartialObjectMeta<Deployment>>),
@@ -157,7 +162,7 @@ impl Answer {
         let object = match kind {
             Kind::Wireguard => Object::Wireguard(from_value(json)?),
             Kind::WireguardPeer => Object::Peer(from_value(json)?),
-            Kind::Secret => Object::Secret(Box::new(Stored::of(from_value(json)?))),
+            Kind::Secret => Object::Secret(Box::new(StoredSecret::of(from_value(json)?))),
             Kind::Service => Object::Service(from_value(json)?),
             Kind::EndpointSlice => Object::Slice(from_value(json)?),
             Kind::Deployment => Object::Deployment(from_value(json)?),

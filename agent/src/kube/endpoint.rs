@@ -12,7 +12,7 @@ use super::services::{tunnel_port, udp_port};
 use crate::kube::nodes::NodeAddresses;
 
 /// The endpoint and the DNS for a network that names none. `nodes` has the preferred ones first.
-pub fn surroundings(
+pub fn environment(
     wireguard: &Wireguard,
     service: Option<&Service>,
     nodes: &[&NodeAddresses],

@@ -12,7 +12,7 @@ use super::names::{MANAGER, OLD_MANAGER};
 /// The most requests in flight for one network's Secrets and peers.
 pub const REQUESTS_AT_ONCE: usize = 16;
 
-pub struct Stored {
+pub struct StoredSecret {
     pub version: u64,
     pub owners: Vec<OwnerReference>,
     pub keys: KeySecret,
@@ -22,7 +22,7 @@ pub struct Stored {
     pub foreign: BTreeSet<String>,
 }
 
-impl Stored {
+impl StoredSecret {
     pub fn of(secret: Secret) -> Self {
         let version = version(&secret);
         let mut texts: BTreeMap<String, Vec<u8>> = secret

@@ -18,7 +18,7 @@ use crate::kube::client::{Requests, list};
 use crate::kube::endpoint;
 use crate::kube::names;
 use crate::kube::nodes::NodeAddresses;
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 
 /// If one of these settings changes, the config that a client already has stops working.
 const MUST_MATCH: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedKey"];
@@ -26,7 +26,7 @@ const MUST_MATCH: [&str; 4] = ["PrivateKey", "Address", "PublicKey", "PresharedK
 pub struct Facts {
     peers: Vec<WireguardPeer>,
     /// By name: the server key, the peers' keys and the stored configs.
-    secrets: HashMap<String, Stored>,
+    secrets: HashMap<String, StoredSecret>,
     environment: Environment,
 }
 
@@ -37,7 +37,7 @@ pub async fn gather(requests: &Requests, network: &Network) -> Result<Facts> {
     let nodes = list(Api::all(requests.0.clone()), ListParams::default()).await?;
     let nodes: Vec<_> = nodes.into_iter().map(NodeAddresses::of).collect();
     let dns = requests.get::<Service>(&ObjectId::new("kube-system", "kube-dns")).await?;
-    let environment = endpoint::surroundings(
+    let environment = endpoint::environment(
         &network.wireguard,
         network.service.as_ref(),
         &nodes.iter().collect::<Vec<_>>(),

@@ -12,7 +12,7 @@ use wgnode_api::{ObjectId, Problem, Wireguard, WireguardPeer};
 
 use crate::kube::client::Requests;
 use crate::kube::names::{self, MIGRATION};
-use crate::kube::secrets::{REQUESTS_AT_ONCE, Stored};
+use crate::kube::secrets::{REQUESTS_AT_ONCE, StoredSecret};
 use crate::kube::slices::{self, MANAGED_BY};
 
 /// The network's objects at the time of [`Network::read`].
@@ -52,13 +52,13 @@ impl Network {
         &self,
         requests: &Requests,
         mut names: Vec<String>,
-    ) -> Result<HashMap<String, Stored>> {
+    ) -> Result<HashMap<String, StoredSecret>> {
         names.retain(|name| Problem::unless_name("", name).is_ok());
         names.sort();
         names.dedup();
         let read = async |name: String| {
             let secret = requests.get::<Secret>(&self.id.sibling(&name)).await?;
-            Ok(secret.map(|secret| (name, Stored::of(secret))))
+            Ok(secret.map(|secret| (name, StoredSecret::of(secret))))
         };
         let answers = futures::stream::iter(names).map(read).buffer_unordered(REQUESTS_AT_ONCE);
         answers.try_filter_map(async |found| Ok(found)).try_collect().await

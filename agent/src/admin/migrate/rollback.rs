@@ -16,7 +16,7 @@ use super::network::Network;
 use super::progress::{print_line, wait};
 use crate::kube::client::Requests;
 use crate::kube::names::{self, MANAGER, ROLLED_BACK, owner};
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 use crate::kube::services::{APPLIED, is_taken, selector};
 
 /// How long a running controller may take to finish the reconcile that it has begun.
@@ -110,7 +110,7 @@ async fn restore_selector(requests: &Requests, network: &Network, backup: &Backu
 /// so it lacks every change since the migration. `name` is the network's, and so the Secret's.
 fn check_old_state(
     name: &str,
-    secret: Option<&Stored>,
+    secret: Option<&StoredSecret>,
     peers: &[WireguardPeer],
     findings: &mut Findings,
 ) {
@@ -171,7 +171,7 @@ mod tests {
             json!({"ServerPrivateKey": old_key, "Peers": Value::from_iter(then.iter().map(peer))});
         let data = [("state.json", state.to_string()), (PRIVATE_KEY, key)]
             .map(|(name, text)| (name.to_owned(), ByteString(text.into())));
-        let secret = Stored::of(Secret { data: Some(data.into()), ..Secret::default() });
+        let secret = StoredSecret::of(Secret { data: Some(data.into()), ..Secret::default() });
         let now: Vec<_> =
             now.iter().map(|p| object(&format!("default/{}", p.0), peer(p))).collect();
         let mut findings = Findings::default();

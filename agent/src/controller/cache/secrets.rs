@@ -9,11 +9,11 @@ use kube::runtime::watcher::Event;
 use wgnode_api::{ObjectId, Problem};
 
 use crate::kube::client::version;
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 
 pub struct Secrets {
     /// `None` for a Secret that was read and does not exist.
-    read: HashMap<ObjectId, Option<Box<Stored>>>,
+    read: HashMap<ObjectId, Option<Box<StoredSecret>>>,
     /// The Secrets that each network's last plan used.
     used: HashMap<ObjectId, HashSet<ObjectId>>,
     /// During a listing, the Secrets in `read` that it has not shown yet.
@@ -37,7 +37,7 @@ impl Secrets {
         self.read.contains_key(id) || Problem::unless_name("", &id.name).is_err()
     }
 
-    pub fn get(&self, id: &ObjectId) -> Option<&Stored> {
+    pub fn get(&self, id: &ObjectId) -> Option<&StoredSecret> {
         self.read.get(id)?.as_deref()
     }
 
@@ -70,7 +70,11 @@ impl Secrets {
     }
 
     /// Returns the networks that use the Secret.
-    pub fn store_answer(&mut self, id: &ObjectId, stored: Option<Box<Stored>>) -> Vec<ObjectId> {
+    pub fn store_answer(
+        &mut self,
+        id: &ObjectId,
+        stored: Option<Box<StoredSecret>>,
+    ) -> Vec<ObjectId> {
         let users = self.users(std::slice::from_ref(id));
         if !users.is_empty() {
             self.read.insert(id.clone(), stored);

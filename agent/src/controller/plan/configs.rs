@@ -14,7 +14,7 @@ use super::shards::{Shard, arrange};
 use crate::controller::request::{Kind, Request, Target, secret_value};
 use crate::controller::write::{Progress, Write};
 use crate::kube::names::{self, owner};
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 
 /// Which Secret each config is in, and whether it is there yet.
 #[derive(Default)]
@@ -76,7 +76,7 @@ pub fn read<'a>(
     draft: &mut Draft<'a>,
     wireguard: &Wireguard,
     peers: &[&WireguardPeer],
-) -> Option<Vec<Option<&'a Stored>>> {
+) -> Option<Vec<Option<&'a StoredSecret>>> {
     let prefix = format!("{}-", names::configs(wireguard.name(), 1));
     let numbers = (peers.iter())
         .filter_map(|peer| peer.status.config_secret.as_ref()?.strip_prefix(&prefix)?.parse().ok());
@@ -97,7 +97,7 @@ pub fn read<'a>(
 pub fn plan(
     draft: &mut Draft<'_>,
     wireguard: &Wireguard,
-    stored: &[Option<&Stored>],
+    stored: &[Option<&StoredSecret>],
     members: &[Member<'_>],
     server_key: &Option<Target>,
 ) -> Placement {
@@ -138,7 +138,7 @@ pub fn plan(
 }
 
 /// The `data` of the merge patch from `before` to `shard`.
-fn changed_entries(before: Option<&Stored>, shard: &Shard<'_>) -> Map<String, Value> {
+fn changed_entries(before: Option<&StoredSecret>, shard: &Shard<'_>) -> Map<String, Value> {
     let removed = (before.iter().flat_map(|before| before.texts.keys()))
         .filter(|name| !shard.contains_key(name.as_str()))
         .map(|name| (name.clone(), Value::Null));
@@ -153,7 +153,7 @@ fn changed_entries(before: Option<&Stored>, shard: &Shard<'_>) -> Map<String, Va
 fn request(
     wireguard: &Wireguard,
     id: ObjectId,
-    before: Option<&Stored>,
+    before: Option<&StoredSecret>,
     data: Map<String, Value>,
 ) -> Option<Request> {
     let owners = before.and_then(|before| adopted_owners(before, &owner(wireguard)));

@@ -22,7 +22,7 @@ pub fn of(
             .filter_map(|port| port.try_into().ok())
             .collect(),
         bounds: cache.options.bounds.clone(),
-        ..endpoint::surroundings(wireguard, service, &nodes, dns)
+        ..endpoint::environment(wireguard, service, &nodes, dns)
     }
 }
 

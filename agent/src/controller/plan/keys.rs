@@ -14,7 +14,7 @@ use crate::controller::cache::ControllerCache;
 use crate::controller::request::{Kind, Request, Target, secret_value};
 use crate::controller::write::{Progress, Write};
 use crate::kube::names::{self, KEYS_ENTRY, KEYS_ROLE, NETWORK_ANNOTATION, ROLE_LABEL, owner};
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 
 /// Returns whether the key is on its way, so that the rest of the plan should wait for it.
 pub fn make_server_key(draft: &mut Draft<'_>, wireguard: &Wireguard) -> bool {
@@ -66,7 +66,7 @@ pub fn adopt(draft: &mut Draft<'_>, id: &ObjectId, heir: &OwnerReference) {
 }
 
 /// The Secret's owners after [`adopt`], if that changes them.
-pub fn adopted_owners(stored: &Stored, heir: &OwnerReference) -> Option<Vec<OwnerReference>> {
+pub fn adopted_owners(stored: &StoredSecret, heir: &OwnerReference) -> Option<Vec<OwnerReference>> {
     let mut owners = stored.owners.clone();
     let namesakes = owners.iter_mut().filter(|o| (&o.kind, &o.name) == (&heir.kind, &heir.name));
     namesakes.for_each(|owner| owner.uid.clone_from(&heir.uid));
@@ -78,7 +78,7 @@ pub fn gateway_secret(cache: &ControllerCache, network: &ObjectId) -> ObjectId {
     ObjectId::new(&cache.options.namespace, names::gateway_secret(network))
 }
 
-pub fn parse_gateway_keys(stored: &Stored) -> Option<GatewayKeys> {
+pub fn parse_gateway_keys(stored: &StoredSecret) -> Option<GatewayKeys> {
     serde_json::from_slice(stored.texts.get(KEYS_ENTRY)?).ok()
 }
 

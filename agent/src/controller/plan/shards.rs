@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use wgnode_core::resolve::Config;
 
-use crate::kube::secrets::Stored;
+use crate::kube::secrets::StoredSecret;
 
 /// The most that the values of a Secret may hold.
 const SECRET_BYTES: usize = 1 << 20;
@@ -27,7 +27,7 @@ fn cost(name: &str, text: &[u8]) -> usize {
 
 /// A config stays in its Secret while it fits there. Other people's entries are never touched.
 pub fn arrange<'a>(
-    stored: &[Option<&'a Stored>],
+    stored: &[Option<&'a StoredSecret>],
     configs: &[(&'a str, &'a Config)],
 ) -> Vec<Shard<'a>> {
     let wanted: HashMap<&str, &Config> = configs.iter().copied().collect();
@@ -88,9 +88,9 @@ mod tests {
         format!("[Interface]\nPrivateKey = {}", "x".repeat(bytes))
     }
 
-    fn secret(entries: &[(&str, &str)]) -> Stored {
+    fn secret(entries: &[(&str, &str)]) -> StoredSecret {
         let texts = entries.iter().map(|(name, text)| ((*name).into(), (*text).into())).collect();
-        Stored { texts, ..Stored::of(Default::default()) }
+        StoredSecret { texts, ..StoredSecret::of(Default::default()) }
     }
 
     fn names<'a>(shards: &[Shard<'a>]) -> Vec<Vec<&'a str>> {

@@ -54,7 +54,7 @@ impl Office {
         let data =
             entries.iter().map(|(key, text)| (key.to_string(), ByteString(text.clone().into())));
         let secret = Secret { data: Some(data.collect()), ..Secret::default() };
-        self.facts.secrets.insert(name.to_owned(), Stored::of(secret));
+        self.facts.secrets.insert(name.to_owned(), StoredSecret::of(secret));
         self
     }
 
