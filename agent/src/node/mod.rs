@@ -33,7 +33,9 @@ pub use wgnode_core::assemble::{Desired, Role};
 pub use self::down::down;
 pub use self::facts::node_facts;
 pub use self::gateway::{Gateway, NodeSnapshot, PeerChanges, SnapshotHandle};
-pub use self::model::{BoundNetwork, NetworkReport, Report};
+#[cfg(test)]
+pub use self::model::NetworkReport;
+pub use self::model::{BoundNetwork, Report};
 pub use self::mtu::{OVERHEAD, uplink_mtu};
 pub use self::options::{BoundsOptions, Options};
 pub use self::privileges::require_privileges;

@@ -17,9 +17,7 @@ static RECENT: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
-    /// One line of text for each event
     Text,
-    /// One JSON object for each event
     Json,
 }
 
