@@ -130,6 +130,10 @@ fn new_networks_are_spread_over_the_gateways_and_get_their_own_ports() {
     ["one", "two"].into_iter().for_each(|node| cluster.start_gateway(node));
     let names = ["a", "b", "c", "d"];
     names.iter().for_each(|name| cluster.add_network(name, json!({})));
+    // Every network is planned before any status shows a port.
+    cluster.fault(Kind::Wireguard, "", Fault::Hang);
+    cluster.settle();
+    cluster.server.faults.clear();
     cluster.settle();
     assert_eq!(names.iter().filter(|name| gateway(&cluster, name) == "one").count(), 2);
     let history = cluster.server.store.history(NETWORK).iter().filter_map(|event| match event {

@@ -19,6 +19,8 @@ pub struct Process<R> {
     watches: BTreeMap<&'static str, Option<usize>>,
     pub sent: Vec<Arc<Request>>,
     answers: Vec<(Target, Result<Answer, Failure>)>,
+    /// While true, requests are applied and their answers do not arrive.
+    pub delays_answers: bool,
 }
 
 impl<R: Reconciler> Process<R> {
@@ -29,6 +31,7 @@ impl<R: Reconciler> Process<R> {
             watches,
             sent: Vec::new(),
             answers: Vec::new(),
+            delays_answers: false,
         }
     }
 
@@ -48,7 +51,9 @@ impl<R: Reconciler> Process<R> {
             *delivered = Some(length);
             events.into_iter().for_each(|event| self.scheduler.observe(change(kind, event), now));
         }
-        for (target, result) in self.answers.extract_if(.., |_| !server.once_in(2)) {
+        for (target, result) in
+            self.answers.extract_if(.., |_| !self.delays_answers && !server.once_in(2))
+        {
             self.scheduler.answer(&target, result, now);
         }
         let effects = self.scheduler.poll(now);
@@ -69,7 +74,7 @@ impl<R: Reconciler> Process<R> {
             self.answers.push((request.target.clone(), result));
             false
         });
-        is_busy || !self.answers.is_empty()
+        is_busy || !self.answers.is_empty() && !self.delays_answers
     }
 }
 

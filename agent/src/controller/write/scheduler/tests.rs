@@ -120,3 +120,28 @@ fn a_changed_request_does_not_wait_for_the_backoff_of_the_old_one() {
     assert_eq!(requests, ["Patch Service vpn-svc", "PatchStatus Wireguard vpn"]);
     assert_eq!(cluster.reason(NETWORK, "vpn"), "Programmed");
 }
+
+#[test]
+fn a_late_answer_does_not_bring_a_deleted_peer_back() {
+    let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+    cluster.main.as_mut().unwrap().delays_answers = true;
+    let requests = cluster.edit(PEER, "laptop", json!({"disabled": true}));
+    assert_eq!(requests, ["PatchStatus WireguardPeer laptop"]);
+    cluster.delete(PEER, "laptop");
+    cluster.step();
+    cluster.main.as_mut().unwrap().delays_answers = false;
+    cluster.settle();
+    assert!(cluster.secret("vpn-peer-configs").is_empty());
+}
+
+#[test]
+fn a_slow_write_does_not_overwrite_what_a_user_wrote_meanwhile() {
+    let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+    cluster.fault(Kind::WireguardPeer, "laptop", Fault::Hang);
+    cluster.edit(PEER, "laptop", json!({"address": null}));
+    assert_eq!(in_flight(&cluster), 1);
+    cluster.edit(PEER, "laptop", json!({"address": "10.8.0.9"}));
+    cluster.server.faults.clear();
+    cluster.settle();
+    assert_eq!(cluster.get(PEER, "laptop")["spec"]["address"], "10.8.0.9");
+}
