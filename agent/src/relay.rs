@@ -30,7 +30,7 @@ pub async fn run(listen: SocketAddr, to: SocketAddr) -> Result<()> {
     let (mut clients, mut buffer) = (HashMap::<SocketAddr, Client>::new(), vec![0; MAX_DATAGRAM]);
     loop {
         let (length, from) = tokio::select! {
-            () = stop.asked() => return Ok(()),
+            () = stop.requested() => return Ok(()),
             received = listener.recv_from(&mut buffer) => received?,
         };
         if clients.get(&from).is_none_or(|client| client.replies.is_finished()) {

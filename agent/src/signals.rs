@@ -12,7 +12,7 @@ impl Stop {
     }
 
     /// Returns when either signal has arrived.
-    pub async fn asked(&mut self) {
+    pub async fn requested(&mut self) {
         let [terminate, interrupt] = &mut self.0;
         tokio::select! {
             _ = terminate.recv() => {}

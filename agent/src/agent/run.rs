@@ -61,7 +61,7 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
     };
 
     let is_stopping = tokio::select! {
-        () = stop.asked() => true,
+        () = stop.requested() => true,
         () = agent.serve_until(AgentCache::has_lost_label) => false,
     };
     renewals.abort();
@@ -77,7 +77,7 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
     // the label returns.
     while !is_stopping && cache.has_lost_label() {
         tokio::select! {
-            () = stop.asked() => break,
+            () = stop.requested() => break,
             Some(change) = changes.next() => cache.apply(change),
         }
     }

@@ -51,7 +51,7 @@ pub async fn run(options: Options) -> Result<()> {
         }
     };
     let failure = tokio::select! {
-        () = stop.asked() => None,
+        () = stop.requested() => None,
         failure = campaign => Some(failure),
     };
     leader.release().await;

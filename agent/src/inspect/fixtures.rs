@@ -4,10 +4,8 @@
 //! pool 10.8.0.0/24, and the peer `alice` at 10.8.0.2.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
-use netlink_packet_route::link::LinkLayerType;
 use serde_json::{Value, from_value, json};
 use wgnode_abi::Counter;
 use wgnode_api::ObjectId;
@@ -22,6 +20,8 @@ use super::question::PeerName;
 use super::status::network_status;
 use super::view::{NodeView, Peer};
 use crate::node::firewall::Blocker;
+use crate::node::testing;
+pub use crate::node::testing::ip;
 use crate::node::topology::{ALIAS_PREFIX, Address, Link, Route, Topology};
 use crate::node::wireguard::{Session, Sessions};
 use crate::node::{Admitted, BoundNetwork, Desired, Implementation, NetworkReport};
@@ -35,22 +35,8 @@ pub fn now() -> Timestamp {
     "2030-01-01T00:00:00Z".parse().unwrap()
 }
 
-pub fn ip(text: &str) -> IpAddr {
-    text.parse().unwrap()
-}
-
 pub fn link(index: u32, name: &str) -> Link {
-    Link {
-        index,
-        name: name.to_owned(),
-        alias: String::new(),
-        kind: None,
-        layer: LinkLayerType::Ether,
-        mtu: 1500,
-        is_up: true,
-        controller: None,
-        is_external: false,
-    }
+    Link { name: name.to_owned(), ..testing::link(index, None) }
 }
 
 /// The WireGuard device of the network `default/NAME`.
@@ -60,15 +46,7 @@ pub fn wireguard_link(index: u32, network: &str) -> Link {
 }
 
 pub fn route(destination: &str, link: u32) -> Route {
-    Route {
-        destination: destination.parse().unwrap(),
-        link: Some(link),
-        router: None,
-        source: None,
-        in_main_table: true,
-        metric: 0,
-        is_implied: false,
-    }
+    testing::route(link, destination)
 }
 
 fn address(subnet: &str, link: u32) -> Address {

@@ -42,38 +42,20 @@ pub fn node_facts(
 #[cfg(test)]
 mod tests {
     use clap::{Args, Command, FromArgMatches};
-    use netlink_packet_route::link::LinkLayerType;
     use wgnode_api::ObjectId;
     use wgnode_core::desired::device_name;
     use wgnode_core::guard::ReservedPrefix;
 
     use super::super::topology::{Address, Route};
     use super::*;
+    use crate::node::testing;
 
     fn link(index: u32, name: &str, alias: &str) -> Link {
-        Link {
-            index,
-            name: name.to_owned(),
-            alias: alias.to_owned(),
-            kind: None,
-            layer: LinkLayerType::Ether,
-            mtu: 1500,
-            is_up: true,
-            controller: None,
-            is_external: false,
-        }
+        Link { name: name.to_owned(), alias: alias.to_owned(), ..testing::link(index, None) }
     }
 
     fn route(destination: &str, link: Option<u32>, router: Option<&str>) -> Route {
-        Route {
-            destination: destination.parse().unwrap(),
-            link,
-            router: router.map(|router| router.parse().unwrap()),
-            source: None,
-            in_main_table: true,
-            metric: 0,
-            is_implied: false,
-        }
+        Route { link, router: router.map(testing::ip), ..testing::route(0, destination) }
     }
 
     fn lines(reserved: &[ReservedPrefix]) -> Vec<String> {

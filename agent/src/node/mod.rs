@@ -21,7 +21,7 @@ mod options;
 mod port;
 mod privileges;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 pub mod topology;
 pub mod uplinks;
 pub mod wireguard;

@@ -1,4 +1,4 @@
-//! Builders for the unit tests of this folder.
+//! Builders of links, routes and networks, for unit tests.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddrV4};

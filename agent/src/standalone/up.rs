@@ -48,7 +48,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
     telemetry::set_ready();
     announce("ready", &gateway);
     tokio::select! {
-        () = stop.asked() => {}
+        () = stop.requested() => {}
         () = follow(source, &mut gateway) => {}
     }
     gateway.close().await;
