@@ -7,7 +7,7 @@ images:
   - name: wgnode
     newName: wgnode
     newTag: dev
-# The controller gives its own image to the tunnels' relays.
+# The controller runs this same image as the relay in WebSocket tunnel pods.
 replacements:
   - source: {kind: Deployment, fieldPath: spec.template.spec.containers.0.image}
     targets:

@@ -945,11 +945,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
-  # For rules that name a Service.
+  # To resolve egress rules that name a Service.
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
-  # With the nodes, what no pool and no route may capture.
+  # To keep pools and routes from overlapping the cluster's own addresses.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     resourceNames: [kubernetes]
@@ -973,7 +973,7 @@ rules:
   - apiGroups: [vpn.wireguard-operator.io]
     resources: [wireguards/status, wireguardpeers/status]
     verbs: [patch]
-  # It cannot delete a Secret outside its own namespace, so no fault of its can.
+  # No delete: outside its own namespace, not even a bug in the controller can remove a key.
   - apiGroups: [""]
     resources: [secrets, services]
     verbs: [get, list, watch, create, patch]
@@ -1032,7 +1032,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch, delete]
-  # To learn why it is being stopped.
+  # The agent reads its Pod and DaemonSet on shutdown, to tell an upgrade from an uninstall.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
@@ -1094,7 +1094,7 @@ spec:
       priorityClassName: "system-node-critical"
       nodeSelector: {vpn.wireguard-operator.io/gateway: "true"}
       tolerations: [{"operator":"Exists"}]
-      # Time to hand the clients over, when the node is no longer a gateway.
+      # Gives the agent time to move its clients to another gateway when its node loses the label.
       terminationGracePeriodSeconds: 45
       initContainers:
         # Only a privileged container can mount on the host and write its sysctls.
@@ -1140,7 +1140,7 @@ spec:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net/tun}
-            # Only the control socket, so that the commands also work on the node.
+            # Holds only the control socket, so that wgnode's commands also work on the node itself.
             - {name: state, mountPath: /var/lib/wgnode}
       volumes:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
@@ -1165,7 +1165,7 @@ spec:
       priorityClassName: "system-cluster-critical"
       nodeSelector: {}
       tolerations: []
-      # A leader that dies with its gateway delays the failover.
+      # Prefer other nodes: a leader that dies together with a gateway delays the failover.
       affinity:
         nodeAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -1207,8 +1207,8 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
 ---
-# Deleting a definition deletes every peer, and its key with it. These two come last, so that
-# `kubectl delete` of the whole manifest is refused the definitions and removes the rest.
+# Deleting a CRD deletes every peer and its key. This policy and its binding come last in the
+# manifest, so that `kubectl delete` of the whole file is denied for the CRDs and removes the rest.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

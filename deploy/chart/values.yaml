@@ -5,9 +5,9 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The definitions stay when the release is uninstalled.
+# Installs the CRDs. They stay when the release is uninstalled.
 installCRDs: true
-# While wgnode is installed, the API server refuses to delete them, for whatever tool asks.
+# While wgnode is installed, an admission policy denies every request to delete the CRDs.
 protectCRDs: true
 # Renders the release's namespace too, for tools that apply the output of `helm template`.
 createNamespace: false
@@ -20,12 +20,13 @@ agent:
   # The size of the NAT's table, and the most flows that one peer may have.
   maxFlows: 131072
   flowsPerPeer: 16384
-  # Where a network whose pool another has on the node gets its alias from.
+  # When two networks on a node have the same pool, one is mapped to an alias from this range.
   aliasRange: 250.0.0.0/7
   # The node's port for metrics and probes.
   metricsPort: 9586
   priorityClassName: system-node-critical
-  # The label alone decides, so a node may be tainted to keep other pods off it.
+  # The gateway label alone decides where agents run, so a gateway may be tainted to keep other pods
+  # off.
   tolerations:
     - operator: Exists
   resources:
@@ -44,7 +45,7 @@ tunnels: true
 
 # For a cluster whose tenants do not trust each other. An empty list allows everything.
 sharedCluster:
-  # Closes every node's own addresses to peers.
+  # Keeps peers from reaching any node's own addresses.
   closeNodes: false
   closedRanges: []
   allowedNamespaces: []
@@ -52,7 +53,7 @@ sharedCluster:
   allowedRoutes: []
 
 monitoring:
-  # These two need the Prometheus operator.
+  # podMonitor and alerts need the Prometheus operator.
   podMonitor: false
   alerts: false
   # A ConfigMap for Grafana's sidecar.

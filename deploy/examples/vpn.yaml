@@ -5,7 +5,7 @@ metadata:
   name: vpn
 spec:
   serviceType: NodePort
-  # Where clients connect. Without it: a node's address, or this machine's.
+  # The host that clients connect to. The default is a node's address, or this machine's.
   # externalAddress: vpn.example.com
 ---
 apiVersion: vpn.wireguard-operator.io/v1alpha1

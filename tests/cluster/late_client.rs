@@ -1,4 +1,5 @@
-//! This needs no cluster. It is in this tier because it waits for three minutes, as the tier does.
+//! This test needs no cluster. It is in this tier because it sleeps for three minutes, which costs
+//! no time beside the long cluster test.
 
 use std::time::Duration;
 

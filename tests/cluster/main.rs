@@ -5,7 +5,6 @@ mod second_node;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use wgnode_lab::client::{Client, setting};
@@ -15,7 +14,8 @@ use wgnode_lab::netns::Netns;
 use wgnode_lab::traffic::{self, Probe, Servers, Transfer};
 use wgnode_lab::{process, wait};
 
-const PATIENCE: Duration = Duration::from_secs(240);
+use self::second_node::TIMEOUT;
+
 const CLUSTER_IP: &str = "10.31.0.80";
 
 fn manifests(address: impl std::fmt::Display) -> String {
@@ -69,7 +69,7 @@ fn get(cluster: &Cluster, object: &str, path: &str) -> Result<String> {
 }
 
 fn until(cluster: &Cluster, object: &str, path: &str, expected: &str) -> Result<()> {
-    wait::until(&format!("{path} of {object} to be {expected}"), PATIENCE, || {
+    wait::until(&format!("{path} of {object} to be {expected}"), TIMEOUT, || {
         let found = get(cluster, object, path)?;
         anyhow::ensure!(found == expected, "it is {found:?}");
         Ok(Some(()))
@@ -123,7 +123,7 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
     let pod = get(&cluster, "pod web", ".status.podIP")?;
     let seen_by = |address: &str| {
         let url = format!("http://{address}/cgi-bin/who");
-        wait::until(&url, PATIENCE, || traffic::fetch(&laptop, &url).map(Some))
+        wait::until(&url, TIMEOUT, || traffic::fetch(&laptop, &url).map(Some))
     };
     assert_eq!(seen_by(&pod)?.trim(), "10.244.0.1");
     assert_eq!(seen_by(CLUSTER_IP)?.trim(), "10.244.0.1");
@@ -131,7 +131,7 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
 
     let second = second_node::SecondNode::join(&cluster)?;
     second.check(&cluster, &laptop)?;
-    ask_from_a_laptop(&cluster, &laptop, outside_address)?;
+    check_troubleshooting_commands(&cluster, &laptop, outside_address)?;
 
     // A new agent takes over the tunnel, the programs and the flows.
     let (probe, transfer) =
@@ -154,15 +154,16 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
     assert_eq!(traffic::seen_over_tcp(&laptop, outside_address)?.ip(), node_address);
 
     cluster.helm("uninstall wgnode -n wgnode-system")?;
-    wait::until("the node to be cleaned", PATIENCE, || {
+    wait::until("the node to be cleaned", TIMEOUT, || {
         Ok((!cluster.node_run("ip link; ls /sys/fs/bpf")?.contains("wgn")).then_some(()))
     })?;
     assert_eq!(process::run(&mut cluster.wgnode("config test -n wireguard-system")?)?, config);
     Ok(())
 }
 
-/// With a kubeconfig and a peer's name, and through kubectl too.
-fn ask_from_a_laptop(cluster: &Cluster, laptop: &Netns, server: IpAddr) -> Result<()> {
+/// Runs the troubleshooting commands from outside the node, with only a kubeconfig, and once as a
+/// kubectl plugin.
+fn check_troubleshooting_commands(cluster: &Cluster, laptop: &Netns, server: IpAddr) -> Result<()> {
     let ask = |arguments: &str| {
         process::json(&mut cluster.wgnode(&format!("{arguments} -n wireguard-system -o json"))?)
     };

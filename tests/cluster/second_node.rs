@@ -2,6 +2,7 @@
 //! It has no kubelet: only its network matters to a gateway.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use anyhow::Result;
 use wgnode_lab::cluster::{Cluster, lan_address};
@@ -9,8 +10,8 @@ use wgnode_lab::netns::{self, Netns};
 use wgnode_lab::traffic::{self, Probe, Servers, udp};
 use wgnode_lab::{process, wait};
 
-use crate::PATIENCE;
-
+/// How long to wait for anything that the emulated node does.
+pub const TIMEOUT: Duration = Duration::from_secs(240);
 pub const SERVICE: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 31, 0, 81));
 const POD: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 244, 9, 2));
 const LAST_OCTET: u8 = 30;
@@ -50,17 +51,18 @@ impl SecondNode {
         Ok(Self { _servers: Servers::start(&pod)?, _hosts: [node, pod] })
     }
 
-    /// The pod sees the gateway's address on the overlay, and busy flows go direct, to the Service too.
+    /// Checks that the pod sees the gateway's overlay address as the source, and that busy flows to
+    /// the pod and to its Service are offloaded.
     pub fn check(&self, cluster: &Cluster, laptop: &Netns) -> Result<()> {
         for to in [POD, SERVICE] {
-            let seen = wait::until("the far pod", PATIENCE, || {
+            let seen = wait::until("the far pod", TIMEOUT, || {
                 traffic::seen_over_tcp(laptop, to).map(Some)
             })?;
             assert_eq!(seen.ip(), IpAddr::from([10, 244, 0, 0]));
             let socket = udp(laptop, 0, (to, traffic::ECHO))?;
             let source = socket.local_addr()?.to_string();
             let probe = Probe::over(socket)?;
-            wait::until("the flow to go direct", PATIENCE, || {
+            wait::until("the flow to go direct", TIMEOUT, || {
                 let flows = process::json(&mut cluster.wgnode("flows -o json")?)?["flows"].take();
                 Ok(flows
                     .as_array()

@@ -1,4 +1,4 @@
-//! What several test targets need, and the lab does not.
+//! Helpers that several test targets share, and that xtask does not need.
 
 pub mod programs;
 
@@ -35,12 +35,12 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result
     wgnode_lab::wait::until(what, Duration::from_secs(15), || Ok(holds()?.then_some(())))
 }
 
-/// The kind of the I/O error, if that is how it failed.
+/// The kind of the I/O error in `result`, if it holds one.
 pub fn refusal<T>(result: Result<T>) -> Option<std::io::ErrorKind> {
     Some(result.err()?.downcast_ref::<std::io::Error>()?.kind())
 }
 
-/// Keeps a flow busy until it has a lease.
+/// Calls `keep_busy` until the flow from `port` is offloaded to the direct path.
 pub fn until_direct(
     site: &Site,
     port: u16,

@@ -1,4 +1,5 @@
-//! The committed programs, loaded by themselves for `BPF_PROG_TEST_RUN`. Nothing is sent anywhere.
+//! The committed eBPF programs, loaded without the agent for `BPF_PROG_TEST_RUN`. No packet is
+//! sent.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -42,14 +43,15 @@ impl Programs {
         nix::mount::umount2(pins.path(), nix::mount::MntFlags::MNT_DETACH)?;
         let mut programs = Self(loaded?);
         names.iter().try_for_each(|name| anyhow::Ok(programs.program(name)?.load()?))?;
-        let mut terms: Array<_, PeerLimits> = programs.0.map_mut("terms_1").unwrap().try_into()?;
-        terms.set(1, PeerLimits { flows: u64::MAX, ..PeerLimits::default() }, 0)?;
-        programs.enter::<V4>(0)?;
-        programs.enter::<V6>(1)?;
+        let mut limits: Array<_, PeerLimits> = programs.0.map_mut("terms_1").unwrap().try_into()?;
+        limits.set(1, PeerLimits { flows: u64::MAX, ..PeerLimits::default() }, 0)?;
+        programs.add_peer_and_uplink::<V4>(0)?;
+        programs.add_peer_and_uplink::<V6>(1)?;
         Ok(programs)
     }
 
-    /// As another tool would. It stays until `self` is dropped.
+    /// Attaches a program ahead of all others on the device's ingress, as another tool might. It
+    /// stays attached until `self` is dropped.
     pub fn attach_first(&mut self, name: &str, device: &str) -> Result<()> {
         let first = TcAttachOptions::TcxOrder(LinkOrder::first());
         Ok(self
@@ -62,7 +64,7 @@ impl Programs {
         Ok(self.0.program_mut(name).context("no such program")?.try_into()?)
     }
 
-    fn enter<A: Address + aya::Pod>(&mut self, family: usize) -> Result<()> {
+    fn add_peer_and_uplink<A: Address + aya::Pod>(&mut self, family: usize) -> Result<()> {
         let address = |text| A::from_ip(ip(text)).unwrap();
         let peer = PeerEntry { id: 1, slot: 1, device: DEVICE, mtu: 1420, ..PeerEntry::default() };
         let mut peers: HashMap<_, A, PeerEntry<A>> =

@@ -1,11 +1,13 @@
 //! The CustomResourceDefinitions, made from the types.
 
-use schemars::generate::SchemaSettings;
-use schemars::transform::RecursiveTransform;
-use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
 
-use crate::{GROUP, PeerSpec, Spec, VERSION, WireguardSpec, rules};
+use crate::group::{GROUP, VERSION};
+use crate::object::Spec;
+use crate::peer::PeerSpec;
+use crate::rules;
+use crate::schema::schema;
+use crate::wireguard::WireguardSpec;
 
 /// Both definitions, ready to apply.
 pub fn crds() -> [Value; 2] {
@@ -19,14 +21,15 @@ fn crd<S: Spec>() -> Value {
         .collect();
     let (mut spec, mut status) = (schema::<S>(), schema::<S::Status>());
     rules::add(S::KIND, &mut spec);
-    // Flux takes an object with no status for a healthy one.
+    // Flux treats an object with no status as healthy, so a new object gets a stale one.
     status["default"] = json!({"observedGeneration": -1});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
             "name": format!("{}.{GROUP}", S::PLURAL),
-            // With the definition go its objects, and with a peer goes its key.
+            // Deleting a CRD deletes its objects, and deleting a peer deletes its key. So Helm and
+            // Argo CD must keep the CRDs.
             "annotations": {"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Delete=false,Prune=false"},
         },
         "spec": {
@@ -58,52 +61,6 @@ fn crd<S: Spec>() -> Value {
             }],
         },
     })
-}
-
-pub(crate) fn schema<T: JsonSchema>() -> Value {
-    SchemaSettings::draft07()
-        .with(|settings| {
-            settings.inline_subschemas = true;
-            settings.meta_schema = None;
-        })
-        .with_transform(RecursiveTransform(make_structural))
-        .into_generator()
-        .into_root_schema_for::<T>()
-        .to_value()
-}
-
-/// Kubernetes wants one type for a field, and writes every `default` into stored objects. So the
-/// defaults that schemars infers go, and only those asked for with `x-default` stay.
-fn make_structural(schema: &mut Schema) {
-    schema.remove("title");
-    schema.remove("default");
-    if let Some(default) = schema.remove("x-default") {
-        schema.insert("default".to_owned(), default);
-    }
-    if let Some(Value::Array(types)) = schema.get("type") {
-        let kind = types.iter().find(|kind| *kind != "null").cloned().unwrap_or_default();
-        schema.insert("type".to_owned(), kind);
-    }
-}
-
-#[derive(JsonSchema)]
-#[schemars(rename_all = "camelCase")]
-#[expect(dead_code, reason = "only the schema of this type is used")]
-pub(crate) struct ConditionSchema {
-    /// The aspect that the condition describes.
-    r#type: String,
-    /// Whether it holds.
-    #[schemars(extend("enum" = ["True", "False", "Unknown"]))]
-    status: String,
-    /// The cause, as one word for programs.
-    reason: String,
-    /// The cause, for people.
-    message: String,
-    /// When the status last changed.
-    #[schemars(extend("format" = "date-time"))]
-    last_transition_time: String,
-    /// The generation of the spec that was judged.
-    observed_generation: Option<i64>,
 }
 
 #[cfg(test)]

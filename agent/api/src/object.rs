@@ -1,3 +1,5 @@
+//! The parts that both resources share: the stored object, and its name.
+
 use std::fmt::{self, Debug};
 
 use k8s_openapi::NamespaceResourceScope;
@@ -7,9 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{Problem, manifest};
+use crate::problem::Problem;
+use crate::{decode, group};
 
-/// What sets one of our kinds apart from the other.
+/// The spec of one of the two kinds, with what the kind's CRD needs.
 pub trait Spec: Clone + Debug + Default + PartialEq + DeserializeOwned + JsonSchema {
     type Status: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + JsonSchema;
     const KIND: &'static str;
@@ -17,7 +20,7 @@ pub trait Spec: Clone + Debug + Default + PartialEq + DeserializeOwned + JsonSch
     /// The name, JSON path and type of each column of `kubectl get`.
     const COLUMNS: &'static [(&'static str, &'static str, &'static str)];
 
-    /// What must still be known of a spec that cannot be read.
+    /// The fields that can still be recovered from a spec that does not deserialize.
     fn salvage(_spec: &Value) -> Self {
         Self::default()
     }
@@ -29,11 +32,12 @@ pub struct Object<S: Spec> {
     pub metadata: ObjectMeta,
     pub spec: S,
     pub status: S::Status,
-    /// Why the spec could not be read. It is then not to be trusted.
+    /// Why the spec could not be deserialized. If set, `spec` holds only what [`Spec::salvage`]
+    /// recovered.
     pub fault: Option<Problem>,
 }
 
-/// Never fails over a spec, since one object that did would end the watch of all.
+/// Never fails because of a bad spec: one such error would end the watch of all objects.
 impl<'de, S: Spec> Deserialize<'de> for Object<S> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Default, Deserialize)]
@@ -45,7 +49,7 @@ impl<'de, S: Spec> Deserialize<'de> for Object<S> {
         }
 
         let Loose { metadata, spec, status } = Loose::deserialize(deserializer)?;
-        let read = spec.as_ref().map_or(Ok(S::default()), |spec| manifest::typed("spec", spec));
+        let read = spec.as_ref().map_or(Ok(S::default()), |spec| decode::typed("spec", spec));
         let status = S::Status::deserialize(status).unwrap_or_default();
         Ok(Self { status, ..Self::new(metadata, read, &spec.unwrap_or_default()) })
     }
@@ -68,10 +72,10 @@ impl<S: Spec> Object<S> {
 }
 
 impl<S: Spec> k8s_openapi::Resource for Object<S> {
-    const API_VERSION: &'static str = crate::API_VERSION;
-    const GROUP: &'static str = crate::GROUP;
+    const API_VERSION: &'static str = group::API_VERSION;
+    const GROUP: &'static str = group::GROUP;
     const KIND: &'static str = S::KIND;
-    const VERSION: &'static str = crate::VERSION;
+    const VERSION: &'static str = group::VERSION;
     const URL_PATH_SEGMENT: &'static str = S::PLURAL;
     type Scope = NamespaceResourceScope;
 }

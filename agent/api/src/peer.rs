@@ -4,7 +4,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Object, ObjectId, Spec, is_default};
+use crate::object::{Object, ObjectId, Spec};
+use crate::schema::{ConditionSchema, is_default};
 
 pub type WireguardPeer = Object<PeerSpec>;
 
@@ -20,7 +21,7 @@ impl Spec for PeerSpec {
         ("Reason", ".status.conditions[?(@.type==\"Ready\")].reason", "string"),
     ];
 
-    /// The peer still belongs to its network, where it keeps its address.
+    /// Keeps `wireguardRef`, so that the peer stays in its network and keeps its address.
     fn salvage(spec: &serde_json::Value) -> Self {
         let wireguard_ref = spec["wireguardRef"].as_str().unwrap_or_default().to_owned();
         Self { wireguard_ref, ..Self::default() }
@@ -53,15 +54,16 @@ pub struct PeerSpec {
     /// What the client sends through the tunnel. It does not change what the gateway allows.
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: String,
-    /// IPv4 prefixes behind the peer: a site. Gateways route them into its tunnel.
+    /// IPv4 prefixes of a site behind the peer. Gateways route them into the peer's tunnel.
     pub routes: Vec<String>,
     /// IPv6 prefixes behind the peer.
     pub routes_v6: Vec<String>,
-    /// Takes the peer off the gateways. It keeps its key and its address.
+    /// Removes the peer from the gateways. It keeps its key and its address.
     pub disabled: bool,
-    /// When the peer goes off the gateways, in RFC 3339. Each gateway judges by its own clock.
+    /// When the peer is removed from the gateways, in RFC 3339. Each gateway uses its own clock.
     pub expires_at: String,
-    /// What the peer may reach. The first match wins; with any rule, the rest is rejected.
+    /// What the peer may reach. The first matching rule wins. If there is any rule, other traffic
+    /// is rejected.
     pub egress_network_policies: Vec<PolicyRule>,
     /// DNS servers for this peer's config, in place of the network's.
     pub dns: String,
@@ -92,7 +94,7 @@ pub struct SecretKeyRef {
     pub name: String,
     /// The entry that holds the key.
     pub key: String,
-    /// Has no effect: a peer waits for its Secret.
+    /// Has no effect: a peer always waits for its Secret.
     pub optional: bool,
 }
 
@@ -121,7 +123,7 @@ pub struct Destination {
     /// The last port of a range that starts at port.
     #[serde(rename = "endPort", skip_serializing_if = "is_default")]
     pub end_port: i32,
-    /// A Service, in place of ip: its cluster addresses, whatever they are at the time.
+    /// A Service to match in place of ip. The rule follows the Service's cluster IPs.
     #[serde(skip_serializing_if = "is_default")]
     pub service: ServiceRef,
 }
@@ -131,7 +133,7 @@ pub struct Destination {
 pub struct ServiceRef {
     /// The Service's name.
     pub name: String,
-    /// Its namespace. The default is that of the object that has the rule.
+    /// The Service's namespace. The default is that of the object that has the rule.
     pub namespace: String,
 }
 
@@ -158,35 +160,36 @@ pub struct PeerStatus {
     /// The Secret that holds the peer's client config, under the peer's name.
     pub config_secret: Option<String>,
     /// Ready; and Stalled, Degraded and ConfigOutdated where they apply.
-    #[schemars(with = "Vec<crate::crd::ConditionSchema>")]
+    #[schemars(with = "Vec<ConditionSchema>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The key and the addresses that the peer holds. Gateways program these, not the spec.
     pub accepted: Option<PeerRecord>,
 }
 
-/// Also a part of the state folder's format.
+/// What was accepted of a peer. The state file of wgnode up stores the same record.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerRecord {
-    /// The network in which they are held.
+    /// The network in which the peer holds its key and addresses.
     pub wireguard_ref: String,
     /// The peer's public key.
     pub public_key: String,
-    /// Whether that key follows a Secret, rather than having been given in the spec.
+    /// Whether the public key is derived from a Secret, rather than given in the spec.
     pub key_from_secret: bool,
     /// Whether the peer has a preshared key.
     pub preshared: bool,
     /// The peer's addresses, at most one for each family.
     pub addresses: Vec<String>,
-    /// Those of them that wgnode chose, rather than the spec.
+    /// The addresses that wgnode chose, rather than the spec.
     pub assigned: Vec<String>,
     /// The prefixes behind the peer.
     #[serde(skip_serializing_if = "is_default")]
     pub routes: Vec<String>,
-    /// A digest of the three keys of the peer's config, by which a rotation is noticed.
+    /// A digest of the three keys in the peer's config. It changes when one is rotated.
     pub keys: String,
-    /// The spec is invalid: the peer keeps what it holds, but is off the gateways.
+    /// Whether the spec is invalid. The peer then keeps its key and addresses, but no gateway
+    /// serves it.
     pub suspended: bool,
 }
 

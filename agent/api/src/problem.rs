@@ -1,6 +1,8 @@
+//! A validation error in one field.
+
 use std::fmt;
 
-/// What is wrong with one field of an object. Whoever reports it adds the object's name.
+/// What is wrong with one field of an object. The caller that reports it adds the object's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{field}: {cause}")]
 pub struct Problem {

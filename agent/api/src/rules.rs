@@ -1,12 +1,13 @@
-//! Rules by which the API server refuses a mistake when it is applied.
+//! CEL validation rules, with which the API server rejects a mistake when it is applied.
 //!
-//! They refuse only what could never have worked in wireguard-operator, and leave the rest to the
-//! controller. A stored object that breaks one must stay writable. From 1.30 on, the API server
-//! skips a rule whose value is unchanged, so each rule sits on the smallest value that it can.
+//! The rules reject only what could never have worked in wireguard-operator, and leave the rest to
+//! the controller. A stored object that breaks a rule must stay writable. From 1.30 on, the API
+//! server skips a rule whose value is unchanged, so each rule is on the innermost field possible.
 
 use serde_json::{Value, json};
 
-use crate::{PeerSpec, Spec};
+use crate::object::Spec;
+use crate::peer::PeerSpec;
 
 /// Where a rule goes, as a JSON pointer below the spec's `properties`, and the rule.
 type Rule = (&'static str, Value);
@@ -57,7 +58,8 @@ fn shared() -> Vec<Rule> {
     ]
 }
 
-/// An empty text is an unset field, and space around a value is ignored, as the controller has it.
+/// A rule for a string field. Like the controller, it treats an empty string as unset and ignores
+/// surrounding space.
 fn text(pattern: &str, expected: &str) -> Value {
     let rule = format!(r"self.matches(r'^\s*({pattern})?\s*$')");
     json!({"rule": rule, "message": format!("must be {expected}")})

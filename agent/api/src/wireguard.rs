@@ -7,7 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{Object, PolicyRule, Spec, is_default};
+use crate::object::{Object, Spec};
+use crate::peer::PolicyRule;
+use crate::schema::{ConditionSchema, is_default};
 
 pub type Wireguard = Object<WireguardSpec>;
 
@@ -38,7 +40,7 @@ pub struct WireguardSpec {
     pub external_address: String,
     /// The port that clients connect to, when something in front of the Service changes it.
     pub external_port: Option<i32>,
-    /// The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host.
+    /// The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
     #[serde(rename = "peerCIDR")]
     pub peer_cidr: String,
     /// The IPv6 pool. Without it peers have no IPv6 address.
@@ -55,7 +57,7 @@ pub struct WireguardSpec {
     /// What clients send through the tunnel, for peers that set none.
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: String,
-    /// The rules of peers that set none.
+    /// The egress rules of peers that set none of their own.
     pub egress_network_policies: Vec<PolicyRule>,
     /// LoadBalancer (the default), NodePort or ClusterIP.
     pub service_type: String,
@@ -73,10 +75,10 @@ pub struct WireguardSpec {
     pub direct_path: Option<bool>,
     /// Keeps peers from reaching each other.
     pub peer_isolation: bool,
-    /// Whether peers' packets leave the gateway with the gateway's address.
+    /// Whether peers' packets leave the gateway with the gateway's address as their source.
     pub masquerade: Masquerade,
-    /// ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all. That needs
-    /// peerIsolation, and no peer may have routes.
+    /// ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
+    /// ActiveActive needs peerIsolation, and no peer may have routes.
     pub gateway_mode: String,
     /// WireGuard over WebSocket.
     pub tunnel: Tunnel,
@@ -93,9 +95,10 @@ pub struct WireguardSpec {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Masquerade {
-    /// Set to false to keep peers' addresses. Whoever they reach must route the pool to the gateway.
+    /// Set to false to keep peers' source addresses. The hosts that they reach must route the pool
+    /// to the gateway.
     pub enabled: Option<bool>,
-    /// Prefixes towards which peers keep their addresses.
+    /// Destination prefixes for which peers keep their source addresses.
     pub exclude: Vec<String>,
 }
 
@@ -191,7 +194,7 @@ pub struct WireguardStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Vec<ResourceStatus>,
     /// Ready, Progressing and Degraded; and Stalled and Managed where they apply.
-    #[schemars(with = "Vec<crate::crd::ConditionSchema>")]
+    #[schemars(with = "Vec<ConditionSchema>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The last valid settings. Gateways program these, not the spec.
@@ -212,7 +215,7 @@ pub struct ResourceStatus {
     pub image: String,
 }
 
-/// Also a part of the state folder's format.
+/// The accepted settings of a network. The state file of wgnode up stores the same record.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NetworkRecord {
@@ -237,19 +240,19 @@ pub struct NetworkRecord {
     /// The default AllowedIPs in client configs.
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: String,
-    /// The rules of peers that set none.
+    /// The egress rules of peers that set none of their own.
     pub egress_network_policies: Vec<PolicyRule>,
     /// The labels of the gateways that serve the network.
     #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
     pub node_selector: BTreeMap<String, String>,
     /// Whether the userspace device is forced.
     pub userspace: bool,
-    /// Whether approved flows skip routing and netfilter.
+    /// Whether offloaded flows skip routing and netfilter.
     pub direct_path: bool,
-    /// Whether peers are kept from each other.
+    /// Whether peers are kept from reaching each other.
     #[serde(skip_serializing_if = "is_default")]
     pub peer_isolation: bool,
-    /// Where peers keep their addresses.
+    /// The destinations for which peers keep their source addresses.
     #[serde(skip_serializing_if = "is_default")]
     pub masquerade: Masquerade,
     /// Whether clients are sent to every gateway.
@@ -263,7 +266,7 @@ pub struct NetworkRecord {
     pub dual_mode: bool,
 }
 
-/// The schema says string, but in a file `mtu: 1280` can only mean one thing.
+/// The schema says string, but a manifest file may also have a number, as in `mtu: 1280`.
 fn text_or_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(text) => Ok(text),

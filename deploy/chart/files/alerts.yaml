@@ -14,7 +14,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.network }} has no gateway that answers, or another fault"
-          description: Its status has the cause, and `wgnode doctor` shows it.
+          description: The Wireguard's status has the cause, and `wgnode doctor` shows it.
       - alert: WgnodeNatTableFilling
         expr: wgnode_nat_flows / wgnode_nat_capacity_flows > 0.8
         for: 10m
@@ -28,11 +28,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} drops new flows: {{ $labels.reason }}"
-          description: Run `wgnode drops` to see whose.
+          description: Run `wgnode drops` to see which peers are affected.
       - alert: WgnodeReconcileFailing
         expr: rate(wgnode_reconcile_errors_total[5m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps failing to apply changes"
-          description: Its log has the error.
+          description: The instance's log has the error.

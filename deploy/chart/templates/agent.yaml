@@ -18,7 +18,7 @@ spec:
       priorityClassName: {{ quote .Values.agent.priorityClassName }}
       nodeSelector: {vpn.wireguard-operator.io/gateway: "true"}
       tolerations: {{ toJson .Values.agent.tolerations }}
-      # Time to hand the clients over, when the node is no longer a gateway.
+      # Gives the agent time to move its clients to another gateway when its node loses the label.
       terminationGracePeriodSeconds: 45
       initContainers:
         # Only a privileged container can mount on the host and write its sysctls.
@@ -67,7 +67,7 @@ spec:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net/tun}
-            # Only the control socket, so that the commands also work on the node.
+            # Holds only the control socket, so that wgnode's commands also work on the node itself.
             - {name: state, mountPath: /var/lib/wgnode}
       volumes:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}

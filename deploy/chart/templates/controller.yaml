@@ -17,7 +17,7 @@ spec:
       priorityClassName: {{ quote .Values.controller.priorityClassName }}
       nodeSelector: {{ toJson .Values.controller.nodeSelector }}
       tolerations: {{ toJson .Values.controller.tolerations }}
-      # A leader that dies with its gateway delays the failover.
+      # Prefer other nodes: a leader that dies together with a gateway delays the failover.
       affinity:
         nodeAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

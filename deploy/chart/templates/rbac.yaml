@@ -17,11 +17,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
-  # For rules that name a Service.
+  # To resolve egress rules that name a Service.
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
-  # With the nodes, what no pool and no route may capture.
+  # To keep pools and routes from overlapping the cluster's own addresses.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     resourceNames: [kubernetes]
@@ -53,7 +53,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch, delete]
-  # To learn why it is being stopped.
+  # The agent reads its Pod and DaemonSet on shutdown, to tell an upgrade from an uninstall.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
@@ -94,7 +94,7 @@ rules:
   - apiGroups: [vpn.wireguard-operator.io]
     resources: [wireguards/status, wireguardpeers/status]
     verbs: [patch]
-  # It cannot delete a Secret outside its own namespace, so no fault of its can.
+  # No delete: outside its own namespace, not even a bug in the controller can remove a key.
   - apiGroups: [""]
     resources: [secrets, services]
     verbs: [get, list, watch, create, patch]

@@ -1,6 +1,6 @@
 {{- if .Values.protectCRDs }}
-# Deleting a definition deletes every peer, and its key with it. These two come last, so that
-# `kubectl delete` of the whole manifest is refused the definitions and removes the rest.
+# Deleting a CRD deletes every peer and its key. This policy and its binding come last in the
+# manifest, so that `kubectl delete` of the whole file is denied for the CRDs and removes the rest.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -20,11 +20,12 @@ pub struct Client {
 }
 
 impl Client {
-    /// Does what wg-quick does with `config`, but for DNS. `host` must have a route to the endpoint
-    /// that is narrower than the config's AllowedIPs.
+    /// Does what wg-quick does with `config`, except for DNS. `host` must have a route to the
+    /// endpoint that is more specific than the config's AllowedIPs.
     pub fn connect(host: &Netns, config: &str) -> Result<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        // wireguard-go's sockets share one folder, whatever their network namespace.
+        // Device names must be unique on the machine: wireguard-go names its control socket after
+        // the device, in one folder for all network namespaces.
         let device = format!("c{}x{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         let mut client =
             Self { host: host.clone(), device, addresses: Vec::new(), userspace: None };
@@ -70,12 +71,12 @@ impl Client {
         &self.device
     }
 
-    /// Its addresses in the tunnel, IPv4 first.
+    /// The client's addresses in the tunnel, IPv4 first.
     pub fn addresses(&self) -> &[IpAddr] {
         &self.addresses
     }
 
-    /// When it last completed a handshake, in seconds since 1970, or 0.
+    /// When the client last completed a handshake, in seconds since 1970, or 0 if never.
     pub fn last_handshake(&self) -> Result<u64> {
         let shown = self.host.run(&format!("wg show {} latest-handshakes", self.device))?;
         Ok(shown.split_whitespace().nth(1).context("the client has no peer")?.parse()?)

@@ -30,7 +30,7 @@ pub fn secret(name: &str, entries: &str) -> String {
     )
 }
 
-/// Text that passes for a key of any kind, the same for the same `seed`.
+/// A well-formed WireGuard key, usable as any kind of key. The same `seed` gives the same key.
 pub fn key(seed: impl std::fmt::Display) -> String {
     let hash = Sha256::digest(seed.to_string());
     let digits: String = hash.iter().take(21).map(|byte| format!("{byte:02x}")).collect();

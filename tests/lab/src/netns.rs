@@ -1,4 +1,4 @@
-//! Network namespaces that stand for hosts, and the cables between them.
+//! Network namespaces that stand for hosts, and the veth pairs between them.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -11,10 +11,8 @@ use std::{panic, thread};
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::{paths, process};
-
-/// The network namespace of the thread that opens it.
-pub(crate) const THREAD_NETNS: &str = "/proc/thread-self/ns/net";
+use crate::paths::{self, THREAD_NETNS};
+use crate::process;
 
 /// A network namespace with no name. A descriptor keeps it alive, so the kernel removes it, and
 /// every link in it, when the last clone and the last process inside are gone.
@@ -83,7 +81,7 @@ impl Netns {
     /// Sets a `net.*` sysctl. Where a link's name holds a dot, separate the parts with slashes.
     pub fn sysctl(&self, key: &str, value: &str) -> Result<()> {
         let path = if key.contains('/') { key.to_owned() } else { key.replace('.', "/") };
-        // Any other key would change the whole machine.
+        // Only `net.*` sysctls are per namespace. Any other would change the whole machine.
         let path = path.strip_prefix("net/").with_context(|| format!("{key} is not under net"))?;
         self.enter(|| {
             fs::write(format!("/proc/sys/net/{path}"), value)
@@ -98,7 +96,7 @@ impl Netns {
     }
 }
 
-/// One end of a cable: the host, the link's name, and its address with prefix length (or `""`).
+/// One end of a veth pair: the host, the link's name, and its address with prefix length (or `""`).
 pub type End<'a> = (&'a Netns, &'a str, &'a str);
 
 /// Joins two namespaces with a veth pair, and brings both ends up.

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Uid, User, geteuid};
 
+/// The network namespace of the thread that opens it.
+pub(crate) const THREAD_NETNS: &str = "/proc/thread-self/ns/net";
+
 /// The root of the checkout that this crate was built from.
 pub fn workspace() -> &'static Path {
     let lab = Path::new(env!("CARGO_MANIFEST_DIR"));

@@ -6,14 +6,15 @@ use crate::client::{Client, key_pair};
 use crate::netns::Netns;
 use crate::site::{ENDPOINT, Site};
 
-/// It has the pools of [`crate::site::network`], and does no NAT by itself.
+/// A stock WireGuard server and client, with the pools of [`crate::site::network`] and no NAT.
 pub struct PlainTunnel {
     pub server: Client,
     pub client: Client,
 }
 
 impl PlainTunnel {
-    /// `host` is the site's gateway, or a namespace to which that leads UDP port 51820.
+    /// Runs the server on `host`: the site's gateway, or a namespace to which the gateway forwards
+    /// UDP port 51820.
     pub fn connect(site: &Site, host: &Netns) -> Result<Self> {
         let ((server_key, server_public), (client_key, client_public)) = (key_pair()?, key_pair()?);
         for host in [&site.gateway, host] {

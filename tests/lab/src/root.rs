@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 
 use crate::{paths, process};
 
-/// Well within the five minutes for which sudo remembers a password at the least.
+/// How often sudo's cached password is renewed. sudo keeps it for at least five minutes.
 const RENEWAL: Duration = Duration::from_secs(60);
 
 /// Whether this process is root.
@@ -39,8 +39,8 @@ pub fn acquire() -> Result<()> {
     granted.as_ref().copied().map_err(|error| anyhow!("{error:#}"))
 }
 
-/// A command that runs as root with the lab's variables and `variables`. Those set on the result
-/// would not get past sudo.
+/// A command that runs as root with the lab's environment variables and `variables`. sudo would
+/// discard variables that are set on the returned `Command`.
 pub fn command(program: impl AsRef<OsStr>, variables: &[(&str, &OsStr)]) -> Result<Command> {
     acquire()?;
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });

@@ -53,7 +53,8 @@ impl Site {
     pub fn new(manifest: &str) -> Result<Self> {
         let (gateway, server, switch) =
             (Netns::new("gateway")?, Netns::new("server")?, Netns::new("switch")?);
-        // Until its link-local address is checked, a router can find no IPv6 neighbour.
+        // Until duplicate address detection has passed its link-local address, a router can resolve
+        // no IPv6 neighbour.
         gateway.sysctl("net.ipv6.conf.default.accept_dad", "0")?;
         switch.run("ip link add switch up type bridge")?;
         netns::link((&gateway, "wan", &format!("{ENDPOINT}/24")), (&switch, "port1", ""))?;
@@ -64,7 +65,8 @@ impl Site {
         )?;
         gateway.add_address("lan", &format!("{}/64", GATEWAY[1]))?;
         server.add_address("eth0", &format!("{}/64", SERVER[1]))?;
-        // Between veths no one checks a checksum. Without offloads they are finished and checked.
+        // With checksum offload, packets cross a veth with their checksums neither filled in nor
+        // verified. Turn it off, so that a wrong checksum fails a test.
         gateway.run("ethtool -K lan tx off")?;
         server.run("ethtool -K eth0 rx off")?;
         let (wgnode, _servers) = (Standalone::new(&gateway, manifest)?, Servers::start(&server)?);

@@ -12,15 +12,15 @@ use crate::netns::Netns;
 use crate::paths;
 use crate::process::{self, Daemon};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Dropping it stops the process and runs `wgnode down`.
+/// One `wgnode up` and its folders. Dropping it stops the process and runs `wgnode down`.
 pub struct Standalone {
     host: Netns,
     binary: PathBuf,
     folder: TempDir,
     daemon: Option<Daemon>,
-    /// For `wgnode up`, from its next start on.
+    /// Extra flags for `wgnode up`, used from its next start on.
     pub flags: String,
 }
 
@@ -69,14 +69,14 @@ impl Standalone {
         process::json(&mut self.command(&format!("{arguments} -o json")))
     }
 
-    /// Whether a flow from that port of a peer has a lease just now.
+    /// Whether a peer's flow from this source port is offloaded to the direct path right now.
     pub fn goes_direct(&self, port: u16) -> Result<bool> {
-        let is_it = |flow: &Value| {
+        let is_from_port = |flow: &Value| {
             flow["source"].as_str().is_some_and(|source| source.ends_with(&format!(":{port}")))
         };
         Ok(self.json("flows")?["flows"]
             .as_array()
-            .is_some_and(|all| all.iter().any(|flow| is_it(flow) && flow["direct"] == true)))
+            .is_some_and(|all| all.iter().any(|flow| is_from_port(flow) && flow["direct"] == true)))
     }
 
     /// How many of the peer's packets were dropped for that reason.
@@ -96,14 +96,14 @@ impl Standalone {
     pub fn start(&mut self) -> Result<()> {
         let daemon =
             Daemon::spawn("wgnode up", self.command(&format!("up -f manifests {}", self.flags)))?;
-        self.daemon.insert(daemon).wait_for("ready: ", PATIENCE)
+        self.daemon.insert(daemon).wait_for("ready: ", TIMEOUT)
     }
 
     pub fn daemon(&self) -> Result<&Daemon> {
         self.daemon.as_ref().context("wgnode up is not running")
     }
 
-    /// Replaces a manifest file in one step.
+    /// Replaces a manifest file atomically.
     pub fn write(&self, file: &str, text: &str) -> Result<()> {
         let draft = self.folder.path().join("draft");
         std::fs::write(&draft, text)?;
@@ -116,7 +116,7 @@ impl Standalone {
         let reloads = || daemon.output().matches("reloaded: ").count();
         let before = reloads();
         self.write(file, text)?;
-        daemon.wait_until("the reload", PATIENCE, || Ok((reloads() > before).then_some(())))
+        daemon.wait_until("the reload", TIMEOUT, || Ok((reloads() > before).then_some(())))
     }
 
     pub fn config(&self, peer: &str) -> Result<String> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-/// Holds the factor by which timeouts stretch. The emulated machine sets it.
+/// The environment variable with the factor for all timeouts. The emulated machine sets it.
 pub(crate) const SLOWDOWN: &str = "WGNODE_SLOWDOWN";
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -29,7 +29,8 @@ pub fn until<T>(
     let mut pause = FIRST_PAUSE;
     let mut last_error = String::new();
     loop {
-        // Read before probing, so that a stalled machine still gets one look after the deadline.
+        // The deadline is read before the probe, so that a stalled machine still gets one probe
+        // after it.
         let expired = start.elapsed() >= timeout;
         match probe() {
             Ok(Some(value)) => return Ok(value),
@@ -52,7 +53,8 @@ pub fn while_alive<T>(
     mut probe: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
     until(what, timeout, || {
-        // Asked first, so that the probe sees all that was done before the end.
+        // `alive` is checked first, so that the probe sees everything that a process did before it
+        // exited.
         let life = alive();
         match (probe(), life) {
             (Ok(Some(value)), _) => Ok(Some(Ok(value))),

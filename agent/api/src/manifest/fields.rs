@@ -1,9 +1,12 @@
-//! Strict reading of a spec: a field that is ignored in silence can open a peer's access.
+//! Reads a spec and rejects unknown fields: a misspelt field that was ignored could widen a peer's
+//! access.
 
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Problem, Spec, crd};
+use crate::decode::typed;
+use crate::object::Spec;
+use crate::problem::Problem;
+use crate::schema::schema;
 
 const TOP_LEVEL: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
 
@@ -21,29 +24,13 @@ pub(super) fn spec<S: Spec>(document: &Value) -> Result<S, Problem> {
     match (read, ignored) {
         (Ok(spec), None) => Ok(spec),
         (_, Some(path)) => Err(unknown_in_spec::<S>(&path)),
-        // Reading again is slower, but tells where the mistake is.
+        // A second, slower pass finds the path of the bad field.
         (Err(_), None) => typed("spec", spec),
     }
 }
 
-/// Errors say what was expected and never what was found, which may be a key in the wrong place.
-pub(crate) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, Problem> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let field = format!("{root}.{}", error.path().to_string().escape_debug());
-        let message = error.inner().to_string();
-        let cause = match message.rsplit_once("expected ").map(|(_, expected)| expected) {
-            Some("i32" | "i64") => "expected a whole number".to_owned(),
-            Some("a string") => "expected a string: put it in quotes".to_owned(),
-            Some(expected) if expected.starts_with("struct") => "expected a map".to_owned(),
-            Some(expected) => format!("expected {expected}"),
-            None => message,
-        };
-        Problem::new(field.trim_end_matches('.'), cause)
-    })
-}
-
 fn unknown_in_spec<S: Spec>(path: &str) -> Problem {
-    let schema = crd::schema::<S>();
+    let schema = schema::<S>();
     let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
     let parent = parents
         .split('.')

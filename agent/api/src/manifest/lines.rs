@@ -1,4 +1,5 @@
-//! Finds the line of a field. The file is read again for that, and only if it has a mistake.
+//! Finds the line number of a field. That takes a second parse, so it is done only for a file with
+//! a mistake.
 
 use std::cell::OnceCell;
 use std::fmt;
@@ -7,7 +8,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
 use super::text;
-use crate::Problem;
+use crate::problem::Problem;
 
 pub(super) struct Lines<'a> {
     text: &'a str,
@@ -44,7 +45,7 @@ impl<'a> Lines<'a> {
     }
 }
 
-/// A document's shape, and where its fields' names stand.
+/// A document's structure, with the position of each field name.
 enum Tree {
     Map(Vec<(Spanned<String>, Tree)>),
     List(Vec<Tree>),

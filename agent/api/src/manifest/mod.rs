@@ -1,7 +1,7 @@
 //! Reads manifest files as people save them.
 //!
-//! A file that cannot be read is an [`Error`]. A mistake inside one object is that object's
-//! [`Object::fault`], so that it harms no other.
+//! A file that cannot be read is an [`Error`]. A mistake inside one object is recorded as that
+//! object's [`Object::fault`], so that the other objects still work.
 
 mod fields;
 mod lines;
@@ -14,29 +14,21 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::Value;
 
-pub(crate) use self::fields::typed;
 use self::lines::Lines;
 pub use self::secret::Secret;
-pub use self::text::MAX_BYTES;
-use crate::{API_VERSION, GROUP, Object, ObjectId, PeerSpec, Problem, Spec, WireguardSpec};
+pub use self::text::{Error, MAX_BYTES};
+use crate::decode::typed;
+use crate::group::{API_VERSION, GROUP};
+use crate::object::{Object, ObjectId, Spec};
+use crate::peer::PeerSpec;
+use crate::problem::Problem;
+use crate::wireguard::WireguardSpec;
 
 /// wireguard-operator's group before its first stable release.
 const FORMER_GROUP: &str = "vpn.example.com";
 
-/// Adds its line to a problem of the object at a path.
+/// Adds the line number to a problem, given the path of its object within the document.
 type Locate<'a> = &'a dyn Fn(&str, Problem) -> Problem;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the file is larger than the limit of {} MiB", MAX_BYTES >> 20)]
-    TooLarge,
-    #[error("the file is neither UTF-8 nor UTF-16 text")]
-    Encoding,
-    #[error("{0}")]
-    Syntax(String),
-    #[error("document {number}: {problem}")]
-    Document { number: usize, problem: Problem },
-}
 
 /// The objects of one file that concern wgnode, in the order written.
 #[derive(Clone, Debug, Default)]
@@ -98,7 +90,8 @@ impl Manifest {
         } else if kind == "Secret" && api_version == "v1" {
             self.secrets.push(Secret::read(&metadata(document)?, document));
         } else if kind == "Service" && api_version == "v1" {
-            // A Service that nothing names must not fail the file.
+            // A Service with bad metadata is skipped: it must not fail a file in which no rule
+            // names it.
             let id = metadata(document).map(|metadata| ObjectId::of(&metadata));
             self.services.extend(id.ok().map(|id| (id, cluster_addresses(&document["spec"]))));
         } else if api_version == API_VERSION && kind == WireguardSpec::KIND {
@@ -119,7 +112,7 @@ impl Manifest {
     }
 }
 
-/// A file's `status` is not read: what was accepted is kept in the state folder.
+/// Reads one resource. Its `status` is ignored: the state folder records what was accepted.
 fn object<S: Spec>(
     document: &Value,
     locate: &dyn Fn(Problem) -> Problem,

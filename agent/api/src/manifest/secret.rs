@@ -1,3 +1,5 @@
+//! Secrets in manifest files, which hold keys when there is no API server.
+
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -6,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::ObjectId;
+use crate::object::ObjectId;
 
 /// A Secret in a manifest, with `stringData` laid over `data` as the API server does.
 #[derive(Clone)]

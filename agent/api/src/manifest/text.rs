@@ -1,13 +1,26 @@
-//! From a file's bytes to its documents, within limits.
+//! Decodes a file and splits it into YAML documents, within limits on size and depth.
 
 use std::borrow::Cow;
 
 use serde::de::DeserializeOwned;
 
-use super::Error;
+use crate::problem::Problem;
 
 /// The largest manifest file. 10,000 peers take about 2 MiB.
 pub const MAX_BYTES: usize = 32 << 20;
+
+/// Why a whole file cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the file is larger than the limit of {} MiB", MAX_BYTES >> 20)]
+    TooLarge,
+    #[error("the file is neither UTF-8 nor UTF-16 text")]
+    Encoding,
+    #[error("{0}")]
+    Syntax(String),
+    #[error("document {number}: {problem}")]
+    Document { number: usize, problem: Problem },
+}
 
 pub(super) fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::ControlPlane;
+use super::control_plane::ControlPlane;
 use crate::netns::Netns;
 use crate::process::Daemon;
 use crate::wait;
@@ -24,7 +24,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// Its requests have the rights of `kubeconfig`.
+    /// Starts the proxy. Requests through it have the rights of `kubeconfig`.
     pub fn open(plane: &ControlPlane, kubeconfig: &Path) -> Result<Self> {
         let mut command = plane.kubectl_command();
         command.env("KUBECONFIG", kubeconfig).args(["proxy", "--port=0"]);
@@ -37,7 +37,7 @@ impl Api {
         Ok(Self { netns: plane.netns().clone(), port, _proxy: proxy })
     }
 
-    /// A connection for the caller's own HTTP.
+    /// A TCP connection to the proxy, for a caller that writes its own HTTP.
     pub fn connect(&self) -> Result<TcpStream> {
         self.netns.enter(|| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?))
     }
@@ -62,7 +62,7 @@ impl Api {
         Ok((code, serde_json::from_str(text).unwrap_or_else(|_| text.into())))
     }
 
-    /// Like [`Self::request`], but a refusal is an error.
+    /// Like [`Self::request`], but a status code of 300 or above is an error.
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
         let (code, answer) = self.request(method, path, body)?;
         ensure!(code < 300, "{method} {path}: {code} {}", answer["message"]);

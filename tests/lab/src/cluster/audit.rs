@@ -2,34 +2,21 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::ControlPlane;
-
-pub(super) const FLAGS: &str =
-    "--audit-policy-file audit.json --audit-log-path audit.log --audit-log-maxsize 4096";
-
-pub(super) fn write_policy(folder: &Path) -> Result<()> {
-    let policy = json!({
-        "apiVersion": "audit.k8s.io/v1",
-        "kind": "Policy",
-        "omitStages": ["RequestReceived", "ResponseStarted"],
-        "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}],
-    });
-    Ok(std::fs::write(folder.join("audit.json"), policy.to_string())?)
-}
+use super::control_plane::ControlPlane;
 
 /// One request that has been answered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
     /// The service account's name.
     pub account: String,
-    /// As RBAC names it.
+    /// The verb, as in an RBAC rule.
     pub verb: String,
-    /// As RBAC names it: `wireguards/status`, for one.
+    /// The resource, as in an RBAC rule: for example `wireguards/status`.
     pub resource: String,
     /// Empty for a request that names no namespace.
     pub namespace: String,
@@ -40,7 +27,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Whether it asked for a change, whatever came of it.
+    /// Whether the request was a write, successful or not.
     pub fn is_write(&self) -> bool {
         !matches!(self.verb.as_str(), "get" | "list" | "watch")
     }
@@ -54,13 +41,13 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// Leaves out all that was answered before now.
+    /// Starts at the present end of the log, so earlier requests are left out.
     pub fn from_now(plane: &ControlPlane) -> Self {
         let log = plane.folder().join("audit.log");
         Self { start: log.metadata().map_or(0, |file| file.len()), log }
     }
 
-    /// In the order of their answers.
+    /// The requests since the start, in the order in which they were answered.
     pub fn requests(&self) -> Result<Vec<Request>> {
         let (mut file, mut text) = (File::open(&self.log)?, String::new());
         file.seek(SeekFrom::Start(self.start))?;

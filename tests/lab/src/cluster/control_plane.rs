@@ -9,9 +9,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{
-    API_ADDRESS, API_PORT, LAN_PREFIX, POD_RANGE, SERVICE_RANGE, audit, credentials, lan_address,
-};
+use super::addresses::{API_ADDRESS, API_PORT, LAN_PREFIX, POD_RANGE, SERVICE_RANGE, lan_address};
+use super::credentials;
 use crate::netns::{self, Netns};
 use crate::process::{self, Daemon};
 use crate::tools::{self, HELM, KUBERNETES};
@@ -27,7 +26,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Debug)]
 pub struct ControlPlane {
     api_server: Mutex<Option<Daemon>>,
-    /// In the order to stop them.
+    /// The other components, in the order in which to stop them.
     daemons: Vec<Daemon>,
     netns: Netns,
     kubectl: PathBuf,
@@ -36,18 +35,19 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Starts it and waits until it serves.
+    /// Starts etcd and the API server, and waits until they are ready.
     pub fn start() -> Result<Self> {
         tools::ensure(tools::CONTROL_PLANE)?;
         let netns = Netns::new("control-plane")?;
-        // A bridge with no address of its own takes a port's, and would change it as hosts attach.
+        // Without a fixed MAC address a bridge takes that of a port, and would change it as hosts
+        // attach.
         netns.run(&format!("ip link add {BRIDGE} address 02:00:00:00:00:01 up type bridge"))?;
         netns.add_address(BRIDGE, &format!("{API_ADDRESS}/{LAN_PREFIX}"))?;
 
         let folder = tempfile::Builder::new().prefix("wgnode-cluster-").tempdir()?;
         let token = credentials::generate(folder.path())?;
         let kubeconfig = credentials::kubeconfig(folder.path(), "admin", "default", &token)?;
-        audit::write_policy(folder.path())?;
+        write_audit_policy(folder.path())?;
         let kubectl = KUBERNETES.program("kubectl")?;
         let mut plane = Self {
             api_server: Mutex::default(),
@@ -63,7 +63,7 @@ impl ControlPlane {
         Ok(plane)
     }
 
-    /// The namespace in which it listens, on all addresses.
+    /// The network namespace in which the API server listens, on all addresses.
     pub fn netns(&self) -> &Netns {
         &self.netns
     }
@@ -114,12 +114,12 @@ impl ControlPlane {
         Ok(command)
     }
 
-    /// Kills the API server. Its data stay.
+    /// Kills the API server. etcd keeps its data.
     pub fn stop_api_server(&self) -> Result<()> {
         self.api_server().take().map_or(Ok(()), |server| server.kill())
     }
 
-    /// Starts it, and waits until it serves.
+    /// Starts the API server, and waits until it is ready.
     pub fn start_api_server(&self) -> Result<()> {
         let flags = format!(
             "--etcd-servers http://127.0.0.1:2379
@@ -130,8 +130,8 @@ impl ControlPlane {
              --service-account-key-file accounts.key
              --service-account-signing-key-file accounts.key
              --service-cluster-ip-range {SERVICE_RANGE}
-             --allow-privileged --kubelet-preferred-address-types InternalIP {}",
-            audit::FLAGS
+             --allow-privileged --kubelet-preferred-address-types InternalIP
+             --audit-policy-file audit.json --audit-log-path audit.log --audit-log-maxsize 4096"
         );
         *self.api_server() = Some(self.component("kube-apiserver", &flags)?);
         wait::while_alive(
@@ -145,7 +145,7 @@ impl ControlPlane {
         )
     }
 
-    /// Makes etcd forget its history, so that no watch can go on from before now.
+    /// Compacts etcd's history, so that no watch can resume from an earlier resource version.
     pub fn compact(&self) -> Result<()> {
         let etcdctl = |arguments: &[&str]| {
             process::run(
@@ -164,15 +164,16 @@ impl ControlPlane {
         etcdctl(&["compact", &written["header"]["revision"].to_string()]).map(drop)
     }
 
-    /// Runs kube-proxy natively on `host`, as that of the Node `name`.
+    /// Runs kube-proxy natively on `host`, for the Node `name`.
     pub fn proxy_on(&self, host: &Netns, name: &str) -> Result<Daemon> {
         host.sysctl("net.ipv4.ip_forward", "1")?;
-        // It sends packets on by the link that they came from, and their senders must not learn that.
+        // The host forwards packets out of the link that they came from. An ICMP redirect would
+        // make their senders bypass it.
         ["all", "eth0"].iter().try_for_each(|link| {
             host.sysctl(&format!("net.ipv4.conf.{link}.send_redirects"), "0")
         })?;
         let mut command = host.command(KUBERNETES.program("kube-proxy")?);
-        // With these at 0 it leaves the sysctls alone that are the whole machine's.
+        // With these flags at 0, kube-proxy leaves the machine-wide sysctls alone.
         let flags = "--conntrack-max-per-core 0 --conntrack-min 0 --oom-score-adj 0 --iptables-min-sync-period 0";
         command.args(flags.split(' ')).args([
             "--hostname-override",
@@ -214,7 +215,7 @@ impl ControlPlane {
         Machine { tap: Some((&self.netns, TAP)), ..Machine::new(Kernel::V6_12) }.boot()
     }
 
-    /// Makes the Node object of a host on the LAN, as a kubelet would. Its name is a label too.
+    /// Creates the Node object of a host on the LAN, as a kubelet would, with the label `name`.
     pub fn register(&self, name: &str, last_octet: u8, is_gateway: bool) -> Result<()> {
         let labels =
             json!({"vpn.wireguard-operator.io/gateway": is_gateway.to_string(), "name": name});
@@ -228,12 +229,12 @@ impl ControlPlane {
         .map(drop)
     }
 
-    /// Unplugs a host at once, so that its number is free for another.
+    /// Removes a host's link to the LAN at once, so that another host can use its `last_octet`.
     pub fn detach_host(&self, last_octet: u8) -> Result<()> {
         self.netns.run(&format!("ip link del host{last_octet}")).map(drop)
     }
 
-    /// Holds the credentials, and is the working folder of the components.
+    /// The folder that holds the credentials, and in which the components run.
     pub(super) fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -258,4 +259,15 @@ impl ControlPlane {
     pub(super) fn ensure_running(&self) -> Result<()> {
         self.daemons.iter().chain(&*self.api_server()).try_for_each(Daemon::ensure_running)
     }
+}
+
+/// Makes the API server log the requests of service accounts, for `Audit` to read.
+fn write_audit_policy(folder: &Path) -> Result<()> {
+    let policy = json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived", "ResponseStarted"],
+        "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}],
+    });
+    Ok(std::fs::write(folder.join("audit.json"), policy.to_string())?)
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::json;
 
-use super::{API_ADDRESS, API_PORT, API_SERVICE_ADDRESS};
+use super::addresses::{API_ADDRESS, API_PORT, API_SERVICE_ADDRESS};
 use crate::process::run;
 
 /// Writes `ca.crt`, `server.crt`, `server.key`, `accounts.key` and `tokens.csv` into `folder`, and

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::node::{self, Node};
-use super::{API_SERVICE_ADDRESS, ControlPlane, POD_RANGE};
+use super::addresses::{API_SERVICE_ADDRESS, NODE_ADDRESS, NODE_NAME, POD_RANGE};
+use super::control_plane::ControlPlane;
+use super::node::Node;
 use crate::process::tail;
 use crate::{tools, wait};
 
 const READY_TIMEOUT: Duration = Duration::from_secs(300);
-/// Keeps the diagnosis of a hung cluster from hanging too.
+/// Keeps [`Cluster::diagnostics`] from hanging when the API server does.
 const DIAGNOSIS_LIMIT: &str = "--request-timeout=20s";
 
 /// A cluster with one node. It has every method of [`ControlPlane`] too.
@@ -26,7 +27,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Starts it, loads the image archives, and waits until pods and Services can work.
+    /// Starts the cluster, loads the image archives, and waits until pods and Services can work.
     pub fn start(images: &[&Path]) -> Result<Self> {
         tools::ensure([tools::CONTROL_PLANE, tools::VM, tools::NODE].into_iter().flatten())?;
         let mut plane = ControlPlane::start()?;
@@ -50,12 +51,12 @@ impl Cluster {
 
     /// The name of the Node object.
     pub fn node_name(&self) -> &'static str {
-        node::NAME
+        NODE_NAME
     }
 
     /// The node's address on the LAN.
     pub fn node_address(&self) -> Ipv4Addr {
-        node::ADDRESS
+        NODE_ADDRESS
     }
 
     /// Runs a shell script as root on the node, for two minutes at most, and returns its standard
@@ -94,7 +95,7 @@ impl Cluster {
 
     fn wait_until_ready(&self) -> Result<()> {
         self.wait_for("the node to be ready", || {
-            let node = self.get_json(&["node", node::NAME])?;
+            let node = self.get_json(&["node", NODE_NAME])?;
             let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
             let ready = conditions.any(|c| c["type"] == "Ready" && c["status"] == "True");
             Ok(ready && node["spec"]["taints"].is_null())

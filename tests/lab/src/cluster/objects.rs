@@ -8,21 +8,23 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::Api;
+use super::api::Api;
 use crate::wait;
 
+/// How long to wait for an object to reach a state.
 pub const PATIENCE: Duration = Duration::from_secs(40);
+/// The namespace in which wgnode is installed.
 pub const INSTALL: &str = "wgnode-system";
 /// The namespaces that tests may use.
 pub const NAMESPACES: [&str; 3] = ["default", "other", "kube-system"];
 pub const NETWORK: &str = "Wireguard";
 pub const PEER: &str = "WireguardPeer";
 
-const OURS: &str = "vpn.wireguard-operator.io/v1alpha1";
+const WGNODE_API_VERSION: &str = "vpn.wireguard-operator.io/v1alpha1";
 /// The kinds that tests may use, each with its API version and its plural.
 pub const KINDS: [(&str, &str, &str); 14] = [
-    (PEER, OURS, "wireguardpeers"),
-    (NETWORK, OURS, "wireguards"),
+    (PEER, WGNODE_API_VERSION, "wireguardpeers"),
+    (NETWORK, WGNODE_API_VERSION, "wireguards"),
     ("Secret", "v1", "secrets"),
     ("Service", "v1", "services"),
     ("Endpoints", "v1", "endpoints"),
@@ -37,7 +39,7 @@ pub const KINDS: [(&str, &str, &str); 14] = [
     ("NetworkPolicy", "networking.k8s.io/v1", "networkpolicies"),
 ];
 
-/// The API server refuses what an unknown kind gives.
+/// An unknown kind gives a path that the API server answers with 404.
 fn version_and_plural(kind: &str) -> (&'static str, &'static str) {
     KINDS
         .iter()
@@ -99,7 +101,7 @@ impl Objects<'_> {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
-    /// `name` may end in `/status`.
+    /// Sends a merge patch. `name` may end in `/status`.
     pub fn patch(&self, kind: &str, name: &str, change: Value) -> Result<Value> {
         self.api.send("PATCH", &self.path(kind, name), &change)
     }
@@ -116,7 +118,7 @@ impl Objects<'_> {
         self.create(NETWORK, name, json!({"spec": spec}))
     }
 
-    /// It joins `vpn`, unless the spec names another network.
+    /// Creates a peer. It joins the network `vpn`, unless the spec names another.
     pub fn add_peer(&self, name: &str, mut spec: Value) -> Result<Value> {
         if spec["wireguardRef"].is_null() {
             spec["wireguardRef"] = "vpn".into();
@@ -136,7 +138,7 @@ impl Objects<'_> {
         Ok(entries(&self.get("Secret", name)?))
     }
 
-    /// The peer's client config, from where its status says that it is.
+    /// The peer's client config, from the Secret that its status names.
     pub fn config(&self, peer: &str) -> Result<String> {
         let status = self.get(PEER, peer)?["status"].take();
         let secret =
@@ -175,7 +177,7 @@ impl Objects<'_> {
         })
     }
 
-    /// Waits until the condition holds, or no longer does.
+    /// Waits until the condition is `True` or, if `wanted` is false, until it is not.
     pub fn until_condition(
         &self,
         kind: &str,
@@ -191,7 +193,8 @@ impl Objects<'_> {
         wait::until("every peer", PATIENCE * 5, || {
             let peers = self.list(PEER)?;
             let ready = peers.iter().filter(|peer| is_ready(peer)).count();
-            // Listing a thousand of them is work for the API server too.
+            // Poll less often while many are pending: a list of a thousand peers loads the API
+            // server.
             std::thread::sleep(Duration::from_millis(2) * u32::try_from(count - ready)?);
             ensure!(ready == count, "{ready} of {count} are ready");
             Ok(Some(peers))
@@ -203,7 +206,7 @@ impl Objects<'_> {
     }
 }
 
-/// Null if the object has no such condition.
+/// The object's condition of this type, or null if it has none.
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)

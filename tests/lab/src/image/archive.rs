@@ -1,14 +1,25 @@
 //! The archive format of `docker save`, which containerd, Docker and kind all load.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-use super::{Entry, Image};
+/// An image of one layer. Its files are sorted by path, so that equal content gives equal bytes.
+pub(super) struct Image {
+    pub files: BTreeMap<PathBuf, Entry>,
+    pub entrypoint: &'static [&'static str],
+}
+
+pub(super) enum Entry {
+    Folder { mode: u32 },
+    File { mode: u32, content: Vec<u8> },
+    Link { target: &'static str },
+}
 
 pub(super) fn write(image: &Image, tag: &str, output: &Path) -> Result<()> {
     let tag = with_version(tag)?;

@@ -5,10 +5,11 @@ mod libraries;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use self::archive::{Entry, Image};
 use crate::process::run;
 use crate::{paths, tools};
 
@@ -18,18 +19,6 @@ pub const BUSYBOX: &str = "busybox:lab";
 pub const PAUSE: &str = "pause:lab";
 
 const ENTRYPOINT: &str = "/usr/local/bin/wgnode";
-
-/// An image of one layer. Its files are sorted by path, so that equal content gives equal bytes.
-struct Image {
-    files: BTreeMap<PathBuf, Entry>,
-    entrypoint: &'static [&'static str],
-}
-
-enum Entry {
-    Folder { mode: u32 },
-    File { mode: u32, content: Vec<u8> },
-    Link { target: &'static str },
-}
 
 /// Writes an image that holds `binary` as its entrypoint, the libraries it needs and the licence.
 /// Any user can run it, and it needs nothing writable.
@@ -78,7 +67,7 @@ impl Image {
         Ok(())
     }
 
-    /// Adds an entry and the folders above it. What is already there stays.
+    /// Adds an entry and its parent folders. An existing entry is not replaced.
     fn add(&mut self, path: &Path, entry: Entry) {
         let path = path.strip_prefix("/").unwrap_or(path);
         for folder in path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty()) {

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{describe, spawn, tail};
+use super::message::{describe, tail};
+use super::parent_death::spawn;
 use crate::{paths, wait};
 
 const TAIL_LINES: usize = 60;
@@ -21,7 +22,8 @@ pub struct Daemon {
     name: String,
     command_line: String,
     child: Mutex<Child>,
-    /// Both output streams, in a file with no name: it never blocks the writer or stays behind.
+    /// Standard output and standard error. Unlike a pipe, an unlinked file never blocks the writer,
+    /// and it leaves nothing on disk.
     log: File,
 }
 
@@ -29,7 +31,7 @@ impl Daemon {
     /// Starts `command`; `name` stands for it in messages.
     pub fn spawn(name: &str, mut command: Command) -> Result<Self> {
         let log = tempfile::tempfile()?;
-        // Opened anew, because a duplicated descriptor would share its position with readers.
+        // The log is reopened, because a duplicated descriptor would share its offset with readers.
         let writer = OpenOptions::new().append(true).open(paths::of_open(&log))?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let command_line = describe(&command);
@@ -41,7 +43,7 @@ impl Daemon {
         self.child().id()
     }
 
-    /// All that it has written so far, to either stream.
+    /// Everything that the process has written so far, to either stream.
     pub fn output(&self) -> String {
         match std::fs::read(paths::of_open(&self.log)) {
             Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
@@ -95,7 +97,7 @@ impl Daemon {
         self.wait(EXIT_TIMEOUT)
     }
 
-    /// Sends a signal, unless the process has ended: its id may be another's by now.
+    /// Sends a signal, unless the process has ended: its id may have been reused by then.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let mut child = self.child();
         if child.try_wait()?.is_none() {

@@ -1,7 +1,8 @@
-//! Running programs, with errors that say what ran and what it complained of.
+//! Runs programs. An error includes the command line and the program's error output.
 
 mod daemon;
-mod tether;
+mod message;
+mod parent_death;
 
 use std::io::{Seek, Write};
 use std::process::{Command, Stdio};
@@ -9,7 +10,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 pub use daemon::Daemon;
-pub use tether::spawn;
+pub use message::{describe, tail};
+use parent_death::kill_with_this_thread;
+pub use parent_death::spawn;
 
 /// Runs a command to its end and returns its standard output.
 pub fn run(command: &mut Command) -> Result<String> {
@@ -28,7 +31,7 @@ pub fn run_with_input(command: &mut Command, input: &str) -> Result<String> {
 /// Runs a command that prints JSON, whatever its exit code.
 pub fn json(command: &mut Command) -> Result<serde_json::Value> {
     let line = describe(command);
-    let output = tether::to_this_thread(command.stdin(Stdio::null())).output()?;
+    let output = kill_with_this_thread(command.stdin(Stdio::null())).output()?;
     serde_json::from_slice(&output.stdout)
         .with_context(|| format!("`{line}`: {}", String::from_utf8_lossy(&output.stderr)))
 }
@@ -36,32 +39,21 @@ pub fn json(command: &mut Command) -> Result<serde_json::Value> {
 /// Runs a command whose output the user should see as it comes.
 pub fn run_visibly(command: &mut Command) -> Result<()> {
     let line = describe(command);
-    let status = tether::to_this_thread(command).status();
+    let status = kill_with_this_thread(command).status();
     let status = status.with_context(|| format!("cannot start `{line}`"))?;
     ensure!(status.success(), "`{line}` failed ({status})");
     Ok(())
 }
 
-/// The same with all its output on standard error, so that ours stays fit for a script to read.
+/// Like [`run_visibly`], with all output sent to standard error, so that a script can still parse
+/// this process's standard output.
 pub fn run_as_progress(command: &mut Command) -> Result<()> {
     run_visibly(command.stdout(std::io::stderr()))
 }
 
-/// The command line, for messages.
-pub fn describe(command: &Command) -> String {
-    let words = std::iter::once(command.get_program()).chain(command.get_args());
-    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
-}
-
-/// The last `count` lines of `text`.
-pub fn tail(text: &str, count: usize) -> String {
-    let skipped = text.lines().count().saturating_sub(count);
-    text.lines().skip(skipped).collect::<Vec<_>>().join("\n")
-}
-
 fn capture(command: &mut Command) -> Result<String> {
     let line = describe(command);
-    let output = tether::to_this_thread(command).output();
+    let output = kill_with_this_thread(command).output();
     let output = output.with_context(|| format!("cannot start `{line}`"))?;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     ensure!(

@@ -64,7 +64,8 @@ fn download_into(packages: &[&str], folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A new machine has no package lists, and an old one's name files that the mirror has dropped.
+/// Retries once after `apt-get update`: a new machine has no package lists, and stale lists name
+/// files that the mirror has dropped.
 fn with_fresh_lists(attempt: impl Fn() -> Result<()>) -> Result<()> {
     attempt().or_else(|_| {
         eprintln!("==> Updating apt's package lists, to try again");

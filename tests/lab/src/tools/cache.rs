@@ -1,4 +1,4 @@
-//! Fills a tool's folder in the cache, so that it is either whole or absent.
+//! Installs a tool into the cache atomically: its folder is either complete or absent.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -6,12 +6,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
+use super::apt;
 use super::catalog::{BPF_LINKER_VERSION, BUSYBOX, KMOD, LLVM_PREFIX, RUST_VERSION};
-use super::{Source, Tool, apt, on_machine};
+use super::tool::{Source, Tool, on_machine};
 use crate::paths;
 use crate::process::{run, run_as_progress};
 
-/// Keeps other installs out until the result is dropped or this process ends.
+/// Locks the cache against other installs, until the file is dropped or this process ends.
 pub(super) fn lock() -> Result<File> {
     let cache = paths::cache()?;
     fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
@@ -23,7 +24,7 @@ pub(super) fn lock() -> Result<File> {
     Ok(folder)
 }
 
-/// Installs under another name and then renames. The caller holds the [`lock`].
+/// Installs into a staging folder and then renames that. The caller holds the [`lock`].
 pub(super) fn install(tool: &Tool) -> Result<()> {
     let staging = paths::cache()?.join("partial");
     if staging.exists() {
@@ -32,7 +33,7 @@ pub(super) fn install(tool: &Tool) -> Result<()> {
     let folder = staging.join(tool.name);
     fs::create_dir_all(&folder)?;
     match tool.source {
-        Source::Apt(_) => bail!("it does not belong in the cache"),
+        Source::Apt(_) => bail!("an apt package is installed on the machine, not in the cache"),
         Source::Unpacked(packages) => apt::unpack(packages, &folder)?,
         Source::Kernel(metapackage) => kernel(metapackage, &folder)?,
         Source::Conda(packages) => conda(packages, &folder)?,
@@ -83,6 +84,10 @@ fn bpf_linker(folder: &Path, build: &Path) -> Result<()> {
     run_as_progress(
         Command::new("cargo")
             .args(["install", "bpf-linker", "--version", BPF_LINKER_VERSION, "--locked"])
+            // The work of linking is done in the machine's LLVM library, so optimising the linker's
+            // own code would only make this install slower.
+            .args(["--config", "profile.release.opt-level=0"])
+            .args(["--config", "profile.release.debug=false"])
             .args(["--no-default-features", "--features", "llvm-22", "--root"])
             .arg(folder)
             .arg("--target-dir")

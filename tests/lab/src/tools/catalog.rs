@@ -1,10 +1,10 @@
 //! Every tool and where it comes from, grouped by the job that needs it.
 
-use super::{Source, Tool};
+use super::tool::{Source, Tool};
 
 /// The compiler release that builds the committed eBPF object. Another would emit other code.
 pub const RUST_VERSION: &str = "1.95.0";
-/// Comes with [`EBPF`].
+/// Strips the eBPF object. It is installed with [`EBPF`].
 pub const LLVM_OBJCOPY: &str = "/usr/lib/llvm-22/bin/llvm-objcopy";
 pub(super) const BPF_LINKER_VERSION: &str = "0.13.0";
 pub(super) const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
@@ -66,7 +66,7 @@ pub const KERNEL_6_12: Tool = Tool {
 pub(crate) const BUSYBOX: Tool =
     Tool { name: "busybox-static", programs: &[], source: Source::Unpacked(&["busybox-static"]) };
 
-/// Unpacked, because installing it would remove any QEMU package of another release.
+/// QEMU is unpacked, because installing it would remove any QEMU package of another release.
 pub(crate) const QEMU: Tool = Tool {
     name: "qemu",
     programs: &["qemu-system-x86_64", "virtiofsd"],
@@ -78,7 +78,7 @@ pub(crate) const QEMU: Tool = Tool {
     ]),
 };
 
-/// Unpacked, because installing it would start it on the machine.
+/// containerd is unpacked, because installing it would start its service on the machine.
 pub(crate) const CONTAINERD: Tool = Tool {
     name: "containerd",
     programs: &["containerd", "containerd-shim-runc-v2", "ctr", "runc"],

@@ -6,115 +6,38 @@
 mod apt;
 mod cache;
 mod catalog;
+mod tool;
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::paths;
 pub use catalog::*;
-
-/// Where programs sit within a tool's folder of the cache.
-const CACHED_FOLDERS: [&str; 4] = ["bin", "usr/bin", "usr/sbin", "usr/lib/qemu"];
-/// Where distributions put helpers, such as virtiofsd, that are on nobody's PATH.
-const HELPER_FOLDERS: [&str; 2] = ["/usr/lib/qemu", "/usr/libexec"];
-
-/// Something to install.
-#[derive(Debug, PartialEq)]
-pub struct Tool {
-    /// Names it in messages, and names its folder in the cache.
-    name: &'static str,
-    /// A machine that has all of these needs no install. With none listed, only ours will do.
-    programs: &'static [&'static str],
-    source: Source,
-}
-
-#[derive(Debug, PartialEq)]
-enum Source {
-    /// Debian packages, installed on the machine.
-    Apt(&'static [&'static str]),
-    /// Debian packages, and those of their dependencies that the machine lacks, unpacked.
-    Unpacked(&'static [&'static str]),
-    /// The kernel that this Debian metapackage stands for, unpacked.
-    Kernel(&'static str),
-    /// Packages of conda-forge.
-    Conda(&'static [&'static str]),
-    /// The standard library's source, from conda-forge or else from rustup.
-    RustLibrary,
-    /// Built from its crate against the machine's LLVM.
-    BpfLinker,
-}
-
-impl Tool {
-    /// Its folder in the cache, which exists only once it is complete.
-    pub fn folder(&self) -> Result<PathBuf> {
-        Ok(paths::cache()?.join(self.name))
-    }
-
-    /// The path of one of its programs. Ours come first, since their versions suit each other.
-    pub fn program(&self, name: &str) -> Result<PathBuf> {
-        let folder = self.folder()?;
-        let cached = CACHED_FOLDERS.iter().map(|within| folder.join(within).join(name));
-        let found = cached.into_iter().find(|path| path.is_file()).or_else(|| on_machine(name));
-        found.with_context(|| format!("{name} (of {}) is not installed", self.name))
-    }
-
-    /// A command for one of its programs that finds the libraries unpacked beside it.
-    pub fn command(&self, name: &str) -> Result<Command> {
-        let mut command = Command::new(self.program(name)?);
-        let libraries = self.folder()?.join("usr/lib/x86_64-linux-gnu");
-        if libraries.is_dir() {
-            let legacy = self.folder()?.join("lib/x86_64-linux-gnu");
-            command.env("LD_LIBRARY_PATH", std::env::join_paths([libraries, legacy])?);
-        }
-        Ok(command)
-    }
-
-    fn is_installed(&self) -> bool {
-        let on_machine = match self.source {
-            Source::RustLibrary => rust_library().is_ok(),
-            _ => !self.programs.is_empty() && self.programs.iter().all(|p| on_machine(p).is_some()),
-        };
-        on_machine || self.folder().is_ok_and(|folder| folder.is_dir())
-    }
-
-    /// If nothing on this machine can install it, a line that says what would.
-    fn obstacle(&self) -> Option<String> {
-        let (installers, packages): (&[&str], _) = match &self.source {
-            Source::Apt(packages) | Source::Unpacked(packages) => (&["apt-get"], *packages),
-            Source::Kernel(package) => (&["apt-get"], std::slice::from_ref(package)),
-            Source::Conda(packages) => (&["micromamba"], *packages),
-            Source::RustLibrary => (&["micromamba", "rustup"], &["rust-src"][..]),
-            Source::BpfLinker => return None,
-        };
-        installers.iter().all(|installer| on_machine(installer).is_none()).then(|| {
-            format!("  {}: needs {} ({})", self.name, installers.join(" or "), packages.join(" "))
-        })
-    }
-}
+use tool::Source;
+pub use tool::Tool;
 
 /// Installs those of `tools` that are missing.
 pub fn ensure<'a>(tools: impl IntoIterator<Item = &'a Tool>) -> Result<()> {
     let mut missing = Vec::new();
     for tool in tools {
-        if !missing.contains(&tool) && !tool.is_installed() {
+        if !missing.contains(&tool) && !is_installed(tool) {
             missing.push(tool);
         }
     }
     if missing.is_empty() {
         return Ok(());
     }
-    let obstacles: Vec<_> = missing.iter().filter_map(|tool| tool.obstacle()).collect();
+    let unavailable: Vec<_> = missing.iter().filter_map(|tool| tool.missing_installer()).collect();
     ensure!(
-        obstacles.is_empty(),
-        "these are missing, and so is the program that installs them:\n{}",
-        obstacles.join("\n")
+        unavailable.is_empty(),
+        "these tools are missing, and so is the package manager that installs them:\n{}",
+        unavailable.join("\n")
     );
 
     let _lock = cache::lock()?;
-    // Whoever held the lock may have done the work.
-    missing.retain(|tool| !tool.is_installed());
+    // The process that held the lock may have installed some of them.
+    missing.retain(|tool| !is_installed(tool));
     let mut packages = Vec::new();
     missing.retain(|tool| match tool.source {
         Source::Apt(own) => {
@@ -123,7 +46,7 @@ pub fn ensure<'a>(tools: impl IntoIterator<Item = &'a Tool>) -> Result<()> {
         }
         _ => true,
     });
-    // First, because the other recipes use these programs.
+    // The apt packages go first, because the other installs run their programs.
     if !packages.is_empty() {
         eprintln!("==> Installing with apt: {}", packages.join(" "));
         apt::install(&packages)?;
@@ -136,7 +59,11 @@ pub fn ensure<'a>(tools: impl IntoIterator<Item = &'a Tool>) -> Result<()> {
     Ok(())
 }
 
-/// The standard library's source: the cache's, else the toolchain's.
+fn is_installed(tool: &Tool) -> bool {
+    tool.is_present() || (tool.source == Source::RustLibrary && rust_library().is_ok())
+}
+
+/// The source of Rust's standard library: the copy in the cache, or else the toolchain's.
 pub fn rust_library() -> Result<PathBuf> {
     let sysroot = crate::process::run(Command::new("rustc").args(["--print", "sysroot"]))?;
     [RUST_SOURCE.folder()?, sysroot.trim().into()]
@@ -144,9 +71,4 @@ pub fn rust_library() -> Result<PathBuf> {
         .into_iter()
         .find(|library| library.is_dir())
         .context("rust-src is not installed")
-}
-
-fn on_machine(program: &str) -> Option<PathBuf> {
-    let folders = paths::program_folders().into_iter().chain(HELPER_FOLDERS.map(PathBuf::from));
-    folders.map(|folder| folder.join(program)).find(|path| path.is_file())
 }

@@ -1,4 +1,4 @@
-//! Traffic that goes on in the background while a scenario does its worst.
+//! Background traffic, which shows whether a test's changes and faults disturb open flows.
 
 use std::collections::HashSet;
 use std::io::{Read, Write};
@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{ECHO, patience, tcp, udp};
+use super::sockets::{ECHO, patience, tcp, udp};
 use crate::netns::Netns;
 use crate::wait;
 
-/// No flow outlasts this, whatever becomes of its scenario.
-const LONGEST: Duration = Duration::from_secs(600);
+/// Every flow stops after this time, even if its test hangs.
+const MAX_DURATION: Duration = Duration::from_secs(600);
 
 /// A thread that counts its progress, and stops when asked or dropped.
 struct Background<T> {
@@ -30,8 +30,8 @@ struct State {
 }
 
 impl State {
-    fn goes_on(&self) -> bool {
-        !self.stop.load(Relaxed) && self.started.elapsed() < LONGEST
+    fn should_continue(&self) -> bool {
+        !self.stop.load(Relaxed) && self.started.elapsed() < MAX_DURATION
     }
 }
 
@@ -45,8 +45,8 @@ impl<T: Send + 'static> Background<T> {
 
     fn advance(&self, amount: u64) -> Result<()> {
         let goal = self.state.progress.load(Relaxed) + amount;
-        let is_there = || Ok((self.state.progress.load(Relaxed) >= goal).then_some(()));
-        wait::until("the flow to make progress", Duration::from_secs(30), is_there)
+        let has_advanced = || Ok((self.state.progress.load(Relaxed) >= goal).then_some(()));
+        wait::until("the flow to make progress", Duration::from_secs(30), has_advanced)
     }
 
     fn finish(mut self) -> Result<T> {
@@ -62,8 +62,9 @@ impl<T> Drop for Background<T> {
     }
 }
 
-/// Numbered datagrams to an echo server, each after the answer to the last. So none is lost to a
-/// full queue on a slow machine, and one that is lost was dropped: a late answer counts too.
+/// Sends numbered datagrams to an echo server, each after the answer to the one before. A full
+/// queue on a slow machine therefore loses none, and a late answer still counts, so a lost datagram
+/// was really dropped.
 pub struct Probe(Background<Tally>);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,7 +91,7 @@ impl Probe {
                 let mut answer = [0xff; 8];
                 socket.recv(&mut answer).map(|_| unanswered.remove(&u64::from_be_bytes(answer)))
             };
-            while state.goes_on() {
+            while state.should_continue() {
                 unanswered.insert(sent);
                 if socket.send(&sent.to_be_bytes()).is_ok() {
                     while unanswered.contains(&sent) && receive(&mut unanswered).is_ok() {}
@@ -111,7 +112,7 @@ impl Probe {
         self.0.state.progress.load(Relaxed)
     }
 
-    /// Waits until this many more have been.
+    /// Waits until this many more datagrams have been answered.
     pub fn advance(&self, datagrams: u64) -> Result<()> {
         self.0.advance(datagrams)
     }
@@ -130,8 +131,9 @@ impl Transfer {
         Self::paced(host, server, PERIOD, Duration::ZERO)
     }
 
-    /// One that fills no queue, where a [`Probe`] would lose datagrams that the gateway has delivered,
-    /// and that leaves an emulated machine time for other work.
+    /// Starts a slow transfer. A fast one fills queues, where a [`Probe`] beside it would lose
+    /// datagrams that the gateway has delivered, and leaves an emulated machine no time for other
+    /// work.
     pub fn gentle(host: &Netns, server: IpAddr) -> Result<Self> {
         Self::paced(host, server, 4000, Duration::from_millis(100))
     }
@@ -156,7 +158,7 @@ impl Transfer {
         self.0.state.progress.load(Relaxed)
     }
 
-    /// Waits until this many more have.
+    /// Waits until this many more bytes have come back.
     pub fn advance(&self, bytes: u64) -> Result<()> {
         self.0.advance(bytes)
     }
@@ -167,9 +169,11 @@ impl Transfer {
     }
 }
 
-/// A prime, so that no segment lost or repeated leaves the stream looking right.
+/// The length of the repeating byte pattern. It is a prime, so that a lost or repeated segment
+/// always shifts the pattern.
 const PERIOD: usize = 65_521;
-/// Left to itself TCP queues megabytes, which an emulated machine takes a minute to work off.
+/// Limits unacknowledged data. TCP alone would queue megabytes, which an emulated machine takes a
+/// minute to deliver.
 const BLOCKS_IN_FLIGHT: u64 = 3;
 
 fn pattern() -> Vec<u8> {
@@ -180,7 +184,7 @@ fn pattern() -> Vec<u8> {
 
 fn send(mut stream: &TcpStream, state: &State, block: usize, pause: Duration) -> Result<u64> {
     let (pattern, mut sent) = (pattern(), 0);
-    while state.goes_on() {
+    while state.should_continue() {
         if sent > state.progress.load(Relaxed) + BLOCKS_IN_FLIGHT * block as u64 {
             thread::sleep(Duration::from_millis(1));
             continue;

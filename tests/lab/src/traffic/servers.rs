@@ -8,18 +8,19 @@ use std::thread;
 use anyhow::Result;
 use nix::sys::socket::{Shutdown, shutdown};
 
-use super::{ECHO, WHO};
+use super::sockets::{ECHO, WHO};
 use crate::netns::Netns;
 
-/// They listen on every address of both families, until this is dropped.
+/// The [`ECHO`] and [`WHO`] servers of one host. They stop when this is dropped.
 pub struct Servers(Vec<OwnedFd>);
 
 impl Servers {
+    /// Listens on every address of both families.
     pub fn start(host: &Netns) -> Result<Self> {
         Self::on(host, Ipv6Addr::UNSPECIFIED.into())
     }
 
-    /// On one address only, from which datagrams are then answered whatever the route.
+    /// Listens on `address` only. UDP replies then have that source address, whatever the route.
     pub fn on(host: &Netns, address: IpAddr) -> Result<Self> {
         let mut sockets = Vec::new();
         for port in [ECHO, WHO] {
@@ -45,14 +46,14 @@ impl Drop for Servers {
     }
 }
 
-fn plain(source: SocketAddr) -> SocketAddr {
+fn canonical(source: SocketAddr) -> SocketAddr {
     (source.ip().to_canonical(), source.port()).into()
 }
 
 fn serve_datagrams(socket: &UdpSocket, port: u16) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok((length @ 1.., source)) = socket.recv_from(&mut buffer) {
-        let who = plain(source).to_string();
+        let who = canonical(source).to_string();
         socket.send_to(if port == WHO { who.as_bytes() } else { &buffer[..length] }, source).ok();
     }
 }
@@ -67,7 +68,9 @@ fn serve_stream(mut stream: TcpStream, port: u16) -> std::io::Result<()> {
         return Ok(());
     }
     let _request = stream.read(&mut [0; 1024])?;
-    let page =
-        format!("HTTP/1.0 200 OK\r\n\r\nThis request came from {}\n", plain(stream.peer_addr()?));
+    let page = format!(
+        "HTTP/1.0 200 OK\r\n\r\nThis request came from {}\n",
+        canonical(stream.peer_addr()?)
+    );
     stream.write_all(page.as_bytes())
 }

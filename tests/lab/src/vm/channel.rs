@@ -1,8 +1,8 @@
 //! Runs scripts in the guest over two virtual serial ports, which work whatever its network does.
 //!
-//! The host sends a line `MARKER LENGTH` and then the script. The guest sends the script's output on
-//! the first port and its errors on the second, and ends each with a line `MARKER STATUS`. An end
-//! that travels with the output cannot overtake it.
+//! The host sends a line `MARKER LENGTH` and then the script. The guest sends the script's output
+//! on the first port and its errors on the second, and ends each with a line `MARKER STATUS`. The
+//! marker is sent in the same stream as the output, so it cannot arrive before the output.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,8 @@ use anyhow::{Context, Result, anyhow, bail};
 /// Where a script's output or errors go.
 pub type Sink<'a> = &'a mut (dyn Write + Send);
 
-/// Starts every marker. Output is held back only while it might be one, so this must be rare.
+/// The first character of every marker. Output that might be the start of a marker is buffered, so
+/// the character must be rare.
 const MARKER_START: char = '\u{1e}';
 
 #[derive(Debug)]
@@ -25,7 +26,7 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    /// Waits for the guest to say that it listens: it discards what arrives sooner.
+    /// Waits until the guest reports that it has booted. It discards scripts that arrive sooner.
     pub fn open(stdout: UnixStream, stderr: UnixStream, timeout: Duration) -> Result<Self> {
         let channel = Self { stdout, stderr, scripts_sent: 0 };
         channel.receive("booted", &mut std::io::sink(), &mut std::io::sink(), timeout)?;

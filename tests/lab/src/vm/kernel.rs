@@ -24,10 +24,10 @@ pub(super) struct Files {
 }
 
 impl Kernel {
-    /// Oldest first.
+    /// Every kernel, oldest first.
     pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
 
-    /// All that booting it needs.
+    /// The tools that are needed to boot this kernel.
     pub fn tools(self) -> impl Iterator<Item = &'static Tool> {
         tools::VM.iter().chain([self.package()])
     }

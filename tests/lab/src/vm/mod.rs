@@ -6,6 +6,7 @@
 mod channel;
 mod initramfs;
 mod kernel;
+mod machine;
 mod qemu;
 
 use std::ffi::{OsStr, OsString};
@@ -23,42 +24,15 @@ use crate::{paths, root, tools, wait};
 use channel::Channel;
 pub use channel::Sink;
 pub use kernel::Kernel;
+pub use machine::Machine;
 
-/// The factor for timeouts in the guest.
+/// Timeouts in the guest are this many times longer than on the host.
 const SLOWDOWN: u32 = 5;
-/// Enough for an oops, whose first line says the most.
+/// How much of the console an error shows: enough to include the first line of a kernel oops.
 const CONSOLE_LINES: usize = 150;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// What to emulate.
-#[derive(Clone, Copy, Debug)]
-pub struct Machine<'a> {
-    pub kernel: Kernel,
-    pub cpus: u32,
-    pub memory_mib: u32,
-    /// Gives each processor a host thread; otherwise they take turns on one. That is faster, but
-    /// QEMU 7.2 can then run stale code while the kernel patches itself, as it does for the first
-    /// tc hook or netfilter rule, and the guest dies with an `int3` oops.
-    pub parallel: bool,
-    /// Makes the guest's clock count instructions, one for each nanosecond.
-    pub counts_instructions: bool,
-    /// A tap device to be the guest's `eth0`. Without one, the guest has only a loopback.
-    pub tap: Option<(&'a Netns, &'a str)>,
-}
-
 impl Machine<'_> {
-    /// Two processors, 4 GiB and no network.
-    pub fn new(kernel: Kernel) -> Self {
-        Self {
-            kernel,
-            cpus: 2,
-            memory_mib: 4096,
-            parallel: false,
-            counts_instructions: false,
-            tap: None,
-        }
-    }
-
     /// Starts the guest and waits until it can run scripts.
     pub fn boot(&self) -> Result<Vm> {
         ensure!(root::is_root(), "sharing the host's files with a guest needs root");
@@ -66,7 +40,7 @@ impl Machine<'_> {
         let kernel = self.kernel.files()?;
         let initramfs = initramfs::build(&kernel).context("cannot build the initramfs")?;
 
-        // Once everything is connected the folder can go, so a killed run leaves none behind.
+        // The sockets' folder is removed as soon as all are connected, so a killed run leaves none.
         let sockets = tempfile::tempdir()?;
         let file_server = Daemon::spawn("virtiofsd", qemu::file_server(sockets.path())?)?;
         file_server.wait_for("Waiting for vhost-user socket connection", BOOT_TIMEOUT)?;
@@ -100,7 +74,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Runs a shell script as root, and returns its exit status. Scripts take turns.
+    /// Runs a shell script as root, and returns its exit status. One script runs at a time.
     pub fn script(&self, script: &[u8], out: Sink, err: Sink, limit: Duration) -> Result<u8> {
         let mut channel = self.channel.lock().unwrap_or_else(PoisonError::into_inner);
         let status = channel.run(script, out, err, limit);

@@ -5,16 +5,17 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Machine;
 use super::kernel::Files;
+use super::machine::Machine;
 use crate::tools::QEMU;
 
-/// The sockets between the host's processes, all in one folder.
+/// The sockets that connect QEMU to virtiofsd and to this process, all in one folder.
 pub(super) const FILES_SOCKET: &str = "files";
 pub(super) const PORT_SOCKETS: [&str; 2] = ["stdout", "stderr"];
 
-/// Any kernel fault ends the guest, so that it fails the test instead of hiding in a log. The timer
-/// check fails on a busy host. AppArmor is off because it would depend on the host's profiles.
+/// A kernel oops ends the guest, so that it fails the test instead of hiding in a log. The kernel's
+/// boot-time timer check is off because it fails on a busy host. AppArmor is off because it would
+/// depend on the host's profiles.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 no_timer_check \
     tsc=reliable mitigations=off apparmor=0 audit=0 cryptomgr.notests init_on_alloc=0";
 

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{ADDRESS, NAME};
-use crate::cluster::POD_RANGE;
+use crate::cluster::addresses::{NODE_ADDRESS, NODE_NAME, POD_RANGE};
 use crate::image;
 
 /// Each file's name and content.
@@ -54,14 +53,14 @@ fn kubelet() -> Value {
         // Only the lab's own LAN can reach the kubelet.
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
-        // There is no disk to measure.
+        // The guest has no disk whose usage the kubelet could measure.
         "localStorageCapacityIsolation": false,
         "evictionHard": {"memory.available": "50Mi"},
-        // An image that was collected could not be pulled again.
+        // Never garbage-collect an image: the node could not pull it again.
         "imageGCHighThresholdPercent": 100,
-        // The host's resolvers mean nothing here.
+        // The host's DNS servers cannot be reached from the guest.
         "resolvConf": "",
-        // Nothing answers there, but without an address every pod gets a warning.
+        // No DNS server runs at this address, but without one every pod gets a warning.
         "clusterDNS": ["10.31.0.10"],
         "nodeStatusUpdateFrequency": "3s",
     })
@@ -72,8 +71,8 @@ fn kube_proxy() -> Value {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "clientConnection": {"kubeconfig": "/run/node/kubeconfig"},
-        "hostnameOverride": NAME,
-        "bindAddress": ADDRESS.to_string(),
+        "hostnameOverride": NODE_NAME,
+        "bindAddress": NODE_ADDRESS.to_string(),
         "mode": "iptables",
         "clusterCIDR": POD_RANGE,
     })

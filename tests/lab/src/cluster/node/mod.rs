@@ -3,20 +3,17 @@
 mod config;
 
 use std::fs;
-use std::net::Ipv4Addr;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{API_ADDRESS, ControlPlane, LAN_PREFIX, POD_RANGE, lan_address};
+use super::addresses::{API_ADDRESS, LAN_PREFIX, NODE_ADDRESS, NODE_NAME, POD_RANGE};
+use super::control_plane::ControlPlane;
 use crate::image;
 use crate::tools::{CNI_PLUGINS, CONTAINERD, KUBERNETES};
 use crate::vm::{Vm, quote};
-
-pub(super) const NAME: &str = "node-1";
-pub(super) const ADDRESS: Ipv4Addr = lan_address(2);
 
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -29,17 +26,19 @@ pub(super) struct Node {
 impl Node {
     /// Boots the node and starts its components. It registers some seconds later.
     pub fn start(plane: &ControlPlane, images: &[&Path]) -> Result<Self> {
-        // Before the boot, because the guest may not see later changes to the host's files.
+        // The folder is filled before the boot, because the guest may not see later changes to the
+        // host's files.
         let folder = plane.folder().join("node");
         prepare(&folder, plane, images)?;
 
-        // Pods keep their own address towards the API server, so its replies need this.
-        plane.netns().run(&format!("ip route add {POD_RANGE} via {ADDRESS}"))?;
+        // Traffic from pods to the API server is not masqueraded, so the replies need this route.
+        plane.netns().run(&format!("ip route add {POD_RANGE} via {NODE_ADDRESS}"))?;
         let node = Self { vm: plane.attach_guest()? };
 
         let folder = String::from_utf8(quote(&folder))?;
-        let start =
-            format!("cd {folder} && sh start.sh {NAME} {ADDRESS} {LAN_PREFIX} {API_ADDRESS}");
+        let start = format!(
+            "cd {folder} && sh start.sh {NODE_NAME} {NODE_ADDRESS} {LAN_PREFIX} {API_ADDRESS}"
+        );
         node.vm.run(&start, START_TIMEOUT).with_context(|| node.logs().unwrap_or_default())?;
         Ok(node)
     }

@@ -10,16 +10,16 @@ export PATH="/run/node/bin:$PATH"
 echo "$name" >/proc/sys/kernel/hostname
 ip address add "$address/$prefix" dev eth0
 ip link set eth0 up
-# A ClusterIP needs some route before it is translated. The gateway forwards nothing.
+# Connecting to a ClusterIP needs a route before DNAT applies. The next hop forwards nothing.
 ip route add default via "$gateway"
-# A packet for a ClusterIP that kube-proxy has yet to learn leaves by the link it came from. A redirect
-# would then steer its sender past the node for five minutes.
+# Until kube-proxy has rules for a ClusterIP, packets for it leave by the link that they came from.
+# An ICMP redirect would then make their sender bypass the node for five minutes.
 for link in all eth0; do echo 0 >"/proc/sys/net/ipv4/conf/$link/send_redirects"; done
 modprobe --all br_netfilter nf_conntrack
 echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
 echo 1 >/proc/sys/net/ipv4/ip_forward
 
-# An overlay cannot hold the writable layer of another, which containerd puts under /var/lib.
+# overlayfs cannot hold the upper layer of another overlay, which containerd puts under /var/lib.
 for folder in /var/lib /var/log; do mount -t tmpfs -o mode=755 tmpfs "$folder"; done
 mount --make-rshared /
 

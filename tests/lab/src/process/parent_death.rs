@@ -15,8 +15,8 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
 
-use super::describe;
-use crate::netns::THREAD_NETNS;
+use super::message::describe;
+use crate::paths::THREAD_NETNS;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -34,7 +34,7 @@ pub fn spawn(mut command: Command) -> Result<Child> {
     let (sender, child) = mpsc::channel();
     let caller = File::open(THREAD_NETNS)?;
     let job = move || {
-        let child = join_netns(&caller).and_then(|()| to_this_thread(&mut command).spawn());
+        let child = join_netns(&caller).and_then(|()| kill_with_this_thread(&mut command).spawn());
         let _ = sender.send(child);
     };
     SPAWNER.send(Box::new(job)).ok().context("the spawning thread has ended")?;
@@ -50,13 +50,13 @@ fn join_netns(wanted: &File) -> io::Result<()> {
 }
 
 /// Makes the command's child die with the thread that spawns it.
-pub(super) fn to_this_thread(command: &mut Command) -> &mut Command {
+pub(super) fn kill_with_this_thread(command: &mut Command) -> &mut Command {
     let parent = getpid();
-    let tether = move || -> io::Result<()> {
+    let arm_signal = move || -> io::Result<()> {
         set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have died before the signal was armed.
         if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(tether) }
+    unsafe { command.pre_exec(arm_signal) }
 }

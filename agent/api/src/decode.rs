@@ -1,0 +1,23 @@
+//! Deserializes JSON values, with errors that name the field.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::problem::Problem;
+
+/// Deserializes `value`, whose field path starts with `root`. An error says what was expected and
+/// never what was found, which may be a private key in the wrong field.
+pub(crate) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, Problem> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let field = format!("{root}.{}", error.path().to_string().escape_debug());
+        let message = error.inner().to_string();
+        let cause = match message.rsplit_once("expected ").map(|(_, expected)| expected) {
+            Some("i32" | "i64") => "expected a whole number".to_owned(),
+            Some("a string") => "expected a string: put it in quotes".to_owned(),
+            Some(expected) if expected.starts_with("struct") => "expected a map".to_owned(),
+            Some(expected) => format!("expected {expected}"),
+            None => message,
+        };
+        Problem::new(field.trim_end_matches('.'), cause)
+    })
+}
