@@ -1,6 +1,8 @@
 //! Running Cargo, and finding what it built.
 
+use std::collections::HashSet;
 use std::env;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -12,7 +14,7 @@ use wgnode_lab::{paths, process};
 #[derive(Debug)]
 pub struct Executable {
     pub path: PathBuf,
-    /// The name of its Cargo target.
+    /// The name of the program's Cargo target.
     pub target: String,
     /// The folder of its package, in which Cargo would run it.
     pub package_folder: PathBuf,
@@ -23,8 +25,8 @@ pub struct Executable {
 pub fn command(arguments: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.args(arguments.split_whitespace()).current_dir(paths::workspace());
-    // `cargo run` describes xtask's own package in these. Some build scripts watch them, and would
-    // run again, with all that depends on them, whenever a build from the shell came between.
+    // `cargo run` sets these variables for xtask's own package. Some build scripts depend on them,
+    // so alternating with builds from the shell would rebuild those crates and their dependants.
     for (name, _) in env::vars_os() {
         if name
             .to_str()
@@ -42,22 +44,47 @@ pub fn home() -> Result<PathBuf> {
     home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("CARGO_HOME is not set")
 }
 
-/// Runs a build with its progress shown, and returns the programs that it made.
-pub fn build(command: &mut Command) -> Result<Vec<Executable>> {
+/// The result of a build.
+#[derive(Default)]
+pub struct Built {
+    pub executables: Vec<Executable>,
+    /// How many warnings the compiler gave. Cargo repeats those of a crate that is up to date.
+    pub warnings: usize,
+}
+
+/// Runs a build, with its progress and the compiler's messages on standard error.
+pub fn build(command: &mut Command) -> Result<Built> {
     let line = process::describe(command);
-    command.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
+    let format = if io::stderr().is_terminal() { "json-diagnostic-rendered-ansi" } else { "json" };
+    command.args(["--message-format", format]).stderr(Stdio::inherit());
     let output = command.output().with_context(|| format!("cannot start `{line}`"))?;
+    let (mut built, mut shown) = (Built::default(), HashSet::new());
+    for message in String::from_utf8_lossy(&output.stdout).lines() {
+        let message: Value = serde_json::from_str(message).unwrap_or_default();
+        built.executables.extend(executable(&message));
+        // A crate and its unit tests are compiled separately, and give the same messages.
+        if let Some(text) = message["message"]["rendered"].as_str()
+            && shown.insert(text.to_owned())
+        {
+            eprint!("{text}");
+            built.warnings += usize::from(message["message"]["level"] == "warning");
+        }
+    }
     ensure!(output.status.success(), "`{line}` failed ({})", output.status);
-    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(executable).collect())
+    Ok(built)
 }
 
 /// The path of the program `name` among those built.
-pub fn binary(built: &[Executable], name: &str) -> Result<PathBuf> {
-    let found = built.iter().find(|executable| !executable.is_test && executable.target == name);
+pub fn binary(built: &Built, name: &str) -> Result<PathBuf> {
+    let found = built
+        .executables
+        .iter()
+        .find(|executable| !executable.is_test && executable.target == name);
     Ok(found.with_context(|| format!("Cargo built no program named {name}"))?.path.clone())
 }
 
-/// Builds `wgnode` quickly. A smaller selection would compile the dependencies again.
+/// Builds `wgnode` in the dev profile. The whole workspace is selected, because fewer packages
+/// would unify features differently and compile the dependencies again.
 pub fn debug_binary() -> Result<PathBuf> {
     binary(&build(&mut command("build --locked --workspace --bins"))?, "wgnode")
 }
@@ -67,8 +94,7 @@ pub fn release_binary() -> Result<PathBuf> {
     binary(&build(&mut command("build --release --locked --package wgnode"))?, "wgnode")
 }
 
-fn executable(message: &str) -> Option<Executable> {
-    let message: Value = serde_json::from_str(message).ok()?;
+fn executable(message: &Value) -> Option<Executable> {
     Some(Executable {
         path: message["executable"].as_str()?.into(),
         target: message["target"]["name"].as_str()?.to_owned(),

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use wgnode_lab::manifest::{self, peer};
-
 use wgnode_lab::site::{ENDPOINT, GATEWAY, SERVER, Site};
 use wgnode_lab::traffic::{Probe, Transfer};
 use wgnode_lab::wait;
@@ -12,7 +11,7 @@ use wgnode_lab::wait;
 use crate::{cargo, privileged};
 
 const GUESTS: usize = 100;
-const LEAST_TIME: Duration = Duration::from_secs(3);
+const MIN_TRANSFER_TIME: Duration = Duration::from_secs(3);
 
 pub fn run() -> Result<()> {
     privileged::after_build(cargo::debug_binary, show)
@@ -80,7 +79,7 @@ fn show() -> Result<()> {
         last_line()?;
         transfer.advance(4 << 20)?;
     }
-    std::thread::sleep(LEAST_TIME.saturating_sub(started.elapsed()));
+    std::thread::sleep(MIN_TRANSFER_TIME.saturating_sub(started.elapsed()));
     let megabytes = transfer.finish()? / 1_000_000;
     ensure!(laptop.last_handshake()? == handshake, "the laptop had to make a new handshake");
     indented(&format!("{megabytes} MB went there and back intact, with no new handshake."));
@@ -102,8 +101,8 @@ fn show() -> Result<()> {
     step("Dropping forwarded packets as Docker does, and running `wgnode doctor --peer laptop`");
     site.gateway.run("iptables -P FORWARD DROP")?;
     let findings = wait::until("the finding", Duration::from_secs(20), || {
-        let said = site.wgnode.command("doctor --peer laptop").output()?;
-        Ok((!said.status.success()).then_some(said.stdout))
+        let output = site.wgnode.command("doctor --peer laptop").output()?;
+        Ok((!output.status.success()).then_some(output.stdout))
     })?;
     indented(&String::from_utf8(findings)?);
 

@@ -6,13 +6,13 @@ mod chaos;
 mod demo;
 mod ebpf;
 mod image;
+mod imports;
 mod manifest;
 mod privileged;
 mod test;
 mod troubleshoot;
 mod vm;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -24,7 +24,7 @@ use clap::Parser;
 enum Task {
     /// Show networks, programs and peers
     Status(troubleshoot::Args),
-    /// Check a node or a peer, and name each cause and its fix
+    /// Check a node or a peer, and print the cause and the fix of each problem
     Doctor(troubleshoot::Args),
     /// Say what would happen to a peer's packet
     Trace(troubleshoot::Args),
@@ -40,12 +40,15 @@ enum Task {
     Config(troubleshoot::Args),
     /// Show a gateway at work, in throwaway network namespaces
     Demo,
-    /// Measure packets, tunnels and changes beside netfilter and wireguard-operator's way
+    /// Benchmark packets, tunnels and peer changes against netfilter and wireguard-operator's
+    /// design
     Bench(bench::Args),
-    /// Cause seeded faults in a cluster while clients send, and check what each leaves
+    /// Inject seeded faults into a throwaway cluster under traffic, and check that it recovers
     Chaos(chaos::Args),
     /// Run the lints and the tests
     Test(test::Args),
+    /// Check that no files import each other in a cycle, or against the agent's layers
+    CheckImports(imports::Args),
     /// Compile the eBPF programs into the committed object
     BuildEbpf(ebpf::Args),
     /// Render the chart into deploy/wgnode.yaml
@@ -77,20 +80,11 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo => demo::run()?,
         Task::Bench(args) => bench::run(&args)?,
         Task::Chaos(args) => chaos::run(&args)?,
-        Task::Test(args) => test::run(&args)?,
+        Task::Test(args) => return test::run(&args),
+        Task::CheckImports(args) => imports::run(&args)?,
         Task::BuildEbpf(args) => ebpf::run(&args)?,
         Task::Image(args) => image::run(&args)?,
         Task::Vm(args) => return vm::run(&args),
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// This program, to run again as root.
-fn executable() -> Result<PathBuf> {
-    let path = std::env::current_exe()?;
-    // A build of the workspace replaces the file, and Linux then adds this to the name.
-    Ok(path
-        .to_str()
-        .and_then(|path| path.strip_suffix(" (deleted)"))
-        .map_or(path.clone(), Into::into))
 }

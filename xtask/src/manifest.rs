@@ -32,7 +32,7 @@ pub fn check() -> Result<()> {
 fn render() -> Result<String> {
     let text =
         helm("template wgnode deploy/chart --namespace wgnode-system --set createNamespace=true")?;
-    // Releases of Helm differ in these.
+    // Blank lines and source comments are dropped, because they differ between releases of Helm.
     let lines =
         text.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("# Source:"));
     Ok(lines.fold(HEADER.to_owned(), |text, line| text + line + "\n"))

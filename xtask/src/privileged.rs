@@ -1,4 +1,4 @@
-//! The half of `demo`, `bench` and `chaos` that needs root, which runs after the build.
+//! Runs the part of `demo`, `bench` and `chaos` that needs root, after building as the user.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use wgnode_lab::{process, root, tools};
 
-/// Set in the process that is to do the work.
+/// This variable is set in the second process, which runs as root and does the work.
 const INSIDE: &str = "WGNODE_XTASK_INSIDE";
 
-/// Installs the network tools, builds wgnode with `build`, and runs this same command line again as
-/// root, where `work` is done. It has mounts of its own, so even a kill leaves none behind.
+/// Installs the network tools, builds wgnode with `build`, and runs the same command line again as
+/// root, where it calls `work`. That process has its own mount namespace, so no mount is left
+/// behind even if it is killed.
 pub fn after_build(
     build: impl FnOnce() -> Result<PathBuf>,
     work: impl FnOnce() -> Result<()>,
@@ -27,5 +28,15 @@ pub fn after_build(
 pub fn run_again(wgnode: &Path, arguments: impl IntoIterator<Item = OsString>) -> Result<()> {
     let mut command =
         root::command("unshare", &[("WGNODE_BIN", wgnode.as_ref()), (INSIDE, "1".as_ref())])?;
-    process::run_visibly(command.arg("--mount").arg(crate::executable()?).args(arguments))
+    process::run_visibly(command.arg("--mount").arg(executable()?).args(arguments))
+}
+
+/// The path of xtask itself, to run it again as root.
+pub fn executable() -> Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    // A build of the workspace replaces the file, and Linux then appends this suffix to the path.
+    Ok(path
+        .to_str()
+        .and_then(|path| path.strip_suffix(" (deleted)"))
+        .map_or(path.clone(), Into::into))
 }

@@ -10,7 +10,7 @@ use wgnode_lab::root;
 
 use crate::cargo;
 
-/// All of them go to wgnode, `--help` too.
+/// Every argument is passed on to wgnode, including `--help`.
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub struct Args {

@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use wgnode_lab::vm::{Kernel, Machine};
 use wgnode_lab::{root, tools};
 
+use crate::privileged;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The guest's kernel: 6.1 or 6.12
@@ -32,7 +34,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     tools::ensure(args.kernel.tools())?;
     if !root::is_root() {
         let error =
-            root::command(crate::executable()?, &[])?.args(std::env::args_os().skip(1)).exec();
+            root::command(privileged::executable()?, &[])?.args(std::env::args_os().skip(1)).exec();
         return Err(error).context("cannot start sudo");
     }
     let vm =

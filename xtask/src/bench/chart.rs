@@ -6,7 +6,8 @@ const ROW: usize = 30;
 const LABELS: f64 = 330.0;
 const LONGEST_BAR: f64 = 380.0;
 
-/// One path may cost ten times the next, and would flatten the others. Its bar is cut.
+/// Draws the chart as SVG. The costliest path may cost ten times the next, which would make the
+/// other bars unreadable, so its bar is cut short.
 pub fn draw(paths: &[PathCost]) -> String {
     let mut costs: Vec<f64> = paths.iter().map(|path| path.both.median()).collect();
     costs.sort_by(f64::total_cmp);

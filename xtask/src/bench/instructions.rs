@@ -1,5 +1,6 @@
-//! The nftables flowtable is the fastest rival, and only the emulated kernel has it beside WireGuard.
-//! That machine's time means nothing, so its clock is made to count instructions.
+//! Compares wgnode with the fastest baseline, the nftables flowtable. Only the emulated kernel has
+//! both that and WireGuard. Time under emulation is meaningless, so the guest's clock is set to
+//! count instructions.
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use wgnode_lab::vm::{Kernel, Machine};
 
 use super::report::{Report, Spread};
 use super::rules::{self, LIMITS, POLICY};
+use crate::privileged;
 
 const ROUNDS: usize = 9;
 const EXCHANGES: u32 = 200;
@@ -24,11 +26,11 @@ pub fn run(report: &mut Report) -> Result<()> {
     let script = format!(
         "PATH=$PATH:/usr/sbin:/sbin WGNODE_BIN='{}' '{}' bench --in-guest",
         paths::wgnode()?.display(),
-        crate::executable()?.display()
+        privileged::executable()?.display()
     );
     let printed = vm.run(&script, Duration::from_secs(900))?;
     let [masquerade, flowtable, ours]: [Vec<f64>; 3] =
-        serde_json::from_str(&printed).context("the guest's counts")?;
+        serde_json::from_str(&printed).context("cannot parse the guest's instruction counts")?;
     let meaning = "Instructions for a 64-byte datagram and its echo through wgnode: client, gateway and server, with encryption";
     report.add("instructions_round_trip", meaning, Spread::of(ours.clone()));
     report.add(
@@ -50,7 +52,7 @@ pub fn in_guest() -> Result<()> {
             + &peer("alice", &format!("{LIMITS}, egressNetworkPolicies: [{POLICY}]"))),
     )?;
     rules::kube_proxy(&ours.gateway)?;
-    let (alice, mut rivals) = (ours.connect("alice")?, Vec::new());
+    let (alice, mut baselines) = (ours.connect("alice")?, Vec::new());
     for has_flowtable in [false, true] {
         let site = Site::new("")?;
         rules::kube_proxy(&site.gateway)?;
@@ -59,9 +61,9 @@ pub fn in_guest() -> Result<()> {
         if has_flowtable {
             rules::flowtable(&site.gateway, [tunnel.server.device(), "lan"])?;
         }
-        rivals.push((tunnel, site));
+        baselines.push((tunnel, site));
     }
-    let clients = rivals.iter().map(|(tunnel, _)| &tunnel.client).chain([&alice]);
+    let clients = baselines.iter().map(|(tunnel, _)| &tunnel.client).chain([&alice]);
     let sockets = clients
         .map(|client| udp(client.host(), 0, (SERVER[0], ECHO)))
         .collect::<Result<Vec<_>>>()?;
@@ -77,7 +79,7 @@ pub fn in_guest() -> Result<()> {
                 (round > 0).then(|| started.elapsed().as_nanos() as f64 / f64::from(EXCHANGES)),
             );
         }
-        // Time for the leases.
+        // After the warm-up round, give the agent time to offload the flow.
         std::thread::sleep(Duration::from_millis(if round == 0 { 200 } else { 0 }));
     }
     anyhow::ensure!(

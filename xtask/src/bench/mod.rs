@@ -1,9 +1,10 @@
-//! `cargo xtask bench`: what wgnode costs, beside its rivals in the same run. docs/performance.md has
-//! the method.
+//! `cargo xtask bench`: measures wgnode and its baselines in the same run. docs/performance.md
+//! describes the method.
 
 mod chart;
 mod instructions;
 mod packets;
+mod procfs;
 mod report;
 mod rules;
 mod scale;
@@ -24,15 +25,16 @@ pub struct Args {
     /// The parts to run [default: all]
     #[arg(value_name = "PART")]
     parts: Vec<Part>,
-    /// How often each path's packets are measured
+    /// How many rounds the `packets` part measures
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
     /// Draw the cost of a packet into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// The format of the results
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
-    /// What `instructions` runs in its guest
+    /// Run the guest's side of the `instructions` part
     #[arg(long, hide = true)]
     in_guest: bool,
 }

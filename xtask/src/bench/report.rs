@@ -33,7 +33,8 @@ impl Spread {
         )
     }
 
-    /// Taken round by round, so that a slow moment of the machine cancels out.
+    /// The spread of the ratios within each round, so that a slow moment of the machine cancels
+    /// out.
     pub fn of_ratios(over: &[f64], under: &[f64]) -> Self {
         Self::of(over.iter().zip(under).map(|(over, under)| over / under))
     }
@@ -56,7 +57,7 @@ pub struct PathCost {
     pub from_peer: f64,
     pub reply: f64,
     pub both: Spread,
-    /// The least share that arrived, in any round.
+    /// The lowest share of packets that were delivered, over all rounds.
     pub delivered: f64,
 }
 
@@ -67,7 +68,7 @@ struct Figure {
 }
 
 impl Figure {
-    /// Its target in words, and whether that is met.
+    /// The figure's target in words, and whether it is met.
     fn target(&self) -> Option<(String, bool)> {
         let (_, bound, limit) = TARGETS.into_iter().find(|(key, ..)| *key == self.key)?;
         Some(match bound {

@@ -1,4 +1,4 @@
-//! The rivals' firewalls, and the policy that every gateway that has one enforces.
+//! The firewall rules of the baselines, and the egress policy that wgnode and the pod enforce.
 
 use std::net::Ipv4Addr;
 
@@ -8,9 +8,9 @@ use wgnode_lab::process::run_with_input;
 
 /// A UDP Service whose endpoint is the server.
 pub const SERVICE: Ipv4Addr = Ipv4Addr::new(10, 31, 1, 1);
-/// Only its last rule accepts what the benchmark sends.
+/// An egress policy in which only the last rule accepts the benchmark's packets.
 pub const POLICY: &str = "{action: Reject, to: {ip: 172.16.0.0/12}}, {action: Accept, protocol: TCP}, {action: Accept, protocol: UDP}";
-/// Enforced, and never reached.
+/// Speed limits that are checked for each packet, and too high to be reached.
 pub const LIMITS: &str =
     "uploadSpeed: {config: 100000, unit: mbps}, downloadSpeed: {config: 100000, unit: mbps}";
 const OTHER_SERVICES: u8 = 20;
@@ -110,7 +110,7 @@ pub fn pod_tables(peers: u32) -> String {
     )
 }
 
-/// That pod, behind a veth and the node's own masquerade.
+/// Builds wireguard-operator's pod: a namespace behind a veth and the node's own masquerade.
 pub fn pod_on(node: &Netns, uplink: &str, peers: u32) -> Result<Netns> {
     let pod = Netns::new("pod")?;
     netns::link((node, "pod", "10.244.0.1/24"), (&pod, "eth0", "10.244.0.2/24"))?;

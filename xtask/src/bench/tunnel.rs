@@ -33,20 +33,20 @@ pub fn run(report: &mut Report) -> Result<()> {
         .run("iptables -t nat -A PREROUTING -i wan -p udp --dport 51820 -j DNAT --to 10.244.0.2")?;
     let (alice, plain) = (ours.connect("alice")?, PlainTunnel::connect(&theirs, &pod)?);
 
-    for (way, is_download) in [("upload", false), ("download", true)] {
+    for (direction, is_download) in [("upload", false), ("download", true)] {
         let (mut own, mut other) = (Vec::new(), Vec::new());
         for _ in 0..ROUNDS {
             own.push(megabits(&ours, &alice, is_download, 2)?);
             other.push(megabits(&theirs, &plain.client, is_download, 2)?);
         }
         report.add(
-            format!("tunnel_{way}_mbps"),
-            format!("One TCP stream's {way} through wgnode, in Mb/s"),
+            format!("tunnel_{direction}_mbps"),
+            format!("One TCP stream's {direction} through wgnode, in Mb/s"),
             Spread::of(own.clone()),
         );
         report.add(
-            format!("tunnel_{way}_vs_pod"),
-            "That over the same through the pod, with one peer",
+            format!("tunnel_{direction}_vs_pod"),
+            "wgnode's throughput over the pod's, with one peer",
             Spread::of_ratios(&own, &other),
         );
     }
@@ -54,11 +54,11 @@ pub fn run(report: &mut Report) -> Result<()> {
     eprintln!("==> Speed limits");
     for speed in SPEEDS {
         ours.wgnode.reload("vpn.yaml", &manifest(&LIMITS.replace("100000", &speed.to_string())))?;
-        for (way, is_download) in [("upload", false), ("download", true)] {
+        for (direction, is_download) in [("upload", false), ("download", true)] {
             let share = megabits(&ours, &alice, is_download, 6)? / f64::from(speed);
             report.add(
-                format!("limit_{way}_{speed}_mbps_percent"),
-                format!("What one TCP stream gets of a {speed} Mb/s {way} limit"),
+                format!("limit_{direction}_{speed}_mbps_percent"),
+                format!("What one TCP stream gets of a {speed} Mb/s {direction} limit"),
                 100.0 * share,
             );
         }
@@ -66,7 +66,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// What the receiver got, in Mb/s.
+/// Runs iperf3 through the tunnel, and returns the receiver's throughput in Mb/s.
 fn megabits(site: &Site, client: &Client, is_download: bool, seconds: u32) -> Result<f64> {
     let iperf = |arguments: &str| {
         let mut command = IPERF.command("iperf3")?;
@@ -76,7 +76,7 @@ fn megabits(site: &Site, client: &Client, is_download: bool, seconds: u32) -> Re
     let server =
         site.server.enter(|| Daemon::spawn("iperf3", iperf("--server --one-off --forceflush")?))?;
     server.wait_for("listening", Duration::from_secs(10))?;
-    // In larger blocks it would count too coarsely for the lowest limit.
+    // With blocks over 16 KiB, iperf3 would count too coarsely for the lowest speed limit.
     let arguments = format!(
         "--client {} --json --time {seconds} --length 16K {}",
         SERVER[0],

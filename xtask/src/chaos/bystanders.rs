@@ -1,4 +1,4 @@
-//! Clients that send all the time, and whose peers no fault is aimed at.
+//! Bystanders: clients that send all the time and that no fault is aimed at, so must lose nothing.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use wgnode_lab::client::Client;
 use wgnode_lab::traffic::{self, ECHO, Probe};
 use wgnode_lab::wait;
 
-/// The emulated kernel that carries them may be busy for seconds.
+/// A datagram counts as lost after this time. The emulated gateway may stall for seconds.
 const LOST_AFTER: Duration = Duration::from_secs(5);
 
 /// A stock client with the config that it was first given.
@@ -20,7 +20,8 @@ pub struct User {
 }
 
 impl User {
-    /// Left alone, a client whose session was ended tries again after 15 s.
+    /// Waits until the tunnel works. The client is reconfigured to force a handshake, because by
+    /// itself it would retry an ended session only after 15 s.
     pub fn reconnect(&self) -> Result<()> {
         wait::until("an answer through the tunnel", Duration::from_secs(60), || {
             let is_answered = || self.client.pings(self.server);
@@ -38,7 +39,7 @@ impl User {
 
 #[derive(Default)]
 pub struct Bystanders {
-    /// By network. One has no probe while its own gateway is being hit.
+    /// One client for each network. Its probe is `None` while a fault hits its own gateway.
     users: BTreeMap<&'static str, (User, Option<Probe>)>,
     answered: u64,
 }
@@ -48,13 +49,14 @@ impl Bystanders {
         self.users.insert(network, (user, None));
     }
 
-    /// What this network's bystander loses from now until the next check does not count.
-    pub fn excuse(&mut self, network: &str) -> Result<()> {
+    /// Stops counting the losses of this network's client until the next [`Self::check`].
+    pub fn allow_loss(&mut self, network: &str) -> Result<()> {
         let probe = self.users.get_mut(network).and_then(|(_, probe)| probe.take());
         probe.map_or(Ok(()), |probe| self.count(network, probe))
     }
 
-    /// The excused must get through again, and the others must have lost nothing.
+    /// Checks that clients whose loss was allowed can connect again, and that the others lost
+    /// nothing.
     pub fn check(&mut self) -> Result<()> {
         let mut ended = Vec::new();
         for (network, (user, probe)) in &mut self.users {
@@ -63,7 +65,7 @@ impl Bystanders {
                 None => user.reconnect(),
             }
             .with_context(|| format!("the bystander of {network}"))?;
-            // The next begins before the last ends, so that no moment is left out.
+            // The new probe starts before the old one ends, so that no moment goes unobserved.
             ended.extend(probe.replace(user.probe()?).map(|probe| (*network, probe)));
         }
         ended.into_iter().try_for_each(|(network, probe)| self.count(network, probe))

@@ -10,16 +10,17 @@ use wgnode_lab::cluster::objects::{NETWORK, PEER, entries, is_ready, text};
 use wgnode_lab::wait;
 
 use super::gateways::NODES;
-use super::rig::Rig;
+use super::testbed::Testbed;
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
-/// A device's public key, and for each peer's its allowed IPs.
+/// Maps each device's public key to its peers, and each peer's public key to its allowed IPs.
 type Devices = BTreeMap<String, BTreeMap<String, BTreeSet<String>>>;
 
-/// What each object was given, by its uid. It must never get anything else.
-pub struct Ledger {
-    given: BTreeMap<String, Vec<String>>,
+/// Checks the cluster after each fault, and remembers what must never change between checks.
+pub struct Checker {
+    /// The keys and the address that each object was first seen with, by its uid.
+    assigned: BTreeMap<String, Vec<String>>,
     /// How many programs a gateway has attached.
     programs: Option<usize>,
 }
@@ -30,27 +31,28 @@ struct Resources {
     secrets: BTreeMap<String, BTreeMap<String, String>>,
 }
 
-impl Ledger {
-    pub fn open(rig: &mut Rig) -> Result<Self> {
-        let mut ledger = Self { given: BTreeMap::new(), programs: None };
-        ledger.check(rig).map(|()| ledger)
+impl Checker {
+    pub fn open(testbed: &mut Testbed) -> Result<Self> {
+        let mut checker = Self { assigned: BTreeMap::new(), programs: None };
+        checker.check(testbed).map(|()| checker)
     }
 
-    pub fn check(&mut self, rig: &mut Rig) -> Result<()> {
-        let resources =
-            wait::until("the resources to settle", PATIENCE, || Resources::settled(rig).map(Some))?;
-        self.enter(&resources)?;
+    pub fn check(&mut self, testbed: &mut Testbed) -> Result<()> {
+        let resources = wait::until("the resources to settle", TIMEOUT, || {
+            Resources::settled(testbed).map(Some)
+        })?;
+        self.check_assignments(&resources)?;
         for (node, _) in NODES {
-            wait::until(&format!("the kernel of {node}"), PATIENCE, || {
-                self.compare(rig, node, &resources).map(Some)
+            wait::until(&format!("the kernel of {node}"), TIMEOUT, || {
+                self.compare(testbed, node, &resources).map(Some)
             })?;
         }
-        wait::until("kube-proxy", PATIENCE, || leads_to_the_gateways(rig).map(Some))?;
-        rig.controllers.iter().try_for_each(|controller| controller.ensure_running())?;
-        rig.bystanders.check()
+        wait::until("kube-proxy", TIMEOUT, || check_proxy_rules(testbed).map(Some))?;
+        testbed.controllers.iter().try_for_each(|controller| controller.ensure_running())?;
+        testbed.bystanders.check()
     }
 
-    fn enter(&mut self, resources: &Resources) -> Result<()> {
+    fn check_assignments(&mut self, resources: &Resources) -> Result<()> {
         let mut held = BTreeSet::new();
         for object in resources.networks.iter().chain(&resources.peers) {
             let (name, spec) = (name(object), &object["spec"]);
@@ -64,38 +66,44 @@ impl Ledger {
             };
             ensure!(
                 now.iter().all(|part| held.insert(part.clone())),
-                "{name} has another's key or address"
+                "{name} has the key or the address of another object"
             );
             let uid = text(&object["metadata"]["uid"]).to_owned();
-            let first = self.given.entry(uid).or_insert_with(|| now.clone());
+            let first = self.assigned.entry(uid).or_insert_with(|| now.clone());
             ensure!(*first == now, "the key or the address of {name} has changed");
         }
         Ok(())
     }
 
-    fn compare(&mut self, rig: &Rig, node: &str, resources: &Resources) -> Result<()> {
+    fn compare(&mut self, testbed: &Testbed, node: &str, resources: &Resources) -> Result<()> {
         let script =
             "kill -0 $(cat pid); wg show all dump; echo --; ip route; echo --; echo bpf/links/*";
-        let shown = rig.gateways.run_on(node, script)?;
+        let shown = testbed.gateways.run_on(node, script)?;
         let [dump, routes, links] = shown.split("--\n").collect::<Vec<_>>()[..] else {
             anyhow::bail!("the node printed {shown:?}");
         };
         let (found, wanted) = (devices(dump), resources.devices());
-        ensure!(found == wanted, "it has {found:#?}, and the resources say {wanted:#?}");
+        ensure!(found == wanted, "the kernel has {found:#?}, and the resources say {wanted:#?}");
 
-        // One for each pool or its alias, and one for each site.
+        // Expect one route for each pool or its alias, and one for each prefix behind a peer.
         let sites = wanted.values().flat_map(|peers| peers.values()).map(|all| all.len() - 1);
         let count = wanted.len() + sites.sum::<usize>();
-        ensure!(routes.matches(" dev wgn").count() == count, "{count} routes are due:\n{routes}");
+        ensure!(
+            routes.matches(" dev wgn").count() == count,
+            "expected {count} routes to wgnode's devices, and found:\n{routes}"
+        );
         let attached = links.split_whitespace().count();
-        ensure!(attached == *self.programs.get_or_insert(attached), "the programs are {links}");
+        ensure!(
+            attached == *self.programs.get_or_insert(attached),
+            "the number of attached programs has changed: {links}"
+        );
         Ok(())
     }
 }
 
 impl Resources {
-    fn settled(rig: &Rig) -> Result<Self> {
-        let objects = rig.objects();
+    fn settled(testbed: &Testbed) -> Result<Self> {
+        let objects = testbed.objects();
         let (networks, peers) = (objects.list(NETWORK)?, objects.list(PEER)?);
         let secrets = objects.list("Secret")?;
         let secrets: BTreeMap<_, _> =
@@ -103,7 +111,10 @@ impl Resources {
         for object in networks.iter().chain(&peers) {
             let (name, status) = (name(object), &object["status"]);
             let is_seen = status["observedGeneration"] == object["metadata"]["generation"];
-            ensure!(is_seen && is_ready(object) != is_disabled(object), "{name} has {status}");
+            ensure!(
+                is_seen && is_ready(object) != is_disabled(object),
+                "{name} has the status {status}"
+            );
         }
         for peer in peers.iter().filter(|peer| !is_disabled(peer)) {
             let configs = secrets.get(text(&peer["status"]["configSecret"]));
@@ -139,20 +150,21 @@ impl Resources {
     }
 }
 
-/// kube-proxy may take half a minute to watch again after the API server was away.
-fn leads_to_the_gateways(rig: &Rig) -> Result<()> {
-    let rules = rig.entrance.run("iptables -t nat -S")?;
-    for network in rig.objects().list(NETWORK)? {
+/// Checks that kube-proxy sends each network's traffic to its gateway. It may take half a minute to
+/// resume its watches after an API outage.
+fn check_proxy_rules(testbed: &Testbed) -> Result<()> {
+    let rules = testbed.proxy_host.run("iptables -t nat -S")?;
+    for network in testbed.objects().list(NETWORK)? {
         let status = &network["status"];
         let node = NODES.iter().find(|(node, _)| status["gateway"] == *node);
         let address = lan_address(node.with_context(|| format!("no gateway in {status}"))?.1);
         let target = format!("--to-destination {address}:{}", status["accepted"]["listenPort"]);
-        ensure!(rules.contains(&target), "it has no rule with {target}");
+        ensure!(rules.contains(&target), "kube-proxy has no rule with {target}");
     }
     Ok(())
 }
 
-/// In the dump, each device's line is followed by those of its peers.
+/// Parses `wg show all dump`, in which each device's line is followed by those of its peers.
 fn devices(dump: &str) -> Devices {
     let (mut devices, mut current) = (Devices::new(), "");
     for line in dump.lines() {

@@ -1,4 +1,4 @@
-//! What goes wrong.
+//! The kinds of fault, and the order in which a run injects them.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -11,59 +11,69 @@ use wgnode_lab::manifest::key;
 use wgnode_lab::wait;
 
 use super::gateways::NODES;
-use super::rig::{NETWORKS, Rig, VICTIM};
+use super::testbed::{NETWORKS, REVOKED_PEER, Testbed};
 
 pub struct Fault {
     pub name: &'static str,
-    /// The slow kinds are the rare ones.
+    /// The relative frequency of this kind. Kinds that take long have a low weight.
     weight: usize,
-    pub cause: fn(&mut Rig, &mut Rng) -> Result<()>,
+    pub cause: fn(&mut Testbed, &mut Rng) -> Result<()>,
 }
 
 const fn fault(
     weight: usize,
     name: &'static str,
-    cause: fn(&mut Rig, &mut Rng) -> Result<()>,
+    cause: fn(&mut Testbed, &mut Rng) -> Result<()>,
 ) -> Fault {
     Fault { name, weight, cause }
 }
 
 pub const ALL: [Fault; 16] = [
-    fault(24, "peers come, change and go", |rig, rng| churn(rig.objects(), rng)),
+    fault(24, "peers come, change and go", |testbed, rng| churn(testbed.objects(), rng)),
     fault(5, "a peer is revoked", revoke),
-    fault(4, "a controller is killed among changes", kill_controller),
-    fault(2, "an agent is killed among changes", kill_agent),
-    fault(2, "an agent is replaced among changes", replace_agent),
-    fault(1, "the API server restarts", |rig, rng| interrupt_api_server(rig, rng, |_, _| Ok(()))),
-    fault(1, "an agent starts while the API server is down", start_agent_alone),
-    fault(1, "history is compacted under the watches", compact),
-    fault(5, "a device is deleted", |rig, rng| meddle(rig, rng, "ip link del $device")),
-    fault(10, "a device's routes are deleted", |rig, rng| {
-        meddle(rig, rng, "ip route flush dev $device")
+    fault(4, "a controller is killed during churn", kill_controller),
+    fault(2, "an agent is killed during churn", kill_agent),
+    fault(2, "an agent is replaced during churn", replace_agent),
+    fault(1, "the API server restarts", |testbed, rng| {
+        interrupt_api_server(testbed, rng, |_, _| Ok(()))
     }),
-    fault(10, "a device is set down", |rig, rng| meddle(rig, rng, "ip link set $device down")),
-    fault(4, "a peer is swapped for a stranger by hand", swap_peer),
+    fault(1, "an agent starts while the API server is down", start_agent_during_outage),
+    fault(1, "history is compacted under the watches", compact),
+    fault(5, "a device is deleted", |testbed, rng| {
+        run_on_device(testbed, rng, "ip link del $device")
+    }),
+    fault(10, "a device's routes are deleted", |testbed, rng| {
+        run_on_device(testbed, rng, "ip route flush dev $device")
+    }),
+    fault(10, "a device is set down", |testbed, rng| {
+        run_on_device(testbed, rng, "ip link set $device down")
+    }),
+    fault(4, "a peer is replaced by an unknown one with `wg set`", swap_peer),
     fault(4, "the programs are detached", detach),
     fault(9, "a key's Secret is lost and restored", lose_key),
-    fault(9, "a Secret of configs is deleted", |rig, rng| {
-        rig.objects().delete("Secret", &format!("{}-peer-configs", pick(rng, &NETWORKS))).map(drop)
+    fault(9, "a Secret of configs is deleted", |testbed, rng| {
+        testbed
+            .objects()
+            .delete("Secret", &format!("{}-peer-configs", pick(rng, &NETWORKS)))
+            .map(drop)
     }),
     fault(9, "the gateways' copy of the keys is deleted", delete_copy),
 ];
 
-/// Each kind once, and then by weight.
+/// Every kind once in random order, and then random kinds by weight.
 pub fn sequence(mut rng: Rng) -> impl Iterator<Item = &'static Fault> {
     let mut first: Vec<_> = ALL.iter().collect();
     rng.shuffle(&mut first);
-    let lots: Vec<_> = ALL.iter().flat_map(|fault| vec![fault; fault.weight]).collect();
-    first.into_iter().chain(std::iter::repeat_with(move || pick(&mut rng, &lots)))
+    let weighted: Vec<_> = ALL.iter().flat_map(|fault| vec![fault; fault.weight]).collect();
+    first.into_iter().chain(std::iter::repeat_with(move || pick(&mut rng, &weighted)))
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-/// There are few names, so that names and addresses pass from one holder to the next.
+/// Adds, edits and deletes random peers. It uses only 40 names, so that names and addresses are
+/// reused.
 fn churn(objects: Objects<'_>, rng: &mut Rng) -> Result<()> {
     for _ in 0..rng.usize(1..8) {
         let (number, action) = (rng.usize(..40), rng.u8(..4));
@@ -83,113 +93,118 @@ fn churn(objects: Objects<'_>, rng: &mut Rng) -> Result<()> {
     Ok(())
 }
 
-/// Does `blow` at some moment while peers change.
-fn among_changes(rig: &Rig, rng: &mut Rng, blow: impl FnOnce() -> Result<()>) -> Result<()> {
-    let (objects, delay) = (rig.objects(), Duration::from_millis(rng.u64(..150)));
+/// Calls `fault` at a random moment while peers are being changed.
+fn during_churn(
+    testbed: &Testbed,
+    rng: &mut Rng,
+    fault: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (objects, delay) = (testbed.objects(), Duration::from_millis(rng.u64(..150)));
     std::thread::scope(|scope| {
         let changes = scope.spawn(|| churn(objects, rng));
         sleep(delay);
-        blow().and(changes.join().ok().context("the changes panicked")?)
+        fault().and(changes.join().ok().context("the thread that changes peers panicked")?)
     })
 }
 
-fn revoke(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
-    let (objects, victim) = (rig.objects(), &rig.victim);
-    victim.reconnect()?;
-    let [revocation, pardon] = match rng.bool() {
+fn revoke(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
+    let (objects, revoked) = (testbed.objects(), &testbed.revoked);
+    revoked.reconnect()?;
+    let [revocation, restoration] = match rng.bool() {
         true => [true, false].map(|disabled| json!({"disabled": disabled})),
         false => [json!("2020-01-01T00:00:00Z"), Value::Null].map(|at| json!({"expiresAt": at})),
     };
-    objects.edit(PEER, VICTIM, revocation)?;
-    wait::until("the revoked peer to be out", PATIENCE, || {
-        Ok((!victim.client.pings(victim.server)).then_some(()))
+    objects.edit(PEER, REVOKED_PEER, revocation)?;
+    wait::until("the revoked peer to lose access", PATIENCE, || {
+        Ok((!revoked.client.pings(revoked.server)).then_some(()))
     })?;
-    victim.client.configure(&victim.config)?;
-    ensure!(!victim.client.pings(victim.server), "the revoked peer got in with a new handshake");
-    objects.edit(PEER, VICTIM, pardon).map(drop)
+    revoked.client.configure(&revoked.config)?;
+    ensure!(!revoked.client.pings(revoked.server), "the revoked peer got in with a new handshake");
+    objects.edit(PEER, REVOKED_PEER, restoration).map(drop)
 }
 
-fn kill_controller(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
-    let number = rng.usize(..rig.controllers.len());
-    among_changes(rig, rng, || rig.controllers[number].kill())?;
-    rig.controllers[number] = rig.new_controller()?;
+fn kill_controller(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
+    let number = rng.usize(..testbed.controllers.len());
+    during_churn(testbed, rng, || testbed.controllers[number].kill())?;
+    testbed.controllers[number] = testbed.new_controller()?;
     Ok(())
 }
 
-/// In the emulated kernel the next agent may take so long to start that its networks fail over.
-fn kill_agent(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
+/// Loss is allowed: under emulation the new agent may start so slowly that its networks fail over.
+fn kill_agent(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let (node, _) = pick(rng, &NODES);
-    rig.excuse(node, &NETWORKS)?;
-    among_changes(rig, rng, || rig.gateways.stop_agent(node, "KILL"))?;
-    rig.gateways.start_agent(node, "ready")
+    testbed.allow_loss(node, &NETWORKS)?;
+    during_churn(testbed, rng, || testbed.gateways.stop_agent(node, "KILL"))?;
+    testbed.gateways.start_agent(node, "ready")
 }
 
-fn replace_agent(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
+fn replace_agent(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let (node, _) = pick(rng, &NODES);
-    among_changes(rig, rng, || rig.gateways.stop_agent(node, "TERM"))?;
-    rig.gateways.start_agent(node, "ready")
+    during_churn(testbed, rng, || testbed.gateways.stop_agent(node, "TERM"))?;
+    testbed.gateways.start_agent(node, "ready")
 }
 
 fn interrupt_api_server(
-    rig: &mut Rig,
+    testbed: &mut Testbed,
     rng: &mut Rng,
-    meanwhile: impl FnOnce(&mut Rig, &mut Rng) -> Result<()>,
+    meanwhile: impl FnOnce(&mut Testbed, &mut Rng) -> Result<()>,
 ) -> Result<()> {
-    churn(rig.objects(), rng)?;
-    rig.plane.stop_api_server()?;
+    churn(testbed.objects(), rng)?;
+    testbed.plane.stop_api_server()?;
     sleep(Duration::from_millis(rng.u64(..3000)));
-    meanwhile(rig, rng)?;
-    rig.plane.start_api_server()?;
-    churn(rig.objects(), rng)
+    meanwhile(testbed, rng)?;
+    testbed.plane.start_api_server()?;
+    churn(testbed.objects(), rng)
 }
 
-fn compact(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
-    interrupt_api_server(rig, rng, |rig, _| rig.plane.compact())
+fn compact(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
+    interrupt_api_server(testbed, rng, |testbed, _| testbed.plane.compact())
 }
 
-fn start_agent_alone(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
+fn start_agent_during_outage(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let (node, _) = pick(rng, &NODES);
     let mut hit = NETWORKS.to_vec();
-    let networks = rig.objects().list(NETWORK)?;
+    let networks = testbed.objects().list(NETWORK)?;
     hit.retain(|name| {
         networks.iter().any(|n| n["metadata"]["name"] == *name && n["status"]["gateway"] == node)
     });
-    interrupt_api_server(rig, rng, |rig, _| {
-        rig.gateways.stop_agent(node, "KILL")?;
-        rig.gateways.start_agent(node, "WARN")?;
-        // Until now nobody may have lost anything. From here on the other agent may be back first.
-        rig.bystanders.check()?;
-        hit.iter().try_for_each(|network| rig.bystanders.excuse(network))
+    interrupt_api_server(testbed, rng, |testbed, _| {
+        testbed.gateways.stop_agent(node, "KILL")?;
+        testbed.gateways.start_agent(node, "WARN")?;
+        // No client may have lost a packet so far. Once the API server is back, the other agent may
+        // renew its Lease first and cause a failover, so loss is allowed from here on.
+        testbed.bystanders.check()?;
+        hit.iter().try_for_each(|network| testbed.bystanders.allow_loss(network))
     })?;
-    rig.gateways.until_logged(node, "ready")
+    testbed.gateways.until_logged(node, "ready")
 }
 
-/// Runs `script` on some gateway, with `$device` as that of some network.
-fn meddle(rig: &mut Rig, rng: &mut Rng, script: &str) -> Result<()> {
+/// Runs `script` on a random gateway, with `$device` set to the device of a random network.
+fn run_on_device(testbed: &mut Testbed, rng: &mut Rng, script: &str) -> Result<()> {
     let ((node, _), network) = (pick(rng, &NODES), pick(rng, &NETWORKS));
-    rig.excuse(node, &[network])?;
-    let port = rig.objects().get(NETWORK, network)?["status"]["accepted"]["listenPort"].take();
+    testbed.allow_loss(node, &[network])?;
+    let port = testbed.objects().get(NETWORK, network)?["status"]["accepted"]["listenPort"].take();
     let find = format!("device=$(wg show all listen-port | grep '{port}$' | cut -f1)");
-    rig.gateways.run_on(node, &format!("{find}\n{script}")).map(drop)
+    testbed.gateways.run_on(node, &format!("{find}\n{script}")).map(drop)
 }
 
-fn swap_peer(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
+fn swap_peer(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let script = format!(
         "wg set $device peer $(wg show $device peers | tail -n 1) remove \
             peer {} allowed-ips 10.8.0.2/32",
         key(rng.u32(..))
     );
-    meddle(rig, rng, &script)
+    run_on_device(testbed, rng, &script)
 }
 
-fn detach(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
+fn detach(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let (node, _) = pick(rng, &NODES);
-    rig.excuse(node, &NETWORKS)?;
-    rig.gateways.run_on(node, "rm bpf/links/*").map(drop)
+    testbed.allow_loss(node, &NETWORKS)?;
+    testbed.gateways.run_on(node, "rm bpf/links/*").map(drop)
 }
 
-fn lose_key(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
-    let (objects, network) = (rig.objects(), pick(rng, &NETWORKS));
+fn lose_key(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
+    let (objects, network) = (testbed.objects(), pick(rng, &NETWORKS));
     let user = format!("{network}-user");
     let (kind, owner, name) = match rng.bool() {
         true => (NETWORK, network, network.to_owned()),
@@ -199,15 +214,21 @@ fn lose_key(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
     objects.delete("Secret", &name)?;
     objects.until_condition(kind, owner, "Degraded", true)?;
     churn(objects, rng)?;
-    ensure!(objects.find("Secret", &name)?.is_none(), "the Secret {name} was made anew");
+    ensure!(
+        objects.find("Secret", &name)?.is_none(),
+        "the Secret {name} was recreated with a new key"
+    );
     objects.put_secret(&name, keys)?;
     objects.until_condition(kind, owner, "Degraded", false).map(drop)
 }
 
-fn delete_copy(rig: &mut Rig, rng: &mut Rng) -> Result<()> {
-    let objects = Objects { namespace: INSTALL, ..rig.objects() };
+fn delete_copy(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
+    let objects = Objects { namespace: INSTALL, ..testbed.objects() };
     let copies = objects.list("Secret")?;
-    let name = text(&rng.choice(&copies).context("there is no copy")?["metadata"]["name"]);
+    let name = text(
+        &rng.choice(&copies).context("wgnode's namespace has no Secret with copies of the keys")?["metadata"]
+            ["name"],
+    );
     objects.delete("Secret", name)?;
     objects.until("Secret", name, |_| true).map(drop)
 }

@@ -9,9 +9,9 @@ use wgnode_lab::cluster::{ControlPlane, lan_address};
 use wgnode_lab::paths;
 use wgnode_lab::vm::Vm;
 
-/// Each with the last octet of its address.
+/// Each node's name, and the last octet of its address.
 pub const NODES: [(&str, u8); 2] = [("one", 11), ("two", 12)];
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 pub struct Gateways {
     guest: Vm,
@@ -19,7 +19,7 @@ pub struct Gateways {
 }
 
 impl Gateways {
-    /// `route` leads to the server.
+    /// Boots the guest and starts both agents. `route` is the `ip route` to the server.
     pub fn start(plane: &ControlPlane, route: &str) -> Result<Self> {
         let kubeconfig = plane.kubeconfig_for(INSTALL, "wgnode-agent")?;
         let gateways = Self { guest: plane.attach_guest()?, kubeconfig };
@@ -44,7 +44,7 @@ impl Gateways {
     }
 
     fn run(&self, script: &str) -> Result<String> {
-        self.guest.run(&format!("set -e\n{script}"), PATIENCE)
+        self.guest.run(&format!("set -e\n{script}"), TIMEOUT)
     }
 
     /// Runs a script on the node, in the folder that holds its agent's `bpf`, `log` and `pid`.
@@ -54,7 +54,7 @@ impl Gateways {
         ))
     }
 
-    /// Returns once the agent has logged `text`.
+    /// Starts the node's agent, and waits until it has logged `text`.
     pub fn start_agent(&self, node: &str, text: &str) -> Result<()> {
         let (kubeconfig, wgnode) = (self.kubeconfig.display(), paths::wgnode()?);
         let script = format!(

@@ -1,11 +1,12 @@
-//! `cargo xtask chaos`: seeded faults against a real API server and the kernel's WireGuard, while stock
-//! clients send. After each fault everything must be as the resources say, and no bystander the worse.
+//! `cargo xtask chaos`: injects seeded faults into a cluster with a real API server and the
+//! kernel's WireGuard, while stock clients send. After each fault the gateways must match the
+//! resources, and clients that the fault was not aimed at must have lost no packet.
 
 mod bystanders;
 mod checks;
 mod faults;
 mod gateways;
-mod rig;
+mod testbed;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -15,8 +16,8 @@ use fastrand::Rng;
 use wgnode_lab::tools;
 use wgnode_lab::vm::Kernel;
 
-use self::checks::Ledger;
-use self::rig::Rig;
+use self::checks::Checker;
+use self::testbed::Testbed;
 use crate::{cargo, privileged};
 
 #[derive(clap::Args)]
@@ -24,7 +25,7 @@ pub struct Args {
     /// How many faults to cause. The run begins with one of each kind
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     faults: u32,
-    /// Repeats the faults of an earlier run [default: a new one]
+    /// The seed of an earlier run, to repeat its faults [default: random]
     #[arg(long)]
     seed: Option<u64>,
 }
@@ -40,24 +41,31 @@ pub fn run(args: &Args) -> Result<()> {
     privileged::after_build(build, || {
         let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
         eprintln!("==> Starting a cluster with two gateways; the seed is {seed}");
-        let mut rig = Rig::start()?;
-        let survived = survive(&mut rig, args.faults, &mut Rng::with_seed(seed))
-            .inspect_err(|_| eprintln!("{}", rig.logs()))
+        let mut testbed = Testbed::start()?;
+        let survived = inject_faults(&mut testbed, args.faults, &mut Rng::with_seed(seed))
+            .inspect_err(|_| eprintln!("{}", testbed.logs()))
             .with_context(|| format!("with the seed {seed}"))?;
         survived.iter().for_each(|(name, count)| println!("{count:>5}  {name}"));
         println!("Survived {} faults with the seed {seed}.", args.faults);
-        println!("Bystanders had {} answers, and lost none.", rig.bystanders.answered());
+        println!(
+            "Clients that no fault was aimed at got {} answers, and lost none.",
+            testbed.bystanders.answered()
+        );
         Ok(())
     })
 }
 
-fn survive(rig: &mut Rig, count: u32, rng: &mut Rng) -> Result<BTreeMap<&'static str, u32>> {
-    let mut ledger = Ledger::open(rig).context("before the first fault")?;
+fn inject_faults(
+    testbed: &mut Testbed,
+    count: u32,
+    rng: &mut Rng,
+) -> Result<BTreeMap<&'static str, u32>> {
+    let mut checker = Checker::open(testbed).context("before the first fault")?;
     let mut survived = BTreeMap::new();
     for (number, fault) in (1..=count).zip(faults::sequence(rng.fork())) {
         let started = Instant::now();
-        (fault.cause)(rig, &mut rng.fork())
-            .and_then(|()| ledger.check(rig))
+        (fault.cause)(testbed, &mut rng.fork())
+            .and_then(|()| checker.check(testbed))
             .with_context(|| format!("fault {number}, {}", fault.name))?;
         eprintln!("{number:>5}  {} ({:.1?})", fault.name, started.elapsed());
         *survived.entry(fault.name).or_default() += 1;

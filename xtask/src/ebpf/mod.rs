@@ -53,7 +53,7 @@ pub fn clippy() -> Result<()> {
 
 fn compile() -> Result<Vec<u8>> {
     let linked = cargo::binary(&cargo::build(&mut for_bpf("build")?)?, "wgnode-ebpf")?;
-    // DWARF served only to derive the BTF, which stays.
+    // The linker needed DWARF only to derive the BTF, which stripping keeps.
     let stripped = linked.with_extension("stripped");
     process::run(Command::new(LLVM_OBJCOPY).arg("--strip-debug").arg(linked).arg(&stripped))?;
     Ok(fs::read(stripped)?)
@@ -73,7 +73,8 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     let mut flags = vec![
         format!("-Clinker={}", BPF_LINKER.program("bpf-linker")?.display()),
         "-Clink-arg=--btf".to_owned(),
-        // With that expansion, zeroing a structure is a call to a loop over its bytes.
+        // Without this flag, the linker turns the zeroing of a structure into a call to a loop over
+        // its bytes.
         "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
     ];
@@ -90,8 +91,8 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// What the object calls each folder of sources, in place of its path on this machine. Where two
-/// match, the later counts.
+/// The name that the object records for each source folder, in place of its path on this machine.
+/// Where two prefixes match, rustc uses the later one.
 fn neutral_names(library: &Path) -> Result<Vec<(PathBuf, &'static str)>> {
     let mut names = vec![(paths::workspace().to_owned(), "."), (library.to_owned(), "/rust")];
     // The registry's folder is named after its address, and exists only once a crate is fetched.

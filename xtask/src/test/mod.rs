@@ -1,21 +1,28 @@
-//! `cargo xtask test`: installs, builds as the user, runs each tier, and sums up.
+//! `cargo xtask test`: installs the tools, builds without root, runs each tier, and prints a
+//! summary.
 
+mod build;
 mod harness;
 mod install;
+mod outcome;
 mod report;
 mod suite;
 mod tier;
 
 use std::iter::from_fn;
 use std::panic::resume_unwind;
+use std::process::ExitCode;
 use std::sync::Mutex;
-use std::thread::ScopedJoinHandle;
+use std::thread::{self, ScopedJoinHandle};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use wgnode_lab::{process, root, tools};
+use wgnode_lab::{paths, process, root, tools};
 
-use crate::{cargo, ebpf, manifest};
-use report::{Report, Row};
+use crate::{cargo, ebpf, imports, manifest};
+use build::Build;
+use outcome::Outcome;
+use report::Row;
 use suite::Suite;
 use tier::{Place, Step, Tier};
 
@@ -32,40 +39,84 @@ pub struct Args {
     filter: Vec<String>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args) -> Result<ExitCode> {
     let steps = tier::plan(&args.tiers, &args.on);
     ensure!(!steps.is_empty(), "none of these tiers runs on that kernel");
     if steps.iter().any(|step| step.tier.needs_root()) {
         root::acquire()?;
     }
 
-    let mut report = Report::new();
-    report.prepare("tools", || tools::ensure(steps.iter().flat_map(|step| step.tools())))?;
-    let (lints, tests): (Vec<_>, Vec<_>) = steps.into_iter().partition(|s| s.tier == Tier::Lint);
-    if !lints.is_empty() {
-        report.add([Row::run("lint", || lint().map(|()| None))]);
+    let start = Instant::now();
+    let (mut rows, suite) = prepare(&steps, &args.filter);
+    if let Some(suite) = suite {
+        rows.extend(run_tests(&suite, &steps));
     }
-    if !tests.is_empty() {
-        let installs = tests.iter().any(|step| step.tier == Tier::Install);
-        let suite = report.prepare("build", || Suite::build(&args.filter, installs))?;
-        let needs_release = tests.iter().any(|step| step.needs_release());
-        let run = |step: Step| Row::run(&step.to_string(), || suite.run(step).map(Some));
-        let (emulated, native): (Vec<_>, Vec<_>) = tests.into_iter().partition(|s| s.is_emulated());
-        std::thread::scope(|scope| {
-            // The native tests mostly wait, and the build gets the time that they leave.
-            let release = needs_release.then(|| {
-                scope.spawn(|| {
-                    // SAFETY: it takes no pointer. On Linux it acts on this thread and its children.
-                    unsafe { libc::nice(19) };
-                    Row::run("release build", || suite.release().map(|_| None))
-                })
-            });
-            report.add(native.into_iter().map(run));
-            report.add(release.map(joined));
+    print!("{}", report::summary(&rows, start.elapsed()));
+    Ok(if rows.iter().all(Row::is_ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Installs the tools, lints and builds. Returns the suite if there are tests and they can run.
+fn prepare<'a>(steps: &[Step], filter: &'a [String]) -> (Vec<Row>, Option<Suite<'a>>) {
+    let build = Build::for_steps(steps);
+    let is_lint = |step: &Step| step.tier == Tier::Lint;
+    let mut suite = None;
+    let (tools, lint, compiled) = thread::scope(|scope| {
+        // Installs mostly wait for apt and the network, and the build needs none of the tools.
+        let beside = scope.spawn(|| {
+            let tools = Row::run("tools", || tools::ensure(steps.iter().flat_map(|s| s.tools())));
+            let lints = tools.is_ok() && steps.iter().any(is_lint);
+            (tools, lints.then(|| Row::run("lint", || lint(build))))
         });
-        report.add(two_at_a_time(emulated, run));
+        let compiled = (!steps.iter().all(is_lint)).then(|| {
+            Row::run("build", || Suite::build(build, filter).map(|built| suite = Some(built)))
+        });
+        let (tools, lint) = joined(beside);
+        (tools, lint, compiled)
+    });
+    let clippy = suite.as_ref().filter(|_| build.runs_clippy());
+    let clippy = clippy.map(|suite| Row::run("clippy", || suite.check_warnings()));
+    let suite = suite.filter(|_| tools.is_ok());
+    ([Some(tools), lint, compiled, clippy].into_iter().flatten().collect(), suite)
+}
+
+/// Runs every lint even if one fails, so that one run shows all that is wrong.
+fn lint(build: Build) -> Outcome {
+    let cargo = |arguments| process::run_visibly(&mut cargo::command(arguments));
+    let clippy = "clippy --locked --workspace --all-targets -- -D warnings";
+    let results = [
+        cargo("fmt --all --check"),
+        imports::check(paths::workspace()),
+        if build.runs_clippy() { Ok(()) } else { cargo(clippy) },
+        ebpf::clippy(),
+        ebpf::check(),
+        manifest::check(),
+    ];
+    results.into_iter().map(Outcome::from).sum()
+}
+
+/// Runs the native steps one after another beside the release build, and then the emulated steps.
+fn run_tests(suite: &Suite, steps: &[Step]) -> Vec<Row> {
+    let tests = steps.iter().copied().filter(|step| step.tier != Tier::Lint);
+    let (emulated, native): (Vec<_>, Vec<_>) = tests.partition(|step| step.is_emulated());
+    let run = |step: Step| Row::run(&step.to_string(), || suite.run(step));
+    let mut rows = Vec::new();
+    if steps.iter().any(|step| step.tier == Tier::Unit) {
+        rows.push(Row::run("doc tests", || suite.doc_tests()));
     }
-    report.finish()
+    thread::scope(|scope| {
+        // The native tests mostly wait. At the lowest priority, the build uses only idle time.
+        let release = steps.iter().any(|step| step.needs_release()).then(|| {
+            scope.spawn(|| {
+                // SAFETY: `nice` takes no pointer. On Linux it affects this thread and its children.
+                unsafe { libc::nice(19) };
+                Row::run("release build", || suite.release().map(drop))
+            })
+        });
+        rows.extend(native.into_iter().map(run));
+        rows.extend(release.map(joined));
+    });
+    rows.extend(two_at_a_time(emulated, run));
+    rows
 }
 
 /// The longest first, so that both lanes end at about the same time.
@@ -74,7 +125,7 @@ fn two_at_a_time(mut steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<
     steps.sort_by_key(|step| shortest_first.iter().position(|tier| *tier == step.tier));
     let waiting = Mutex::new(steps);
     let next = || waiting.lock().ok()?.pop();
-    std::thread::scope(|scope| {
+    thread::scope(|scope| {
         let lanes = [(); 2].map(|()| scope.spawn(|| from_fn(next).map(&run).collect::<Vec<_>>()));
         lanes.into_iter().flat_map(joined).collect()
     })
@@ -82,17 +133,4 @@ fn two_at_a_time(mut steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<
 
 fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| resume_unwind(panic))
-}
-
-/// Runs every lint, so that one run shows all that is wrong.
-fn lint() -> Result<()> {
-    let cargo = |arguments| process::run_visibly(&mut cargo::command(arguments));
-    report::all([
-        cargo("fmt --all --check"),
-        cargo("clippy --locked --workspace --all-targets -- -D warnings"),
-        ebpf::clippy(),
-        ebpf::check(),
-        manifest::check(),
-    ])
-    .map(drop)
 }

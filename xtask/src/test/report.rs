@@ -1,79 +1,61 @@
-//! The table of steps, their times and their outcomes.
+//! The closing table of steps, with their times and outcomes, and the total of all tests.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-
-pub struct Report {
-    start: Instant,
-    rows: Vec<Row>,
-}
+use super::outcome::Outcome;
 
 pub struct Row {
     name: String,
     time: Duration,
-    /// How many tests passed, for a step that has tests.
-    outcome: Result<Option<u32>, String>,
+    outcome: Outcome,
 }
 
 impl Row {
-    /// Times a step whose failure does not stop the others.
-    pub fn run(name: &str, step: impl FnOnce() -> Result<Option<u32>>) -> Self {
+    /// Announces a step, runs it and times it.
+    pub fn run<T: Into<Outcome>>(name: &str, step: impl FnOnce() -> T) -> Self {
         eprintln!("\n==> {name}");
         let start = Instant::now();
-        let outcome = step().map_err(|error| format!("{error:#}"));
-        if let Err(error) = &outcome {
-            eprintln!("error: {error}");
-        }
+        let outcome: Outcome = step().into();
+        outcome.errors.iter().for_each(|error| eprintln!("error: {error}"));
         Self { name: name.to_owned(), time: start.elapsed(), outcome }
     }
-}
 
-impl Report {
-    pub fn new() -> Self {
-        Self { start: Instant::now(), rows: Vec::new() }
-    }
-
-    pub fn add(&mut self, rows: impl IntoIterator<Item = Row>) {
-        self.rows.extend(rows);
-    }
-
-    /// Times a step that the later ones cannot do without.
-    pub fn prepare<T>(&mut self, name: &str, step: impl FnOnce() -> Result<T>) -> Result<T> {
-        let start = Instant::now();
-        let value = step()?;
-        self.rows.push(Row { name: name.to_owned(), time: start.elapsed(), outcome: Ok(None) });
-        Ok(value)
-    }
-
-    /// Prints the table, and fails if any step did.
-    pub fn finish(self) -> Result<()> {
-        println!("\n{:<18} {:>7}  result", "step", "time");
-        for Row { name, time, outcome } in &self.rows {
-            let result = match outcome {
-                Ok(None) => "ok".to_owned(),
-                Ok(Some(passed)) => format!("{passed} passed"),
-                Err(error) => format!("FAILED: {}", error.lines().next().unwrap_or_default()),
-            };
-            println!("{name:<18} {:>5} s  {result}", time.as_secs());
-        }
-        println!("{:<18} {:>5} s", "total", self.start.elapsed().as_secs());
-        let failed: Vec<_> =
-            self.rows.iter().filter(|row| row.outcome.is_err()).map(|row| &*row.name).collect();
-        ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
-        Ok(())
+    pub fn is_ok(&self) -> bool {
+        self.outcome.failed == 0
     }
 }
 
-/// Every value, or one error that holds every error.
-pub fn all<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let (mut values, mut errors) = (Vec::new(), Vec::new());
-    for result in results {
-        match result {
-            Ok(value) => values.push(value),
-            Err(error) => errors.push(format!("{error:#}")),
-        }
+/// The text that ends a run. Its last line is `N passed, N failed`.
+pub fn summary(rows: &[Row], total_time: Duration) -> String {
+    let mut text = format!("\n{:<18} {:>7}  result\n", "step", "time");
+    for Row { name, time, outcome } in rows {
+        let result = match (outcome.errors.first(), outcome.passed) {
+            (Some(error), _) => format!("FAILED: {}", error.lines().next().unwrap_or_default()),
+            (None, 0) => "ok".to_owned(),
+            (None, passed) => format!("{passed} passed"),
+        };
+        text += &format!("{name:<18} {:>5} s  {result}\n", time.as_secs());
     }
-    ensure!(errors.is_empty(), "{}", errors.join("; "));
-    Ok(values)
+    let total: Outcome = rows.iter().map(|row| row.outcome.clone()).sum();
+    text + &format!("{:<18} {:>5} s\n\n{total}\n", "total", total_time.as_secs())
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn the_last_line_totals_the_tests_and_a_failed_lint_counts_as_one_failure() {
+        let passed = |passed| Outcome { passed, ..Outcome::default() };
+        let rows = [
+            Row::run("lint", || Err::<(), _>(anyhow!("stale manifest"))),
+            Row::run("unit", || passed(40)),
+            Row::run("tunnel", || passed(2)),
+        ];
+        let text = summary(&rows, Duration::ZERO);
+        assert!(text.contains("FAILED: stale manifest"), "{text}");
+        assert_eq!(text.lines().last(), Some("42 passed, 1 failed"));
+    }
 }

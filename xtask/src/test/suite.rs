@@ -8,9 +8,11 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow, ensure};
 use wgnode_lab::{paths, root};
 
+use super::build::Build;
 use super::install::Installed;
+use super::outcome::Outcome;
 use super::tier::{Place, Step, Tier};
-use super::{harness, install, report};
+use super::{harness, install};
 use crate::cargo::{self, Executable};
 use crate::chaos::KINDS;
 use crate::{image, privileged};
@@ -21,12 +23,12 @@ const TIME_LIMIT: &str = "1200";
 const GUEST_THREADS: &str = "2";
 
 pub struct Suite<'a> {
+    build: Build,
+    warnings: usize,
     /// The test targets of the wgnode-tests package, named after their tiers.
     system_tests: Vec<Executable>,
     unit_tests: Vec<Executable>,
     wgnode: PathBuf,
-    /// Whether `cargo install` is to make the release build, which saves compiling it twice.
-    installs: bool,
     release: OnceLock<Result<Release, String>>,
     filter: &'a [String],
 }
@@ -37,24 +39,35 @@ struct Release {
 }
 
 impl<'a> Suite<'a> {
-    /// Builds everything, whatever will run: a smaller selection of packages would unify features
-    /// differently, and compile the dependencies again.
-    pub fn build(filter: &'a [String], installs: bool) -> Result<Self> {
+    /// Compiles every target of the workspace, whichever tiers will run.
+    pub fn build(build: Build, filter: &'a [String]) -> Result<Self> {
+        if build != Build::Dev {
+            // Before the build, because it would remove these crates' test binaries too.
+            install::clean_own_crates()?;
+        }
         // Not `cargo test --no-run`, which builds no binary for a package without `tests/`.
-        let built = cargo::build(&mut cargo::command("build --locked --workspace --bins --tests"))?;
-        let wgnode = cargo::binary(&built, "wgnode")?;
+        let built = cargo::build(build.cargo("build").arg("--all-targets"))?;
+        let (wgnode, warnings) = (cargo::binary(&built, "wgnode")?, built.warnings);
         let system_package = paths::workspace().join("tests");
-        let mut tests: Vec<_> = built.into_iter().filter(|built| built.is_test).collect();
+        let mut tests: Vec<_> = built.executables.into_iter().filter(|e| e.is_test).collect();
         tests.sort_by(|a, b| a.path.cmp(&b.path));
         let (system_tests, unit_tests) =
             tests.into_iter().partition(|test| test.package_folder == system_package);
-        Ok(Self { system_tests, unit_tests, wgnode, installs, release: OnceLock::new(), filter })
+        let release = OnceLock::new();
+        Ok(Self { build, warnings, system_tests, unit_tests, wgnode, release, filter })
+    }
+
+    /// Fails if the build gave a warning. In a build that runs clippy, that is clippy's verdict.
+    pub fn check_warnings(&self) -> Result<()> {
+        ensure!(self.warnings == 0, "the build gave {} warnings, shown above", self.warnings);
+        Ok(())
     }
 
     /// wgnode as it ships, built when it is first needed.
     pub fn release(&self) -> Result<&Path> {
         let build = || {
-            let installed = self.installs.then(install::from_snapshot).transpose()?;
+            // In a run that installs, the installed binary also serves as the release build.
+            let installed = (self.build != Build::Dev).then(install::from_snapshot).transpose()?;
             let binary = installed.as_ref().map(Installed::binary);
             let binary = binary.map_or_else(cargo::release_binary, Ok)?;
             anyhow::Ok(Release { binary, _installed: installed })
@@ -63,40 +76,35 @@ impl<'a> Suite<'a> {
         release.as_ref().map(|release| &*release.binary).map_err(|error| anyhow!("{error}"))
     }
 
-    /// Returns how many tests passed.
-    pub fn run(&self, step: Step) -> Result<u32> {
-        let passed = match step.tier {
-            Tier::Unit => self.unit()?,
-            Tier::Chaos => chaos(self.release()?)?,
-            _ => self.system(step)?,
+    pub fn run(&self, step: Step) -> Outcome {
+        let outcome = match step.tier {
+            Tier::Unit => self.unit_tests.iter().map(|test| self.unit(test)).sum(),
+            Tier::Chaos => Outcome::from(self.release().and_then(chaos)),
+            _ => Outcome::from(self.system(step)),
         };
-        ensure!(passed > 0 || !self.filter.is_empty(), "no test ran");
-        Ok(passed)
+        if outcome == Outcome::default() && self.filter.is_empty() {
+            return outcome.and(Err(anyhow!("no test ran")));
+        }
+        outcome
     }
 
-    fn unit(&self) -> Result<u32> {
-        let binaries = self.unit_tests.iter().map(|test| {
-            eprintln!("--> {}", test.target);
-            let mut command = Command::new("timeout");
-            command
-                .args(["--foreground", "--verbose", TIME_LIMIT])
-                .arg(&test.path)
-                .args(self.filter);
-            command
-                .current_dir(&test.package_folder)
-                .env("CARGO_MANIFEST_DIR", &test.package_folder);
-            command.env("WGNODE_BIN", &self.wgnode);
-            harness::run(&test.target, "", command)
-        });
-        let examples = std::iter::once_with(|| {
-            let mut command = cargo::command("test --locked --workspace --doc --");
-            command.args(self.filter);
-            harness::run("the documentation", "", command)
-        });
-        Ok(report::all(binaries.chain(examples))?.into_iter().sum())
+    /// Runs the examples in doc comments. This needs Cargo's lock, which the release build holds.
+    pub fn doc_tests(&self) -> Outcome {
+        let mut command = self.build.cargo("test");
+        command.args(["--doc", "--"]).args(self.filter);
+        harness::run("the documentation", "", command)
     }
 
-    fn system(&self, step @ Step { tier, place }: Step) -> Result<u32> {
+    fn unit(&self, test: &Executable) -> Outcome {
+        eprintln!("--> {}", test.target);
+        let mut command = Command::new("timeout");
+        command.args(["--foreground", "--verbose", TIME_LIMIT]).arg(&test.path).args(self.filter);
+        command.current_dir(&test.package_folder).env("CARGO_MANIFEST_DIR", &test.package_folder);
+        command.env("WGNODE_BIN", &self.wgnode);
+        harness::run(&test.target, "", command)
+    }
+
+    fn system(&self, step @ Step { tier, place }: Step) -> Result<Outcome> {
         let name = tier.to_string();
         let test = self.system_tests.iter().find(|test| test.target == name);
         let test = test.with_context(|| format!("wgnode-tests has no test target named {name}"))?;
@@ -117,7 +125,7 @@ impl<'a> Suite<'a> {
             }
             Place::Guest(kernel) => {
                 variables.push(("RUST_TEST_THREADS", GUEST_THREADS.as_ref()));
-                command = root::command(crate::executable()?, &variables)?;
+                command = root::command(privileged::executable()?, &variables)?;
                 command.args([
                     "vm",
                     "--kernel",
@@ -130,18 +138,18 @@ impl<'a> Suite<'a> {
         }
         command.arg(&test.path).args(self.filter).current_dir(&test.package_folder);
         if tier == Tier::Tunnel && place != Place::Host {
-            // The state folder is the same on every kernel.
+            // The `state::` tests do not depend on the kernel, so they run only on the host.
             command.args(["--skip", "state::"]);
         }
         let prefix =
             if let Place::Guest(kernel) = place { format!("[{kernel}] ") } else { String::new() };
-        harness::run(&name, &prefix, command)
+        Ok(harness::run(&name, &prefix, command))
     }
 }
 
-/// Each kind of fault once, and each counts as a test.
-fn chaos(wgnode: &Path) -> Result<u32> {
+/// Injects each kind of fault once. Each counts as one test.
+fn chaos(wgnode: &Path) -> Result<Outcome> {
     let arguments = ["chaos", "--seed=1", &format!("--faults={KINDS}")];
     privileged::run_again(wgnode, arguments.map(Into::into))?;
-    Ok(KINDS as u32)
+    Ok(Outcome { passed: KINDS as u32, ..Outcome::default() })
 }

@@ -8,12 +8,13 @@ use clap::ValueEnum;
 use wgnode_lab::tools::{self, Tool};
 use wgnode_lab::vm::Kernel;
 
-/// In the order in which they run on each kernel: cheapest first.
+/// A group of checks. On each kernel they run in this order, cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Tier {
     /// lint and unit, which need no root
     Quick,
-    /// rustfmt, clippy, and whether the eBPF object or the one-file manifest is stale
+    /// rustfmt, clippy, import cycles and layers, and whether the eBPF object or the manifest is
+    /// stale
     Lint,
     /// Every test outside the wgnode-tests package
     Unit,
@@ -82,17 +83,18 @@ impl Tier {
 }
 
 impl Step {
-    /// Emulated and unoptimised, wgnode would take minutes to read a few thousand peers.
+    /// Whether the step runs the release build. Under emulation, an unoptimised wgnode would take
+    /// minutes to read a few thousand peers.
     pub fn needs_release(self) -> bool {
         self.is_emulated() || self.tier == Tier::Install
     }
 
-    /// If so, it keeps one of the host's processors busy, and little more.
+    /// Whether the step runs an emulated machine, which keeps one of the host's cores busy.
     pub fn is_emulated(self) -> bool {
         self.place != Place::Host || matches!(self.tier, Tier::Cluster | Tier::Chaos)
     }
 
-    /// All that must be installed for it.
+    /// The tools that the step needs.
     pub fn tools(self) -> Vec<&'static Tool> {
         let groups: &[&'static [Tool]] = match self.tier {
             Tier::Quick | Tier::Unit => &[],

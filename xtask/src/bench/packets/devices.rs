@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use wgnode_lab::netns::Netns;
 
-/// Makes a device with packets (`IFF_TUN`) or with frames (`IFF_TAP`).
+/// Creates a device that carries IP packets (`IFF_TUN`) or Ethernet frames (`IFF_TAP`).
 pub fn create(host: &Netns, name: &str, kind: libc::c_int) -> Result<File> {
     host.enter(|| {
         let file = File::options()
@@ -16,7 +16,7 @@ pub fn create(host: &Netns, name: &str, kind: libc::c_int) -> Result<File> {
             .write(true)
             .custom_flags(libc::O_NONBLOCK)
             .open("/dev/net/tun")?;
-        // SAFETY: an `ifreq` is plain data, for which zeros are a value.
+        // SAFETY: an `ifreq` is plain data, for which all zeros is a valid value.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
         request
             .ifr_name
@@ -61,8 +61,9 @@ pub fn remove_sink(host: &Netns, device: &str) -> Result<()> {
     host.run(&format!("tc qdisc replace dev {device} root pfifo limit 1000")).map(drop)
 }
 
-pub fn sunk(host: &Netns, device: &str) -> Result<u64> {
+/// How many packets the device has discarded since [`make_sink`].
+pub fn discarded(host: &Netns, device: &str) -> Result<u64> {
     let shown: serde_json::Value =
         serde_json::from_str(&host.run(&format!("tc -s -json qdisc show dev {device} root"))?)?;
-    shown[0]["drops"].as_u64().context("the sink shows no count")
+    shown[0]["drops"].as_u64().context("tc shows no drop count for the device's qdisc")
 }

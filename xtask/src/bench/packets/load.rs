@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::time::{ClockId, clock_gettime};
 use wgnode_lab::site::{GATEWAY, SERVER};
 
-use super::rig::{Path, Rig, UPLINK, address};
+use super::gateway::{Gateway, Path, UPLINK, address};
 use super::{devices, frames};
 use crate::bench::rules::SERVICE;
 
@@ -19,7 +19,7 @@ pub struct Traffic {
     pub size: usize,
     pub flows: u32,
     pub is_to_service: bool,
-    /// Keeps these flows apart from those of other traffic.
+    /// The first destination port. Each kind of traffic has its own, so that they share no flow.
     pub first_port: u16,
 }
 
@@ -35,64 +35,65 @@ impl Traffic {
 }
 
 pub struct Load<'a> {
-    pub rig: &'a Rig,
-    /// From the peer, and back.
+    pub gateway: &'a Gateway,
+    /// One packet of each flow: the requests from the peers, and the replies.
     pub packets: [Vec<Vec<u8>>; 2],
 }
 
 impl<'a> Load<'a> {
     /// Sends each flow's first packet, reads it from the uplink, checks it, and makes its reply.
-    pub fn open(rig: &'a Rig, traffic: Traffic) -> Result<Self> {
-        devices::remove_sink(&rig.node, UPLINK)?;
+    pub fn open(gateway: &'a Gateway, traffic: Traffic) -> Result<Self> {
+        devices::remove_sink(&gateway.node, UPLINK)?;
         let (mut packets, mut frame) = ([Vec::new(), Vec::new()], [0; 2048]);
         for flow in 0..traffic.flows {
-            let request = traffic.request(flow, rig.peers)?;
-            (&rig.tunnel.2).write_all(&request)?;
+            let request = traffic.request(flow, gateway.peers)?;
+            (&gateway.tunnel.2).write_all(&request)?;
             let (from, to) = loop {
-                let length = (&rig.uplink)
+                let length = (&gateway.uplink)
                     .read(&mut frame)
-                    .with_context(|| format!("{:?}: flow {flow} did not leave", rig.path))?;
-                if let Some(ends) = frames::ends_of(&frame[..length])? {
+                    .with_context(|| format!("{:?}: flow {flow} did not leave", gateway.path))?;
+                if let Some(ends) = frames::endpoints_of(&frame[..length])? {
                     break ends;
                 }
             };
             ensure!(
-                GATEWAY.contains(&from.ip()) == (rig.path != Path::Forwarding),
+                GATEWAY.contains(&from.ip()) == (gateway.path != Path::Forwarding),
                 "{:?}: the source is {from}",
-                rig.path
+                gateway.path
             );
             packets[0].push(request);
             packets[1].push(frames::frame(to, from, traffic.size)?);
         }
-        devices::make_sink(&rig.node, UPLINK)?;
-        Ok(Self { rig, packets })
+        devices::make_sink(&gateway.node, UPLINK)?;
+        Ok(Self { gateway, packets })
     }
 
-    /// The same packets, but dropped at once: the cost of the harness.
-    pub fn spoiled(mut self) -> Self {
-        self.packets[0].iter_mut().for_each(|packet| frames::spoil(packet));
+    /// Corrupts the packets so that the kernel drops them at once. Sending those measures the
+    /// benchmark's own overhead.
+    pub fn corrupted(mut self) -> Self {
+        self.packets[0].iter_mut().for_each(|packet| frames::corrupt(packet));
         self.packets[1]
             .iter_mut()
-            .for_each(|frame| frames::spoil(&mut frame[frames::ETHERNET_HEADER..]));
+            .for_each(|frame| frames::corrupt(&mut frame[frames::ETHERNET_HEADER..]));
         self
     }
 
-    /// Sends the packets of `flows` each way, and returns the CPU time that each way took.
+    /// Sends the packets of `flows` in each direction, and returns the CPU time that each direction took.
     pub fn burst(&self, flows: impl Iterator<Item = usize> + Clone) -> Result<[Duration; 2]> {
-        let send = |way: usize, device| {
-            write_all(device, flows.clone().map(|flow| &self.packets[way][flow]))
+        let send = |direction: usize, device| {
+            write_all(device, flows.clone().map(|flow| &self.packets[direction][flow]))
         };
-        Ok([send(0, &self.rig.tunnel.2)?, send(1, &self.rig.uplink)?])
+        Ok([send(0, &self.gateway.tunnel.2)?, send(1, &self.gateway.uplink)?])
     }
 
-    /// How many packets have left by the right device, each way.
+    /// How many packets have left by the right device, in each direction.
     pub fn delivered(&self) -> Result<[u64; 2]> {
-        let (host, tunnel, _) = &self.rig.tunnel;
-        Ok([devices::sunk(&self.rig.node, UPLINK)?, devices::sunk(host, tunnel)?])
+        let (host, tunnel, _) = &self.gateway.tunnel;
+        Ok([devices::discarded(&self.gateway.node, UPLINK)?, devices::discarded(host, tunnel)?])
     }
 }
 
-/// Returns the CPU time that it took.
+/// Writes the packets to the device, and returns the CPU time that this thread spent on it.
 pub fn write_all<'a>(
     mut device: &File,
     mut packets: impl Iterator<Item = &'a Vec<u8>>,

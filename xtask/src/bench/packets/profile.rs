@@ -1,4 +1,4 @@
-//! Where the time goes: the kernel's own account of how long each program runs.
+//! The run time of each eBPF program, from the kernel's BPF statistics.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,24 @@ use aya::programs::loaded_programs;
 use aya::sys::{Stats, enable_stats};
 
 use super::load::Load;
-use super::race::race;
+use super::measure::measure;
 
-/// Nanoseconds for a packet, by program. Reading the clock is part of each. Empty without tcx.
+/// Nanoseconds per packet, by program, including the kernel's reads of the clock. Empty on a kernel
+/// without tcx.
 pub fn profile(load: Load<'_>) -> Result<BTreeMap<String, f64>> {
-    let links = load.rig.wgnode.as_ref().context("it has no programs")?.bpf_dir().join("links");
+    let links = load
+        .gateway
+        .wgnode
+        .as_ref()
+        .context("the gateway to profile does not run wgnode")?
+        .bpf_dir()
+        .join("links");
     let id = |file: std::fs::DirEntry| {
         Some(FdLink::from(PinnedLink::from_pin(file.path()).ok()?).info().ok()?.program_id())
     };
     let ours: Vec<u32> = std::fs::read_dir(links)?.flatten().filter_map(id).collect();
     let _counting = enable_stats(Stats::RunTime)?;
-    race(&[load], 3, 1)?;
+    measure(&[load], 3, 1)?;
     let programs = loaded_programs()
         .flatten()
         .filter(|program| ours.contains(&program.id()) && program.run_count() > 0);

@@ -1,4 +1,4 @@
-//! An agent with the kernel's WireGuard, and the reload that wireguard-operator does in its place.
+//! An agent in the emulated kernel, and its baseline: wireguard-operator's reload of all peers.
 
 use std::time::Duration;
 
@@ -10,10 +10,12 @@ use wgnode_lab::manifest::key;
 use wgnode_lab::vm::Vm;
 use wgnode_lab::{paths, wait};
 
-use super::{PATIENCE, mebibytes, resident_mib};
+use crate::bench::procfs::{mebibytes, resident_mib};
 use crate::bench::report::Spread;
 use crate::bench::rules::{peer_address, pod_tables};
 
+/// How long to wait for any step with 10,000 peers.
+pub const TIMEOUT: Duration = Duration::from_secs(1200);
 const CHANGE_ROUNDS: usize = 11;
 const RELOAD_ROUNDS: usize = 3;
 const LOG: &str = "/run/agent.log";
@@ -39,11 +41,12 @@ impl Guest {
     }
 
     fn run(&self, script: &str) -> Result<String> {
-        self.0.run(&format!("PATH=$PATH:/usr/sbin:/sbin\n{script}"), PATIENCE)
+        self.0.run(&format!("PATH=$PATH:/usr/sbin:/sbin\n{script}"), TIMEOUT)
     }
 
-    /// For each round, the mean of three changes, in seconds: a peer goes, comes back, and gets other
-    /// rules. The agent logs how long it took from each watch event until the kernel had it.
+    /// For each round, the mean time of three changes, in seconds: a peer is disabled, enabled, and
+    /// given other rules. The agent logs the time from each watch event until the kernel is
+    /// updated.
     pub fn time_changes(&self, objects: Objects<'_>) -> Result<Vec<f64>> {
         self.run(&format!(": >{LOG}"))?;
         for round in 0..CHANGE_ROUNDS {
@@ -58,8 +61,8 @@ impl Guest {
             ] {
                 objects.edit(PEER, &name, change)?;
                 objects.until_reason(PEER, &name, reason)?;
-                // Or the next change could share its pass.
-                wait::until("the agent", PATIENCE, || {
+                // Wait for the agent, or it could apply this change and the next in one pass.
+                wait::until("the agent", TIMEOUT, || {
                     Ok((self.passes()?.len() >= 3 * round + place).then_some(()))
                 })?;
             }
@@ -80,7 +83,8 @@ impl Guest {
         times.map(|(_, time)| Ok(time.trim().parse::<f64>()? / 1e6)).collect()
     }
 
-    /// Its memory after a scrape and the next look for drift, and the most that it has had.
+    /// The agent's resident memory after a metrics scrape and the next drift check, and its peak,
+    /// in MiB.
     pub fn memory(&self) -> Result<(f64, f64)> {
         let series =
             self.run("curl -fsS --noproxy '*' 127.0.0.1:9586/metrics | grep -c ^wireguard_sent")?;
@@ -90,7 +94,7 @@ impl Guest {
         Ok((resident_mib(&status)?, mebibytes(&status, "VmHWM:")?))
     }
 
-    /// In seconds, with the agent stopped. Each reload changes one peer.
+    /// Stops the agent, and times full reloads in seconds. Each reload changes one peer.
     pub fn time_reloads(&self, peers: u32) -> Result<Spread> {
         let folder = tempfile::tempdir()?;
         for (name, peers) in [("0", peers), ("1", peers - 1)] {

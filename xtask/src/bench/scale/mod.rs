@@ -1,5 +1,6 @@
-//! 10,000 peers on a real API server. The controller runs natively. The agent that needs the kernel's
-//! WireGuard runs in the emulated kernel, and so does its baseline; of its times only ratios are told.
+//! 10,000 peers on a real API server. The controller runs natively. The agent that needs the
+//! kernel's WireGuard runs in the emulated kernel, and so does its baseline. Emulated times are
+//! reported only as ratios.
 
 mod guest;
 
@@ -14,11 +15,11 @@ use wgnode_lab::cluster::{Api, Audit, ControlPlane};
 use wgnode_lab::process::Daemon;
 use wgnode_lab::{image, paths, wait};
 
-use self::guest::Guest;
+use self::guest::{Guest, TIMEOUT};
+use super::procfs::{OFFLOAD_THREAD, resident_mib, thread_time};
 use super::report::{Report, Spread};
 use super::rules::{LIMITS, POLICY};
 
-const PATIENCE: Duration = Duration::from_secs(1200);
 const IDLE: Duration = Duration::from_secs(12);
 
 pub fn run(report: &mut Report) -> Result<()> {
@@ -81,7 +82,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     );
     report.add(
         "agent_peak_rss_mib_10000",
-        "The most that it had, which is during the scrape",
+        "The agent's peak memory, which it reaches during the scrape",
         peak,
     );
     let reload = guest.time_reloads(10_000)?;
@@ -94,7 +95,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     );
     report.add(
         "change_10000_vs_100",
-        "That time at 10,000 peers over that at 100",
+        "The time for one peer's change at 10,000 peers over that at 100",
         Spread::of_ratios(&at_10000, &at_100),
     );
     Ok(())
@@ -117,8 +118,8 @@ fn grow(plane: &ControlPlane, objects: Objects<'_>, numbers: std::ops::Range<u32
             .into_iter()
             .try_for_each(|thread| thread.join().ok().context("a writer panicked")?)
     })?;
-    wait::until("every peer", PATIENCE, || {
-        // Listing them all is work for the API server too.
+    wait::until("every peer", TIMEOUT, || {
+        // Poll slowly, because a list of all peers loads the API server.
         std::thread::sleep(Duration::from_millis(500));
         (numbers.end - 8..numbers.end)
             .try_for_each(|number| objects.until_ready(PEER, &format!("p{number}")).map(drop))?;
@@ -126,12 +127,13 @@ fn grow(plane: &ControlPlane, objects: Objects<'_>, numbers: std::ops::Range<u32
         let ready =
             table.lines().filter(|line| line.split_whitespace().nth(1) == Some("ready")).count();
         std::thread::sleep(Duration::from_millis(2) * (numbers.end - ready as u32));
-        ensure!(ready == numbers.end as usize, "{ready} are ready");
+        ensure!(ready == numbers.end as usize, "only {ready} peers are ready");
         Ok(Some(()))
     })
 }
 
-/// A second gateway, on this machine's kernel, for the times that mean something by themselves.
+/// Runs a second agent on this machine's own kernel, to measure absolute times: its start and its
+/// idle CPU.
 fn native_agent(
     plane: &ControlPlane,
     last_octet: u8,
@@ -150,15 +152,15 @@ fn native_agent(
     };
     let started = Instant::now();
     let agent = Daemon::spawn("agent", wgnode(&["agent", "--node-name", &name])?)?;
-    agent.wait_for("ready", PATIENCE)?;
+    agent.wait_for("ready", TIMEOUT)?;
     report.add(
         format!("cold_start_seconds_{peers}"),
         "From an agent's start on an empty node until it serves every peer",
         started.elapsed().as_secs_f64(),
     );
 
-    // The other threads are the userspace device's.
-    let own = ["wgnode", "offload", "sweep"];
+    // The agent's other threads belong to the userspace WireGuard device, and are not counted.
+    let own = ["wgnode", OFFLOAD_THREAD, "sweep"];
     let before = thread_time(agent.pid(), &own)?;
     std::thread::sleep(IDLE);
     let share = (thread_time(agent.pid(), &own)? - before).div_duration_f64(IDLE);
@@ -170,29 +172,4 @@ fn native_agent(
     agent.kill()?;
     wgnode_lab::process::run(&mut wgnode(&["down"])?)?;
     plane.kubectl(&["delete", "-n", INSTALL, "lease", &format!("gateway-{name}")]).map(drop)
-}
-
-/// The CPU time so far of a process's threads with these names.
-pub fn thread_time(process: u32, names: &[&str]) -> Result<Duration> {
-    let mut total = Duration::ZERO;
-    for thread in fs::read_dir(format!("/proc/{process}/task"))? {
-        let read = |file| fs::read_to_string(thread.as_ref().ok()?.path().join(file)).ok();
-        if read("comm").is_some_and(|name| names.contains(&name.trim())) {
-            let account = read("schedstat").context("this kernel keeps no scheduler statistics")?;
-            total += Duration::from_nanos(account.split(' ').next().unwrap_or_default().parse()?);
-        }
-    }
-    Ok(total)
-}
-
-fn resident_mib(status: &str) -> Result<f64> {
-    mebibytes(status, "VmRSS:")
-}
-
-fn mebibytes(status: &str, field: &str) -> Result<f64> {
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix(field))
-        .with_context(|| format!("there is no {field}"))?;
-    Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
 }

@@ -1,4 +1,4 @@
-//! Measures several loads in turns, so that each meets the same machine.
+//! Measures several loads in short interleaved turns, so that machine noise affects all alike.
 
 use std::time::Duration;
 
@@ -17,21 +17,24 @@ const TURNS: usize = 16;
 pub struct Sample {
     /// CPU time for each packet that was sent.
     pub nanoseconds: [f64; 2],
-    /// The share of them that left by the right device.
+    /// The share of the sent packets that left by the right device.
     pub delivered: [f64; 2],
 }
 
 impl Sample {
-    /// The cost of a delivered packet. A path that drops packets pays for them too.
+    /// The cost per delivered packet, less the benchmark's overhead. The cost of dropped packets is
+    /// charged to the delivered ones, so dropping cannot make a path look cheaper.
     pub fn net_of(&self, harness: &Self) -> [f64; 2] {
-        [0, 1].map(|way| {
-            (self.nanoseconds[way] - harness.nanoseconds[way]) / self.delivered[way].min(1.0)
+        [0, 1].map(|direction| {
+            (self.nanoseconds[direction] - harness.nanoseconds[direction])
+                / self.delivered[direction].min(1.0)
         })
     }
 }
 
-/// For each load, a sample of each round. A first round, in which leases are given, is not counted.
-pub fn race(loads: &[Load<'_>], rounds: u32, writers: usize) -> Result<Vec<Vec<Sample>>> {
+/// For each load, one sample per round. A warm-up round, in which flows are offloaded, is not
+/// counted.
+pub fn measure(loads: &[Load<'_>], rounds: u32, writers: usize) -> Result<Vec<Vec<Sample>>> {
     let mut samples = vec![Vec::new(); loads.len()];
     for round in 0..=rounds as usize {
         let before: Vec<_> = loads.iter().map(Load::delivered).collect::<Result<_>>()?;
@@ -56,7 +59,8 @@ pub fn race(loads: &[Load<'_>], rounds: u32, writers: usize) -> Result<Vec<Vec<S
             loads.iter().zip(before).zip(spent).zip(&mut samples).filter(|_| round > 0)
         {
             let after = load.delivered()?;
-            let delivered = [0, 1].map(|way| (after[way] - before[way]) as f64 / sent);
+            let delivered =
+                [0, 1].map(|direction| (after[direction] - before[direction]) as f64 / sent);
             samples.push(Sample {
                 nanoseconds: spent.map(|time| time.as_nanos() as f64 / sent),
                 delivered,

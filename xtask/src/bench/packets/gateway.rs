@@ -27,7 +27,7 @@ pub enum Path {
     Kernel,
 }
 
-pub struct Rig {
+pub struct Gateway {
     pub path: Path,
     pub peers: u32,
     pub node: Netns,
@@ -37,7 +37,7 @@ pub struct Rig {
     pub wgnode: Option<Standalone>,
 }
 
-impl Rig {
+impl Gateway {
     pub fn build(path: Path, peers: u32) -> Result<Self> {
         let node = Netns::new(&format!("{path:?}"))?;
         for (key, value) in [

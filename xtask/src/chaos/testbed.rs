@@ -18,24 +18,24 @@ use super::gateways::Gateways;
 
 pub const NETWORKS: [&str; 2] = ["east", "west"];
 /// The peer that is revoked again and again. It belongs to the first network.
-pub const VICTIM: &str = "victim";
-/// It has no route to any pool.
+pub const REVOKED_PEER: &str = "revoked";
+/// The server has no route to any pool, so it answers only masqueraded packets.
 const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 
-pub struct Rig {
+pub struct Testbed {
     pub bystanders: Bystanders,
-    pub victim: User,
+    pub revoked: User,
     pub gateways: Gateways,
     pub controllers: Vec<Daemon>,
-    /// Where kube-proxy runs.
-    pub entrance: Netns,
+    /// The host on which kube-proxy runs, and to which the clients connect.
+    pub proxy_host: Netns,
     controller_config: PathBuf,
     _others: (Daemon, Servers, Netns),
     api: Api,
     pub plane: ControlPlane,
 }
 
-impl Rig {
+impl Testbed {
     pub fn start() -> Result<Self> {
         let plane = ControlPlane::start()?;
         plane.install()?;
@@ -43,8 +43,8 @@ impl Rig {
         let objects = Objects { api: &api, namespace: "default" };
 
         plane.register("entrance", 3, false)?;
-        let entrance = plane.attach_host("entrance", 3)?;
-        let proxy = plane.proxy_on(&entrance, "entrance")?;
+        let proxy_host = plane.attach_host("entrance", 3)?;
+        let proxy = plane.proxy_on(&proxy_host, "entrance")?;
         let server = plane.attach_host("server", 4)?;
         server.add_address("lo", &format!("{SERVER}/32"))?;
         let servers = Servers::on(&server, SERVER)?;
@@ -66,14 +66,14 @@ impl Rig {
             objects.add_network(network, spec)?;
             bystanders.add(network, connect(&format!("{network}-user"), network, last_octet)?);
         }
-        let victim = connect(VICTIM, NETWORKS[0], 7)?;
+        let revoked = connect(REVOKED_PEER, NETWORKS[0], 7)?;
         let _others = (proxy, servers, server);
         Ok(Self {
             bystanders,
-            victim,
+            revoked,
             gateways,
             controllers,
-            entrance,
+            proxy_host,
             controller_config,
             _others,
             api,
@@ -89,11 +89,11 @@ impl Rig {
         controller(&self.plane, &self.controller_config)
     }
 
-    /// Before a fault on `node`: those of `networks` whose clients are sent there may lose packets.
-    pub fn excuse(&mut self, node: &str, networks: &[&str]) -> Result<()> {
+    /// Call before a fault on `node`: allows packet loss for those of `networks` that it serves.
+    pub fn allow_loss(&mut self, node: &str, networks: &[&str]) -> Result<()> {
         for network in networks {
             if text(&self.objects().get(NETWORK, network)?["status"]["gateway"]) == node {
-                self.bystanders.excuse(network)?;
+                self.bystanders.allow_loss(network)?;
             }
         }
         Ok(())
