@@ -48,7 +48,16 @@ pub fn until_direct(
 ) -> Result<()> {
     eventually("the flow to go direct", || {
         (0..20).try_for_each(|_| keep_busy())?;
-        site.wgnode.goes_direct(port)
+        // An offload lasts a second, and under emulation `wgnode flows` takes longer than that to
+        // answer. So the flow must stay busy during the query.
+        std::thread::scope(|scope| {
+            let query = scope.spawn(|| site.wgnode.goes_direct(port));
+            while !query.is_finished() {
+                keep_busy()?;
+                std::thread::sleep(patience() / 1000);
+            }
+            query.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     })
 }
 

@@ -21,8 +21,8 @@ const EXCHANGES: u32 = 200;
 
 pub fn run(report: &mut Report) -> Result<()> {
     eprintln!("==> Counting instructions in an emulated kernel");
-    let vm =
-        Machine { cpus: 1, counts_instructions: true, ..Machine::new(Kernel::V6_12) }.boot()?;
+    let vm = Machine { cpus: 1, counts_instructions: true, ..Machine::new(Kernel::V6_12) }
+        .boot_for_benchmark()?;
     let script = format!(
         "PATH=$PATH:/usr/sbin:/sbin WGNODE_BIN='{}' '{}' bench --in-guest",
         paths::wgnode()?.display(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 /// The agent's thread that approves offloads.
-pub const OFFLOAD_THREAD: &str = "leases";
+pub const OFFLOAD_THREAD: &str = "offload";
 
 /// The CPU time so far of a process's threads with these names.
 pub fn thread_time(process: u32, names: &[&str]) -> Result<Duration> {

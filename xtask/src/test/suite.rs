@@ -125,6 +125,8 @@ impl<'a> Suite<'a> {
             }
             Place::Guest(kernel) => {
                 variables.push(("RUST_TEST_THREADS", GUEST_THREADS.as_ref()));
+                // With RUST_BACKTRACE set, every error that a wait retries would unwind the stack.
+                variables.push(("RUST_LIB_BACKTRACE", "0".as_ref()));
                 command = root::command(privileged::executable()?, &variables)?;
                 command.args([
                     "vm",

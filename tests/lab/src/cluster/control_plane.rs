@@ -209,10 +209,15 @@ impl ControlPlane {
 
     /// Boots a guest with the kernel's WireGuard, whose `eth0` is a port of the LAN and is down.
     pub fn attach_guest(&self) -> Result<Vm> {
+        self.guest_machine()?.boot()
+    }
+
+    /// Adds a tap device to the LAN, and returns the machine that [`Self::attach_guest`] boots.
+    pub fn guest_machine(&self) -> Result<Machine<'_>> {
         const TAP: &str = "guest";
         self.netns.run(&format!("ip tuntap add {TAP} mode tap"))?;
         self.netns.run(&format!("ip link set {TAP} master {BRIDGE} up"))?;
-        Machine { tap: Some((&self.netns, TAP)), ..Machine::new(Kernel::V6_12) }.boot()
+        Ok(Machine { tap: Some((&self.netns, TAP)), ..Machine::new(Kernel::V6_12) })
     }
 
     /// Creates the Node object of a host on the LAN, as a kubelet would, with the label `name`.

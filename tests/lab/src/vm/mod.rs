@@ -25,6 +25,7 @@ use channel::Channel;
 pub use channel::Sink;
 pub use kernel::Kernel;
 pub use machine::Machine;
+use qemu::Tuning;
 
 /// Timeouts in the guest are this many times longer than on the host.
 const SLOWDOWN: u32 = 5;
@@ -35,6 +36,16 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 impl Machine<'_> {
     /// Starts the guest and waits until it can run scripts.
     pub fn boot(&self) -> Result<Vm> {
+        self.boot_with(Tuning::Speed)
+    }
+
+    /// Like [`Self::boot`], but with every processor feature that QEMU has and with address
+    /// randomisation. That is slower, and closer to a real server.
+    pub fn boot_for_benchmark(&self) -> Result<Vm> {
+        self.boot_with(Tuning::Realism)
+    }
+
+    fn boot_with(&self, tuning: Tuning) -> Result<Vm> {
         ensure!(root::is_root(), "sharing the host's files with a guest needs root");
         tools::ensure(self.kernel.tools())?;
         let kernel = self.kernel.files()?;
@@ -48,7 +59,8 @@ impl Machine<'_> {
             qemu::PORT_SOCKETS.map(|n| UnixListener::bind(sockets.path().join(n)));
         let (stdout, stderr) = (stdout?, stderr?);
 
-        let command = qemu::emulator(self, &kernel, &paths::of_open(&initramfs), sockets.path())?;
+        let command =
+            qemu::emulator(self, tuning, &kernel, &paths::of_open(&initramfs), sockets.path())?;
         let netns =
             self.tap.map_or_else(|| Netns::new("emulator"), |(netns, _)| Ok(netns.clone()))?;
         let emulator = netns.enter(|| Daemon::spawn("guest console", command))?;

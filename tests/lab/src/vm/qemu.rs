@@ -19,6 +19,35 @@ pub(super) const PORT_SOCKETS: [&str; 2] = ["stdout", "stderr"];
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 no_timer_check \
     tsc=reliable mitigations=off apparmor=0 audit=0 cryptomgr.notests init_on_alloc=0";
 
+/// What the emulated processor and the guest's kernel are set up for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Tuning {
+    /// For tests, which take about 40% less CPU time this way.
+    Speed,
+    /// For the benchmark: the guest runs the code paths that a current server would.
+    Realism,
+}
+
+impl Tuning {
+    fn cpu_model(self) -> &'static str {
+        match self {
+            // No AVX and no ERMS. Linux and glibc prefer both for copying memory and for ciphers,
+            // but QEMU emulates them far more slowly than plain instructions.
+            Self::Speed => "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand",
+            Self::Realism => "max,la57=off",
+        }
+    }
+
+    fn kernel_arguments(self) -> &'static str {
+        match self {
+            // With address randomisation, QEMU translates libc anew for every process that starts.
+            // And without high-resolution timers, short sleeps share one timer interrupt.
+            Self::Speed => "norandmaps highres=off",
+            Self::Realism => "",
+        }
+    }
+}
+
 /// Serves the host's root to one guest.
 pub(super) fn file_server(sockets: &Path) -> Result<Command> {
     let mut command = QEMU.command("virtiofsd")?;
@@ -30,6 +59,7 @@ pub(super) fn file_server(sockets: &Path) -> Result<Command> {
 /// Runs the guest, with its console on standard output.
 pub(super) fn emulator(
     machine: &Machine,
+    tuning: Tuning,
     kernel: &Files,
     initramfs: &Path,
     sockets: &Path,
@@ -37,13 +67,14 @@ pub(super) fn emulator(
     let mut command = QEMU.command("qemu-system-x86_64")?;
     command.current_dir(sockets);
     command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(initramfs);
-    command.args(["-append", KERNEL_ARGUMENTS]);
+    command.arg("-append").arg(format!("{KERNEL_ARGUMENTS} {}", tuning.kernel_arguments()));
+    command.args(["-cpu", tuning.cpu_model()]);
 
     let Machine { cpus, memory_mib, .. } = machine;
     let threads = if machine.parallel { "multi" } else { "single" };
     let mut options = format!(
         "-nodefaults -no-user-config -no-reboot -display none -serial stdio
-         -accel tcg,thread={threads} -cpu max,la57=off -smp {cpus} -m {memory_mib} -machine q35,memory-backend=ram
+         -accel tcg,thread={threads} -smp {cpus} -m {memory_mib} -machine q35,memory-backend=ram
          -object memory-backend-memfd,id=ram,size={memory_mib}M,share=on
          -chardev socket,id=files,path={FILES_SOCKET} -device vhost-user-fs-pci,chardev=files,tag=host
          -device virtio-serial-pci"

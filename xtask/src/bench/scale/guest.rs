@@ -27,7 +27,7 @@ impl Guest {
         let (kubeconfig, wgnode) =
             (plane.kubeconfig_for(INSTALL, "wgnode-agent")?, paths::wgnode()?);
         plane.register("guest", 2, true)?;
-        let guest = Self(plane.attach_guest()?);
+        let guest = Self(plane.guest_machine()?.boot_for_benchmark()?);
         guest.run(&format!(
             "ip address add {}/24 dev eth0 && ip link set eth0 up
              KUBECONFIG='{}' WGNODE_LOG=wgnode=debug '{}' agent --node-name guest >>{LOG} 2>&1 &

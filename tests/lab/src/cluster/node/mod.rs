@@ -15,6 +15,9 @@ use crate::image;
 use crate::tools::{CNI_PLUGINS, CONTAINERD, KUBERNETES};
 use crate::vm::{Vm, quote};
 
+/// For the node's Go programs. The guest's processors share one host thread, so Go's spinning
+/// threads and parallel garbage collection only take time from real work.
+const GO_SETTINGS: &str = "export GOMAXPROCS=1 GOGC=400";
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -39,12 +42,13 @@ impl Node {
         let start = format!(
             "cd {folder} && sh start.sh {NODE_NAME} {NODE_ADDRESS} {LAN_PREFIX} {API_ADDRESS}"
         );
-        node.vm.run(&start, START_TIMEOUT).with_context(|| node.logs().unwrap_or_default())?;
+        let started = node.vm.run(&format!("{GO_SETTINGS}; {start}"), START_TIMEOUT);
+        started.with_context(|| node.logs().unwrap_or_default())?;
         Ok(node)
     }
 
     pub fn run(&self, script: &str) -> Result<String> {
-        self.vm.run(&format!("PATH=/run/node/bin:$PATH; {script}"), SCRIPT_TIMEOUT)
+        self.vm.run(&format!("{GO_SETTINGS}; PATH=/run/node/bin:$PATH; {script}"), SCRIPT_TIMEOUT)
     }
 
     /// Fails if the guest or one of its components has died.
