@@ -14,7 +14,7 @@ use wgnode_lab::netns::Netns;
 use wgnode_lab::traffic::{self, Probe, Servers, Transfer};
 use wgnode_lab::{process, wait};
 
-use self::second_node::TIMEOUT;
+use self::second_node::{PROBE_PAUSE, TIMEOUT};
 
 const CLUSTER_IP: &str = "10.31.0.80";
 
@@ -76,6 +76,10 @@ fn until(cluster: &Cluster, object: &str, path: &str, expected: &str) -> Result<
     })
 }
 
+fn start_probe(host: &Netns, server: IpAddr) -> Result<Probe> {
+    Probe::paced(traffic::udp(host, 0, (server, traffic::ECHO))?, PROBE_PAUSE)
+}
+
 #[test]
 fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()> {
     let image = PathBuf::from(std::env::var_os("WGNODE_IMAGE").context("WGNODE_IMAGE is not set")?);
@@ -135,7 +139,7 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
 
     // A new agent takes over the tunnel, the programs and the flows.
     let (probe, transfer) =
-        (Probe::start(&laptop, outside_address)?, Transfer::gentle(&laptop, second_node::SERVICE)?);
+        (start_probe(&laptop, outside_address)?, Transfer::gentle(&laptop, second_node::SERVICE)?);
     for step in ["restart", "status"] {
         cluster.kubectl(&["-n", "wgnode-system", "rollout", step, "daemonset/wgnode-agent"])?;
     }
@@ -167,7 +171,7 @@ fn check_troubleshooting_commands(cluster: &Cluster, laptop: &Netns, server: IpA
     let ask = |arguments: &str| {
         process::json(&mut cluster.wgnode(&format!("{arguments} -n wireguard-system -o json"))?)
     };
-    let _probe = Probe::start(laptop, server)?;
+    let _probe = start_probe(laptop, server)?;
     let network = ask("status")?["gateways"][0]["networks"][0].take();
     assert_eq!(
         [&network["implementation"], &network["role"], &network["peers"][0]["state"]],

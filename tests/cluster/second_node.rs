@@ -12,6 +12,9 @@ use wgnode_lab::{process, wait};
 
 /// How long to wait for anything that the emulated node does.
 pub const TIMEOUT: Duration = Duration::from_secs(240);
+/// At the native pace, a probe alone would keep the emulated node busy. This is the pace of a probe
+/// that runs inside an emulated kernel.
+pub const PROBE_PAUSE: Duration = Duration::from_millis(10);
 pub const SERVICE: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 31, 0, 81));
 const POD: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 244, 9, 2));
 const LAST_OCTET: u8 = 30;
@@ -61,7 +64,7 @@ impl SecondNode {
             assert_eq!(seen.ip(), IpAddr::from([10, 244, 0, 0]));
             let socket = udp(laptop, 0, (to, traffic::ECHO))?;
             let source = socket.local_addr()?.to_string();
-            let probe = Probe::over(socket)?;
+            let probe = Probe::paced(socket, PROBE_PAUSE)?;
             wait::until("the flow to go direct", TIMEOUT, || {
                 let flows = process::json(&mut cluster.wgnode("flows -o json")?)?["flows"].take();
                 Ok(flows

@@ -118,11 +118,10 @@ fn fragments_and_icmp_errors_are_translated_both_ways() -> Result<()> {
         listener.set_read_timeout(Some(traffic::patience()))?;
         udp(alice.host(), 0, (server, 10))?.send(b"x")?;
         listener.connect(listener.recv_from(&mut [0; 8])?.1)?;
-        assert_eq!(
-            exchange(&listener, b"x").unwrap_err().kind(),
-            ErrorKind::ConnectionRefused,
-            "{server}"
-        );
+        // A child that another test has just forked holds the peer's socket open until it execs.
+        eventually(&format!("the peer's port unreachable at {server}"), || {
+            Ok(exchange(&listener, b"x").unwrap_err().kind() == ErrorKind::ConnectionRefused)
+        })?;
     }
     let learned = site.server.run(&format!("ip -6 route get {}", GATEWAY[1]))?;
     assert!(learned.contains("mtu 1420"), "{learned}");
