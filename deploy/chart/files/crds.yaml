@@ -105,7 +105,7 @@ spec:
                 description: The search domain for client configs.
                 type: string
               egressNetworkPolicies:
-                description: The rules of peers that set none.
+                description: The egress rules of peers that set none of their own.
                 items:
                   properties:
                     action:
@@ -144,13 +144,13 @@ spec:
                           - message: must be from 0 to 65535
                             rule: self >= 0 && self <= 65535
                         service:
-                          description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                          description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                           properties:
                             name:
                               description: The Service's name.
                               type: string
                             namespace:
-                              description: Its namespace. The default is that of the object that has the rule.
+                              description: The Service's namespace. The default is that of the object that has the rule.
                               type: string
                           type: object
                       type: object
@@ -175,8 +175,8 @@ spec:
                   rule: self >= 0 && self <= 65535
               gatewayMode:
                 description: |-
-                  ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all. That needs
-                  peerIsolation, and no peer may have routes.
+                  ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
+                  ActiveActive needs peerIsolation, and no peer may have routes.
                 type: string
                 x-kubernetes-validations:
                 - message: must be ActiveStandby or ActiveActive
@@ -185,15 +185,17 @@ spec:
                 description: Gives peers no IPv4 address. Needs peerCIDRv6.
                 type: boolean
               masquerade:
-                description: Whether peers' packets leave the gateway with the gateway's address.
+                description: >-
+                  Whether peers' packets leave the gateway with the gateway's address as their
+                  source.
                 properties:
                   enabled:
-                    description: >-
-                      Set to false to keep peers' addresses. Whoever they reach must route the pool
+                    description: |-
+                      Set to false to keep peers' source addresses. The hosts that they reach must route the pool
                       to the gateway.
                     type: boolean
                   exclude:
-                    description: Prefixes towards which peers keep their addresses.
+                    description: Destination prefixes for which peers keep their source addresses.
                     items:
                       type: string
                     type: array
@@ -242,7 +244,7 @@ spec:
                 description: Node labels that narrow which gateways serve this network.
                 type: object
               peerCIDR:
-                description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host.
+                description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
                 type: string
                 x-kubernetes-validations:
                 - message: must be an IPv4 prefix, such as 10.8.0.0/24
@@ -374,7 +376,7 @@ spec:
                     description: The default AllowedIPs in client configs.
                     type: string
                   directPath:
-                    description: Whether approved flows skip routing and netfilter.
+                    description: Whether offloaded flows skip routing and netfilter.
                     type: boolean
                   dns:
                     description: The DNS servers in client configs.
@@ -386,7 +388,7 @@ spec:
                     description: Whether plain UDP is served beside the tunnel.
                     type: boolean
                   egressNetworkPolicies:
-                    description: The rules of peers that set none.
+                    description: The egress rules of peers that set none of their own.
                     items:
                       properties:
                         action:
@@ -419,13 +421,13 @@ spec:
                               format: int32
                               type: integer
                             service:
-                              description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                              description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                               properties:
                                 name:
                                   description: The Service's name.
                                   type: string
                                 namespace:
-                                  description: Its namespace. The default is that of the object that has the rule.
+                                  description: The Service's namespace. The default is that of the object that has the rule.
                                   type: string
                               type: object
                           type: object
@@ -443,15 +445,15 @@ spec:
                     format: int32
                     type: integer
                   masquerade:
-                    description: Where peers keep their addresses.
+                    description: The destinations for which peers keep their source addresses.
                     properties:
                       enabled:
-                        description: >-
-                          Set to false to keep peers' addresses. Whoever they reach must route the pool
+                        description: |-
+                          Set to false to keep peers' source addresses. The hosts that they reach must route the pool
                           to the gateway.
                         type: boolean
                       exclude:
-                        description: Prefixes towards which peers keep their addresses.
+                        description: Destination prefixes for which peers keep their source addresses.
                         items:
                           type: string
                         type: array
@@ -467,7 +469,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   peerIsolation:
-                    description: Whether peers are kept from each other.
+                    description: Whether peers are kept from reaching each other.
                     type: boolean
                   persistentKeepalive:
                     description: The default keepalive in client configs.
@@ -501,24 +503,24 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: The cause of the status, for people.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that was judged.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause of the status, as one CamelCase word for programs.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - "True"
                       - "False"
                       - Unknown
                       type: string
                     type:
-                      description: The aspect that the condition describes.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type
@@ -648,7 +650,7 @@ spec:
                   allows.
                 type: string
               disabled:
-                description: Takes the peer off the gateways. It keeps its key and its address.
+                description: Removes the peer from the gateways. It keeps its key and its address.
                 type: boolean
               dns:
                 description: DNS servers for this peer's config, in place of the network's.
@@ -671,9 +673,9 @@ spec:
                     type: string
                 type: object
               egressNetworkPolicies:
-                description: >-
-                  What the peer may reach. The first match wins; with any rule, the rest is
-                  rejected.
+                description: |-
+                  What the peer may reach. The first matching rule wins. If there is any rule, other traffic
+                  is rejected.
                 items:
                   properties:
                     action:
@@ -712,13 +714,13 @@ spec:
                           - message: must be from 0 to 65535
                             rule: self >= 0 && self <= 65535
                         service:
-                          description: "A Service, in place of ip: its cluster addresses, whatever they are at the time."
+                          description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                           properties:
                             name:
                               description: The Service's name.
                               type: string
                             namespace:
-                              description: Its namespace. The default is that of the object that has the rule.
+                              description: The Service's namespace. The default is that of the object that has the rule.
                               type: string
                           type: object
                       type: object
@@ -726,7 +728,7 @@ spec:
                 type: array
               expiresAt:
                 description: >-
-                  When the peer goes off the gateways, in RFC 3339. Each gateway judges by its
+                  When the peer is removed from the gateways, in RFC 3339. Each gateway uses its
                   own clock.
                 type: string
                 x-kubernetes-validations:
@@ -755,7 +757,7 @@ spec:
                         description: The Secret's name.
                         type: string
                       optional:
-                        description: "Has no effect: a peer waits for its Secret."
+                        description: "Has no effect: a peer always waits for its Secret."
                         type: boolean
                     required:
                     - key
@@ -771,7 +773,9 @@ spec:
                 - message: "must be a WireGuard key: 44 characters of base64"
                   rule: self.matches(r'^\s*([A-Za-z0-9+/]{43}=)?\s*$')
               routes:
-                description: "IPv4 prefixes behind the peer: a site. Gateways route them into its tunnel."
+                description: >-
+                  IPv4 prefixes of a site behind the peer. Gateways route them into the peer's
+                  tunnel.
                 items:
                   type: string
                 type: array
@@ -817,15 +821,15 @@ spec:
                       type: string
                     type: array
                   assigned:
-                    description: Those of them that wgnode chose, rather than the spec.
+                    description: The addresses that wgnode chose, rather than the spec.
                     items:
                       type: string
                     type: array
                   keyFromSecret:
-                    description: Whether that key follows a Secret, rather than having been given in the spec.
+                    description: Whether the public key is derived from a Secret, rather than given in the spec.
                     type: boolean
                   keys:
-                    description: A digest of the three keys of the peer's config, by which a rotation is noticed.
+                    description: A digest of the three keys in the peer's config. It changes when one is rotated.
                     type: string
                   preshared:
                     description: Whether the peer has a preshared key.
@@ -839,10 +843,12 @@ spec:
                       type: string
                     type: array
                   suspended:
-                    description: "The spec is invalid: the peer keeps what it holds, but is off the gateways."
+                    description: |-
+                      Whether the spec is invalid. The peer then keeps its key and addresses, but no gateway
+                      serves it.
                     type: boolean
                   wireguardRef:
-                    description: The network in which they are held.
+                    description: The network in which the peer holds its key and addresses.
                     type: string
                 type: object
               conditions:
@@ -854,24 +860,24 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: The cause of the status, for people.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that was judged.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause of the status, as one CamelCase word for programs.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - "True"
                       - "False"
                       - Unknown
                       type: string
                     type:
-                      description: The aspect that the condition describes.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type
