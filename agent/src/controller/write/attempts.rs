@@ -17,6 +17,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// Each failing object adds this to the wait, so that thousands of peers beyond a quota cost the
 /// API server about a dozen requests a second.
 const RETRY_SPACING: Duration = Duration::from_millis(80);
+/// A backoff that expired this long ago is of a network that is no longer planned: a deleted one.
+const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 
 pub struct InFlight {
     pub network: ObjectId,
@@ -119,7 +121,11 @@ impl Attempts {
     /// Forgets the network's expired backoffs, except for the targets that its plan still has.
     pub fn prune(&mut self, network: &ObjectId, planned: &BTreeSet<Target>, now: Instant) {
         self.backoffs.retain(|target, backoff| {
-            backoff.network != *network || backoff.until > now || planned.contains(target)
+            if backoff.network == *network {
+                now < backoff.until || planned.contains(target)
+            } else {
+                now < backoff.until + ABANDONED_AFTER
+            }
         });
     }
 
