@@ -22,7 +22,7 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 no_
 /// What the emulated processor and the guest's kernel are set up for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Tuning {
-    /// For tests, which take about 40% less CPU time this way.
+    /// For tests, which take about a third less CPU time this way.
     Speed,
     /// For the benchmark: the guest runs the code paths that a current server would.
     Realism,
