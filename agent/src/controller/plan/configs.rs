@@ -2,6 +2,7 @@
 //! that is full.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
@@ -15,6 +16,10 @@ use crate::controller::request::{Kind, Request, Target, secret_value};
 use crate::controller::write::{Progress, Write};
 use crate::kube::names::{self, owner};
 use crate::kube::secrets::StoredSecret;
+
+/// The API server stores and sends out a whole Secret for each write to it. So while new peers keep
+/// coming, their configs wait until there are this many.
+const NEW_CONFIGS_IN_A_WRITE: usize = 32;
 
 /// Which Secret each config is in, and whether it is there yet.
 #[derive(Default)]
@@ -93,13 +98,15 @@ pub fn read<'a>(
     }
 }
 
-/// `server_key` is the write that gives gateways the key that these configs name.
+/// `server_key` is the write that gives gateways the key that these configs name. `more_are_coming`
+/// is true if this plan reads or makes keys, so that the next may have more configs.
 pub fn plan(
     draft: &mut Draft<'_>,
     wireguard: &Wireguard,
     stored: &[Option<&StoredSecret>],
     members: &[Member<'_>],
     server_key: &Option<Target>,
+    more_are_coming: bool,
 ) -> Placement {
     let mut configs: Vec<(&str, &Config)> =
         members.iter().map(|member| (member.peer.name(), &member.resolved.config)).collect();
@@ -130,8 +137,18 @@ pub fn plan(
         let entries: Vec<_> = shard.keys().map(entry).collect();
         placement.entries.extend(entries);
 
-        let request = request(wireguard, id.clone(), before, data);
-        let progress = request.map(|request| draft.add_reported(Write { after, ..request.into() }));
+        let only_adds = before.is_some_and(|before| {
+            !data.is_empty() && data.keys().all(|name| !before.texts.contains_key(name))
+        });
+        let should_wait = more_are_coming && only_adds && data.len() < NEW_CONFIGS_IN_A_WRITE;
+        let progress = request(wireguard, id.clone(), before, data).map(|request| {
+            if should_wait {
+                draft.plan.hold(request.target.clone());
+                // The next plan must come even if a request for a key hangs.
+                draft.plan.again_after(Duration::ZERO);
+            }
+            draft.add_reported(Write { after, ..request.into() })
+        });
         placement.secrets.push(ConfigSecret { target: Kind::Secret.named(id), progress });
     }
     placement

@@ -135,10 +135,18 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
         return;
     }
     keys::make_peer_keys(draft, &mut members);
+    let awaits_keys = draft.plan.count() > 0;
     let keys =
         keys::copy_for_gateways(draft, &network, copied_keys.as_ref(), resolution.gateway_keys);
     let configs = match record {
-        Some(_) => configs::plan(draft, wireguard, &config_secrets, &members, &keys.server_key()),
+        Some(_) => configs::plan(
+            draft,
+            wireguard,
+            &config_secrets,
+            &members,
+            &keys.server_key(),
+            awaits_keys,
+        ),
         None => configs::Placement::default(),
     };
     let tunnel = record.map(|record| websocket::plan(draft, wireguard, record));

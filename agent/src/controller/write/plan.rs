@@ -98,6 +98,7 @@ impl<'a> PlanBuilder<'a> {
 
         let is_first = self.plan.targets.insert(target.clone());
         let must_wait = !is_first
+            || self.held.contains(&target)
             || retry_at.is_some()
             || sender.is_some()
             || write.after.iter().any(|other| self.held.contains(other));
@@ -112,7 +113,7 @@ impl<'a> PlanBuilder<'a> {
         progress
     }
 
-    /// Makes the dependants of an object wait, though its own write cannot be planned yet.
+    /// Leaves an object's write, and so its dependants, to a later plan.
     pub fn hold(&mut self, target: Target) {
         self.held.insert(target);
     }

@@ -185,3 +185,17 @@ fn a_change_of_metadata_alone_causes_no_write() {
     let requests = cluster.settle();
     assert!(requests.iter().all(|request| request.starts_with("Get Secret")), "{requests:?}");
 }
+
+#[test]
+fn the_configs_of_peers_that_keep_coming_are_written_in_batches() {
+    let mut cluster = Cluster::serving(json!({}), &[]);
+    let first = cluster.server.requests.len();
+    for number in 0..70 {
+        cluster.add_peer(&format!("p{number}"), json!({}));
+        cluster.main.as_mut().unwrap().step(&mut cluster.server, cluster.now);
+    }
+    assert!(cluster.secret("vpn-peer-configs").contains_key("p0"), "they do not wait for ever");
+    cluster.settle();
+    let writes = cluster.server.requests[first..].iter().filter(|r| r.ends_with("peer-configs"));
+    assert_eq!((writes.count(), cluster.secret("vpn-peer-configs").len()), (3, 70));
+}
