@@ -13,6 +13,7 @@ use crate::kube::report::ServedNetwork;
 /// The two reasons of `Ready` that show that the gateway has confirmed the peer.
 const PROGRAMMED: &str = "Programmed";
 const NO_ADDRESS: &str = "WaitingForAddress";
+const WAITING_FOR_GATEWAY: &str = "WaitingForGateway";
 
 /// A gateway that has applied the network's present settings and keys.
 #[derive(Clone, Copy)]
@@ -53,18 +54,15 @@ pub fn judge(peer: &WireguardPeer, resolved: &PeerOutcome, facts: Facts<'_>) -> 
     let generation = peer.metadata.generation;
     let mut conditions = Conditions { list: &mut status.conditions, generation, now: facts.now };
 
-    // A ready peer whose spec has changed keeps its status until the gateway has the change. That
-    // saves a write, and the old observedGeneration shows that the change is pending.
+    // A ready or waiting peer whose spec has changed keeps its status until the gateway has the
+    // change. That saves a write, and the old observedGeneration shows that the change is pending.
     if !(is_waiting
         && same_record
         && facts.has_gateway
-        && peer.status.status == Phase::Ready.name())
+        && has_reason(peer, &[PROGRAMMED, WAITING_FOR_GATEWAY]))
     {
-        let waiting = Summary::new(
-            Phase::Pending,
-            "WaitingForGateway",
-            "waiting for a gateway to program it",
-        );
+        let message = "waiting for a gateway to program it";
+        let waiting = Summary::new(Phase::Pending, WAITING_FOR_GATEWAY, message);
         let mut summary = summary.unwrap_or(waiting);
         outcome.warnings.iter().for_each(|warning| summary.message += &format!("; {warning}"));
         conditions.summarise(&summary);
@@ -134,8 +132,7 @@ fn summary(
     let is_stored =
         resolved.outcome.record == peer.status.accepted && write_back(peer, resolved).is_none();
     let was_confirmed = peer.status.observed_generation == peer.metadata.generation
-        && (peer.status.conditions.iter())
-            .any(|c| c.type_ == READY && [PROGRAMMED, NO_ADDRESS].contains(&c.reason.as_str()));
+        && has_reason(peer, &[PROGRAMMED, NO_ADDRESS]);
     let is_applied = match facts.confirmed {
         Some(Gateway { node, served, .. }) if let Some(cause) = served.refused.get(peer.name()) => {
             return summary(Phase::Error, "GatewayError", format!("on {node}: {cause}"));
@@ -153,6 +150,10 @@ fn summary(
         return summary(Phase::Pending, NO_ADDRESS, message.to_owned());
     }
     summary(Phase::Ready, PROGRAMMED, "the gateway has this peer".to_owned())
+}
+
+fn has_reason(peer: &WireguardPeer, reasons: &[&str]) -> bool {
+    (peer.status.conditions.iter()).any(|c| c.type_ == READY && reasons.contains(&&*c.reason))
 }
 
 /// The patch that fills in what the spec leaves empty, as wireguard-operator's users expect.

@@ -21,10 +21,8 @@ fn a_peer_is_ready_only_once_its_gateway_reports_it() {
     cluster.agents.get_mut("one").unwrap().is_stuck = true;
     cluster.add_peer("second", json!({}));
     cluster.edit(PEER, "first", json!({"uploadSpeed": {"config": 1}}));
-    assert_eq!(
-        ["first", "second"].map(|name| cluster.reason(PEER, name)),
-        ["", "WaitingForGateway"]
-    );
+    assert_eq!(cluster.reason(PEER, "first"), "", "its status is of the last generation");
+    assert_eq!(cluster.get(PEER, "second")["status"]["status"], "pending");
     cluster.agents.get_mut("one").unwrap().is_stuck = false;
     cluster.settle();
     assert_eq!(["first", "second"].map(|name| cluster.reason(PEER, name)), ["Programmed"; 2]);
