@@ -12,6 +12,7 @@ mod node;
 mod relay;
 mod signals;
 mod standalone;
+mod stored_file;
 mod telemetry;
 mod text;
 

@@ -50,17 +50,35 @@ fn range_of<A: Family>(device: u32, address: &A) -> u32 {
 }
 
 /// Whether the compiled policy with the root `table` accepts the packet.
-#[inline(never)]
+#[inline(always)]
 pub fn accepts<A: Family>(packet: &Packet<A>, table: u64) -> bool {
-    let (to, port) = (packet.tuple.destination, packet.tuple.destination_port);
+    let tuple = &packet.tuple;
     if packet.fragment == Fragment::Later {
-        return lookup(PolicyKey::destination(table, to)) != REJECT;
+        return accepts_some_port(&tuple.destination, table);
     }
     // An IPv4 option can be a source route, whose final destination the rules would not see.
-    if A::VERSION == 4 && packet.has_options {
-        return false;
-    }
-    let protocol_and_port = packet.tuple.protocol << 16 | u32::from(port);
+    !(A::VERSION == 4 && packet.has_options)
+        && allows(&tuple.destination, tuple.protocol, tuple.destination_port, table)
+}
+
+/// Whether the policy would accept the peer's answer to the packet, which comes from `sender`.
+/// Without this check, a flow that a new rule rejects would go on towards the peer.
+#[inline(always)]
+pub fn accepts_answer_to<A: Family>(packet: &Packet<A>, sender: &A, table: u64) -> bool {
+    // An ICMP error may come from any router, and a later fragment is useless without the first.
+    packet.kind == Kind::IcmpError
+        || packet.fragment == Fragment::Later
+        || allows(sender, packet.tuple.protocol, packet.tuple.source_port, table)
+}
+
+#[inline(never)]
+fn accepts_some_port<A: Family>(to: &A, table: u64) -> bool {
+    lookup(PolicyKey::destination(table, *to)) != REJECT
+}
+
+#[inline(never)]
+fn allows<A: Family>(to: &A, protocol: u32, port: u16, table: u64) -> bool {
+    let (to, protocol_and_port) = (*to, protocol << 16 | u32::from(port));
     let cell =
         maps::hash(protocol_and_port ^ table as u32, to.words()) >> (32 - VERDICT_CACHE_BITS);
     let Some(last) = entry(A::verdicts().get_ptr_mut(cell)) else { return false };
@@ -71,8 +89,8 @@ pub fn accepts<A: Family>(packet: &Packet<A>, table: u64) -> bool {
         return true;
     }
     let ports = lookup(PolicyKey::destination(table, to));
-    let is_accepted = ports != REJECT
-        && lookup(PolicyKey::port::<A>(ports, packet.tuple.protocol as u8, port)) == ACCEPT;
+    let is_accepted =
+        ports != REJECT && lookup(PolicyKey::port::<A>(ports, protocol as u8, port)) == ACCEPT;
     if is_accepted {
         (last.table, last.protocol_and_port, last.destination) = (table, protocol_and_port, to);
     }

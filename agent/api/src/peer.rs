@@ -177,6 +177,10 @@ pub struct PeerRecord {
     pub public_key: String,
     /// Whether the public key is derived from a Secret, rather than given in the spec.
     pub key_from_secret: bool,
+    /// Public keys that the peer once had, and whose private keys are still in its Secrets. Such a
+    /// key is used again only if spec.publicKey names it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub replaced_keys: Vec<String>,
     /// Whether the peer has a preshared key.
     pub preshared: bool,
     /// The peer's addresses, at most one for each family.

@@ -24,6 +24,20 @@ impl Spec for WireguardSpec {
         ("Age", ".metadata.creationTimestamp", "date"),
         ("Gateway", ".status.gateway", "string"),
     ];
+
+    /// Keeps the policy, so that a mistake in another field does not hold up a stricter one. Rules
+    /// with an unknown field are left out: a misspelt `to` would make a `Reject` match everything.
+    fn salvage(spec: &Value) -> Self {
+        let mut has_unknown_field = false;
+        let rules = serde_ignored::deserialize(&spec["egressNetworkPolicies"], |_| {
+            has_unknown_field = true
+        });
+        Self {
+            egress_network_policies: rules.ok().filter(|_| !has_unknown_field).unwrap_or_default(),
+            peer_isolation: spec["peerIsolation"] == true,
+            ..Self::default()
+        }
+    }
 }
 
 /// A VPN network, served by the gateway nodes.

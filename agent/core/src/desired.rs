@@ -1,7 +1,7 @@
 //! A network and its peers as a gateway serves them, built from the records and the current specs.
 //!
-//! Keys and addresses come from the records, which only change by resolving. Deletion, `disabled`,
-//! expiry and policy come from the spec, so they take effect while no controller runs.
+//! Keys and addresses come from the records, which only change by resolving. Whatever takes access
+//! away comes from the spec, so that it takes effect while no controller runs.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 use jiff::Timestamp;
-use wgnode_api::{CONFIG_OUTDATED, NetworkRecord, ObjectId, Problem, WireguardPeer};
+use wgnode_api::{CONFIG_OUTDATED, NetworkRecord, ObjectId, PeerRecord, Problem, WireguardPeer};
 
 use crate::fields::Host;
 use crate::keys::{self, GatewayKeys, PublicKey, digest};
@@ -24,6 +24,13 @@ pub const DEVICE_PREFIX: &str = "wgn";
 /// Linux's limit for a link name.
 pub fn device_name(network: &ObjectId) -> String {
     format!("{DEVICE_PREFIX}{}", digest(String::from(network.clone()).as_bytes()))
+}
+
+/// A peer's id in the eBPF maps, never 0. It differs from that of an earlier holder of the address,
+/// and from the same key's id in another network. It is a hash, because a tenant could otherwise
+/// choose a public key that gives another peer's id.
+pub fn peer_id(ObjectId { namespace, name }: &ObjectId, key: PublicKey) -> u64 {
+    keys::number(&[&key.0, namespace.as_bytes(), b"/", name.as_bytes()]) | 1
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +89,11 @@ impl Member {
         if settings.disabled {
             return Err(Absence::Disabled);
         }
+        let record = peer.status.accepted.as_ref().filter(|record| !record.suspended);
+        if record.is_some_and(|record| has_another_key(record, &settings)) {
+            let cause = "its spec.publicKey has changed, and that is not accepted yet";
+            return Err(Absence::Refused(cause.to_owned()));
+        }
         Self::accepted(peer, settings).map(Arc::new).ok_or_else(|| {
             Absence::Refused(match peer.status.message.as_str() {
                 "" => "the controller has not accepted it yet".to_owned(),
@@ -121,6 +133,20 @@ impl Member {
         })
     }
 
+    /// A record that lets this member go on after `peer` has lost its status. It holds only for as
+    /// long as the spec names the same key and addresses.
+    pub fn record_for(&self, peer: &WireguardPeer) -> Option<PeerRecord> {
+        let settings = PeerSettings::parse(&peer.spec).ok()?;
+        (settings.addresses == self.addresses).then(|| PeerRecord {
+            wireguard_ref: peer.spec.wireguard_ref.clone(),
+            public_key: self.public_key.to_string(),
+            preshared: self.preshared,
+            addresses: self.addresses.iter().map(IpAddr::to_string).collect(),
+            routes: self.routes.iter().map(IpNetwork::to_string).collect(),
+            ..PeerRecord::default()
+        })
+    }
+
     /// [`Absence::Expired`] if the peer has expired by `now`.
     pub fn expiry(&self, now: Timestamp) -> Option<Absence> {
         self.expires_at.filter(|end| *end <= now).map(Absence::Expired)
@@ -129,6 +155,15 @@ impl Member {
     /// The peer's allowed IPs on the gateway's WireGuard device: its addresses and its routes.
     pub fn prefixes(&self) -> impl Iterator<Item = IpNetwork> {
         self.addresses.iter().copied().map(IpNetwork::from).chain(self.routes.iter().copied())
+    }
+}
+
+/// Whether the spec no longer names the record's key. The old key is out at once. The new one waits
+/// for its record, since it may be another peer's.
+fn has_another_key(record: &PeerRecord, settings: &PeerSettings) -> bool {
+    match settings.public_key {
+        Some(key) => record.public_key.parse() != Ok(key),
+        None => !record.key_from_secret,
     }
 }
 
@@ -147,12 +182,8 @@ impl Network {
         self.peers.values().flatten()
     }
 
-    /// The peer's id in the eBPF maps, never 0. It differs from that of an earlier holder of the
-    /// address, and from the same key's id in another network. It is a hash, because a tenant could
-    /// otherwise choose a public key that gives another peer's id.
     pub fn id_of(&self, member: &Member) -> u64 {
-        let ObjectId { namespace, name } = &self.id;
-        keys::number(&[&member.public_key.0, namespace.as_bytes(), b"/", name.as_bytes()]) | 1
+        peer_id(&self.id, member.public_key)
     }
 
     pub fn listen_port(&self) -> u16 {
@@ -174,10 +205,28 @@ impl Network {
         prefixes.is_none_or(|prefixes| prefixes.iter().any(|prefix| prefix.contains(to)))
     }
 
-    /// The peer's effective rules: first those that every peer has (ping the gateway, reach its DNS
-    /// servers), then its own or the network's. `None` allows everything.
+    /// The peer's accepted rules: first those that every peer has (ping the gateway, reach its DNS
+    /// servers), then its own or the network's. `None` allows everything. A gateway enforces
+    /// [`Self::policy_of`].
     pub fn rules_for(&self, member: &Member) -> Option<Vec<Rule>> {
-        Some(self.indexed_rules(member)?.map(|(_, rule)| rule).collect())
+        Some(self.rules(member, member.rules.as_ref().or(self.settings.rules.as_ref())?))
+    }
+
+    /// The lists of rules that must each accept the peer's packet. With none, all is allowed.
+    pub fn policy_of(&self, member: &Member) -> Vec<Vec<Rule>> {
+        self.written_lists(member).map(|(_, written)| self.rules(member, written)).collect()
+    }
+
+    pub fn accepts(
+        &self,
+        member: &Member,
+        to: IpAddr,
+        protocol: Option<Protocol>,
+        port: u16,
+    ) -> bool {
+        self.policy_of(member).iter().all(|rules| {
+            rules.iter().find(|rule| rule.matches(to, protocol, port)).is_some_and(|r| r.accept)
+        })
     }
 
     /// Describes the rule that matches such a packet. The text completes "rejected by ...".
@@ -188,32 +237,56 @@ impl Network {
         protocol: Option<Protocol>,
         port: u16,
     ) -> String {
-        let Some(mut rules) = self.indexed_rules(member) else {
-            return "default: the peer has no rules".to_owned();
-        };
-        let owner = if member.rules.is_some() { "the peer's" } else { "the Wireguard's" };
-        match rules.find(|(_, rule)| rule.matches(to, protocol, port)) {
-            Some((Some(index), rule)) => {
+        let matches = self.written_lists(member).map(|(owner, written)| {
+            let mut rules = self.indexed_rules(member, written);
+            (owner, rules.find(|(_, rule)| rule.matches(to, protocol, port)))
+        });
+        // The first list that rejects the packet decides, and if none does, the first of all.
+        match matches.min_by_key(|(_, found)| found.as_ref().is_some_and(|(_, rule)| rule.accept)) {
+            None => "default: the peer has no rules".to_owned(),
+            Some((owner, Some((Some(index), rule)))) => {
                 format!("{owner} spec.egressNetworkPolicies[{index}] ({rule})")
             }
-            Some((None, rule)) => format!("a rule that every peer has ({rule})"),
-            None => format!("default: none of {owner} spec.egressNetworkPolicies matches"),
+            Some((_, Some((None, rule)))) => format!("a rule that every peer has ({rule})"),
+            Some((owner, None)) => {
+                format!("default: none of {owner} spec.egressNetworkPolicies matches")
+            }
         }
+    }
+
+    /// The lists of rules that apply to the peer, each with whose it is.
+    pub fn written_lists<'a>(
+        &'a self,
+        member: &'a Member,
+    ) -> impl Iterator<Item = (&'static str, &'a Vec<WrittenRule>)> {
+        let NetworkSettings { rules, restrictions, .. } = &self.settings;
+        let accepted = rules.iter().map(|rules| ("the Wireguard's", rules));
+        let others = restrictions.rule_lists.iter().map(|rules| ("an unaccepted edit's", rules));
+        let defaults = accepted.chain(others).filter(|_| member.rules.is_none());
+        member.rules.iter().map(|rules| ("the peer's", rules)).chain(defaults)
+    }
+
+    fn rules(&self, member: &Member, written: &[WrittenRule]) -> Vec<Rule> {
+        self.indexed_rules(member, written).map(|(_, rule)| rule).collect()
     }
 
     /// The effective rules, each with its index in `spec.egressNetworkPolicies` if it has one.
     fn indexed_rules<'a>(
         &'a self,
         member: &'a Member,
-    ) -> Option<impl Iterator<Item = (Option<u16>, Rule)>> {
-        let written = member.rules.as_ref().or(self.settings.rules.as_ref())?;
+        written: &'a [WrittenRule],
+    ) -> impl Iterator<Item = (Option<u16>, Rule)> {
         let endpoint = self.settings.endpoint_host.as_ref().and_then(Host::address);
         let gateways = self.settings.pools.iter().map(|pool| pool.gateway());
         let pings = gateways.chain(endpoint).map(Rule::ping);
         let common = pings.chain(self.dns_servers(member).into_iter().map(Rule::dns));
         let own = written.iter().flat_map(|written| {
-            written.resolve(&self.id, &self.services).map(|rule| (Some(written.place), rule))
+            let former = &*self.settings.restrictions.former_services;
+            let sources = [Some(&*self.services), written.rejects_a_service().then_some(former)];
+            (sources.into_iter().flatten())
+                .flat_map(|services| written.resolve(&self.id, services))
+                .map(|rule| (Some(written.place), rule))
         });
-        Some(common.map(|rule| (None, rule)).chain(own))
+        common.map(|rule| (None, rule)).chain(own)
     }
 }

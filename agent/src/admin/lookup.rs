@@ -1,10 +1,7 @@
 //! Reads peers, networks and client configs from the cluster.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::core::v1::{Node, Secret};
-use wgnode_api::manifest::Manifest;
+use k8s_openapi::api::core::v1::Secret;
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::config::without_private_key;
 use wgnode_core::keys::{PRESHARED_KEY, SecretKey};
@@ -94,19 +91,5 @@ impl Cluster {
 
     pub fn default_namespace(&self) -> &str {
         self.requests.0.default_namespace()
-    }
-
-    pub async fn nodes(&self) -> Result<Vec<Node>> {
-        client::list(kube::Api::all(self.requests.0.clone()), Default::default()).await
-    }
-
-    /// The networks and peers of these namespaces, with their status.
-    pub async fn objects(&self, namespaces: &BTreeSet<String>) -> Result<Manifest> {
-        let mut all = Manifest::default();
-        for namespace in namespaces {
-            all.wireguards.extend(self.requests.list(namespace).await?);
-            all.peers.extend(self.requests.list(namespace).await?);
-        }
-        Ok(all)
     }
 }

@@ -6,3 +6,4 @@ mod fixtures;
 pub mod lookup;
 pub mod migrate;
 pub mod remote;
+pub mod snapshot;

@@ -16,6 +16,7 @@ use wgnode_core::keys::GatewayKeys;
 
 use crate::kube::cache::Cache;
 use crate::kube::client::{Kind, version};
+use crate::kube::cluster_addresses::api_servers;
 use crate::kube::names::{GATEWAY_LABEL, KEYS_ENTRY};
 use crate::kube::nodes::NodeAddresses;
 use crate::node::PeerChanges;
@@ -95,13 +96,14 @@ impl AgentCache {
     }
 
     pub fn apply(&mut self, change: Change) {
+        let listed = self.listed();
         let needs_full_pass = match change {
             Change::Wireguard(event) => {
                 !self.wireguards.apply(*event, |wireguard| wireguard).is_empty()
             }
             Change::Keys(event) => !self.keys.apply(*event, gateway_keys).is_empty(),
             Change::Service(event) => differs(&mut self.services, *event, cluster_addresses),
-            Change::ApiServers(event) => differs(&mut self.api_servers, *event, endpoints),
+            Change::ApiServers(event) => differs(&mut self.api_servers, *event, api_servers),
             Change::Node(event) => {
                 // A Node's status changes often, but seldom in its addresses.
                 let has_changed =
@@ -120,15 +122,28 @@ impl AgentCache {
                 self.daemon_set.apply(*event, |own| own.metadata.deletion_timestamp.is_some());
                 false
             }
-            Change::Peer(event) => {
+            Change::Peer(mut event) => {
+                if let Event::Apply(peer) | Event::InitApply(peer) = &mut *event {
+                    self.restore_record(peer);
+                }
                 for (id, before) in self.peers.apply(*event, known_peer) {
                     self.note_peer(id, before.flatten());
                 }
                 false
             }
         };
-        if needs_full_pass {
+        if needs_full_pass || self.listed() != listed {
             self.work = Some(Work::Everything);
+        }
+    }
+
+    /// A peer that has lost its status goes on with the key and the addresses that it had.
+    fn restore_record(&self, peer: &mut WireguardPeer) {
+        if peer.status.accepted.is_none()
+            && let Some(Some(KnownPeer { network, entry: Ok(member) })) = self.peers.get(&peer.id())
+            && *network == peer.spec.wireguard_ref
+        {
+            peer.status.accepted = member.record_for(peer);
         }
     }
 
@@ -174,20 +189,27 @@ impl AgentCache {
         })
     }
 
-    /// Whether every kind is fully listed. Until then, an object that is missing here may exist.
-    pub fn has_synced(&self) -> bool {
-        self.wireguards.has_synced()
-            && self.peers.has_synced()
-            && self.keys.has_synced()
-            && self.nodes.has_synced()
-            && self.services.has_synced()
-            && self.api_servers.has_synced()
+    fn listed(&self) -> [bool; 6] {
+        [
+            self.wireguards.has_listed(),
+            self.peers.has_listed(),
+            self.keys.has_listed(),
+            self.nodes.has_listed(),
+            self.services.has_listed(),
+            self.api_servers.has_listed(),
+        ]
+    }
+
+    /// Whether every kind has been listed once. Until then, an object that is missing here may
+    /// exist. From then on, a kind that cannot be read does not hold up the others.
+    pub fn has_listed(&self) -> bool {
+        !self.listed().contains(&false)
     }
 
     /// Whether the node may be programmed from this cache. A node without the label is programmed
     /// only if this agent already serves it, while its clients move to another gateway.
     pub fn may_program(&self, has_programmed: bool) -> bool {
-        self.has_synced() && self.node.is_some() && (has_programmed || !self.has_lost_label())
+        self.has_listed() && self.node.is_some() && (has_programmed || !self.has_lost_label())
     }
 
     /// Whether no network's status names this node as its gateway.
@@ -208,7 +230,7 @@ impl AgentCache {
     }
 
     pub fn has_lost_daemon_set(&self) -> bool {
-        self.daemon_set.has_synced() && self.daemon_set.values().all(|is_deleted| *is_deleted)
+        self.daemon_set.has_listed() && self.daemon_set.values().all(|is_deleted| *is_deleted)
     }
 }
 
@@ -238,11 +260,6 @@ fn gateway_keys(secret: Secret) -> Option<(u64, Arc<GatewayKeys>)> {
 fn cluster_addresses(service: Service) -> Vec<IpAddr> {
     let all = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
     all.iter().filter_map(|address| address.parse().ok()).collect()
-}
-
-fn endpoints(slice: EndpointSlice) -> Vec<IpAddr> {
-    let all = slice.endpoints.into_iter().flatten().flat_map(|endpoint| endpoint.addresses);
-    all.filter_map(|address| address.parse().ok()).collect()
 }
 
 /// Other nodes' labels are dropped, so that a change to them causes no work.
@@ -305,15 +322,48 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_programmed_during_a_new_listing_and_then_only_what_it_lacked_is_removed() {
+    fn a_new_listing_takes_effect_as_a_whole_and_removes_only_what_it_lacked() {
         let kept = written::<WireguardPeer>("kept", peer_object("vpn"));
         let Event::Apply(listed) = (*kept).clone() else { unreachable!() };
+        let Event::Apply(new) = *written("new", peer_object("vpn")) else { unreachable!() };
         let mut cache = synced([Change::Peer(kept), peer("gone", "vpn")]);
-        for event in [Event::Init, Event::InitApply(listed)] {
-            cache.apply(Change::Peer(Box::new(event)));
-            assert!(!cache.may_program(true));
+        for event in [Event::Init, Event::InitApply(listed), Event::InitApply(new)] {
+            assert!(work_after(&mut cache, Change::Peer(Box::new(event))).is_empty());
         }
-        assert_eq!(work_after(&mut cache, Change::Peer(Box::new(Event::InitDone))), ["-vpn/gone"]);
+        let done = Change::Peer(Box::new(Event::InitDone));
+        assert_eq!(work_after(&mut cache, done), ["-vpn/gone", "+vpn/new"]);
+    }
+
+    #[test]
+    fn a_listed_peer_with_a_reused_version_is_not_taken_for_the_cached_one() {
+        let cached = written::<WireguardPeer>("laptop", peer_object("vpn"));
+        let Event::Apply(mut listed) = (*cached).clone() else { unreachable!() };
+        (listed.spec.disabled, listed.metadata.generation) = (true, Some(2));
+        let mut cache = synced([Change::Peer(cached)]);
+        for event in [Event::Init, Event::InitApply(listed), Event::InitDone] {
+            cache.apply(Change::Peer(Box::new(event)));
+        }
+        assert!(cache.peers_of(&id("vpn"))["laptop"].is_err());
+    }
+
+    #[test]
+    fn a_kind_that_is_being_listed_again_holds_up_no_revocation() {
+        let mut cache = synced([peer("laptop", "vpn"), Change::Service(Box::new(Event::Init))]);
+        assert_eq!(work_after(&mut cache, Change::Peer(deleted("laptop"))), ["-vpn/laptop"]);
+        assert!(cache.may_program(true));
+    }
+
+    #[test]
+    fn a_peer_that_loses_its_status_stays_while_its_spec_names_its_key_and_address() {
+        let key = peer_object("vpn")["status"]["accepted"]["publicKey"].take();
+        for (public_key, address, stays) in
+            [(key.clone(), "10.8.0.2", true), (json!(""), "10.8.0.2", false), (key, "", false)]
+        {
+            let mut cache = synced([peer("laptop", "vpn")]);
+            let spec = json!({"wireguardRef": "vpn", "publicKey": public_key, "address": address});
+            cache.apply(Change::Peer(written("laptop", json!({"spec": spec}))));
+            assert_eq!(cache.peers_of(&id("vpn"))["laptop"].is_ok(), stays, "{spec}");
+        }
     }
 
     #[test]

@@ -74,7 +74,7 @@ pub fn network(name: &str, gateway: &str) -> Change {
 /// An accepted peer of `network`.
 pub fn peer_object(network: &str) -> Value {
     let key = PublicKey([1; 32]).to_string();
-    let record = json!({"wireguardRef": network, "publicKey": key, "addresses": ["10.8.0.2"]});
+    let record = json!({"wireguardRef": network, "publicKey": key, "keyFromSecret": true, "addresses": ["10.8.0.2"]});
     json!({"spec": {"wireguardRef": network}, "status": {"accepted": record}})
 }
 

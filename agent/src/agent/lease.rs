@@ -18,6 +18,7 @@ use crate::kube::client::{Requests, status_code};
 use crate::kube::lease_health::{RENEW_EVERY, RETRY_AFTER, VALID};
 use crate::kube::names::{self, GATEWAY_ROLE, ROLE_LABEL};
 use crate::kube::report::{ANNOTATION, GatewayReport};
+use crate::telemetry;
 
 /// The Lease's duration across a restart: long enough to pull the next agent's image.
 const RESTART_SECONDS: i32 = 120;
@@ -41,11 +42,19 @@ impl Heartbeat {
     }
 
     /// Renews the Lease on a timer and whenever the report changes, from the first report on.
+    /// An agent that makes no progress lets it expire, since it would apply no revocation.
     pub async fn run(self, mut reports: watch::Receiver<Option<GatewayReport>>) {
-        let mut is_failing = false;
+        let (mut is_failing, mut was_stalled) = (false, false);
         loop {
             let (started, report) = (Instant::now(), reports.borrow_and_update().clone());
-            if let Some(report) = report {
+            let stall = telemetry::stall();
+            if let (Some(cause), false) = (&stall, was_stalled) {
+                tracing::error!(
+                    "{cause}; the Lease is not renewed, so that another gateway takes over"
+                );
+            }
+            was_stalled = stall.is_some();
+            if let Some(report) = report.filter(|_| !was_stalled) {
                 let renewed = self.renew_despite_dead_connections(&report).await;
                 if let (Err(error), false) = (&renewed, is_failing) {
                     tracing::warn!(
@@ -53,6 +62,7 @@ impl Heartbeat {
                     );
                 }
                 is_failing = renewed.is_err();
+                telemetry::note_renewal(!is_failing);
             }
             let next = started + if is_failing { RETRY_AFTER } else { RENEW_EVERY };
             sleep(MIN_WRITE_INTERVAL).await;

@@ -6,14 +6,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
-use wgnode_api::ObjectId;
-use wgnode_core::assemble::{ClusterFacts, GatewayNode, Inputs, NetworkInput, Placement, Role};
+use wgnode_api::{ObjectId, Wireguard};
+use wgnode_core::assemble::{
+    ClusterFacts, GatewayNode, Inputs, LastGood, NetworkInput, Placement, Role,
+};
 use wgnode_core::keys::PublicKey;
+use wgnode_core::policy::Services;
 use wgnode_core::pool::Family;
 
 use super::cache::AgentCache;
+use crate::kube::conditions::{is_accepted, is_unmanaged};
 use crate::kube::names;
-use crate::kube::report::{GatewayReport, MOST_NAMED, ServedNetwork, record_hash};
+use crate::kube::report::{GatewayReport, MOST_NAMED, ServedNetwork, generation, record_hash};
 use crate::node::Report;
 
 #[derive(Default)]
@@ -28,8 +32,8 @@ pub struct NodePlanner {
     pub main_address: Option<IpAddr>,
     /// Where Services should send clients, as of the last plan.
     addresses: Vec<IpAddr>,
-    /// For each network of the last plan, its record's hash and its gateway Secret's version.
-    versions: BTreeMap<ObjectId, (String, u64)>,
+    /// For each network of the last plan, the part of its report that says what was applied.
+    versions: BTreeMap<ObjectId, ServedNetwork>,
     /// The networks whose clients may have WireGuard sessions on this node.
     has_clients: BTreeSet<ObjectId>,
 }
@@ -50,7 +54,7 @@ impl NodePlanner {
         Self { namespace: namespace.to_owned(), has_clients, ..Self::default() }
     }
 
-    pub fn plan(&mut self, cache: &AgentCache) -> Plan {
+    pub fn plan(&mut self, cache: &AgentCache, last_good: &mut LastGood) -> Plan {
         let node = cache.node.clone().unwrap_or_default();
         let gateway = GatewayNode { name: cache.node_name().to_owned(), labels: node.labels };
         self.addresses = self.one_per_family(&node.facts.addresses);
@@ -58,39 +62,41 @@ impl NodePlanner {
 
         let (mut networks, mut demoted) = (Vec::new(), Vec::new());
         for (id, wireguard) in cache.wireguards.iter() {
-            let mut input = NetworkInput {
-                wireguard: wireguard.clone(),
-                is_rolled_back: names::is_rolled_back(wireguard),
-                ..NetworkInput::default()
-            };
+            let mut input = network_input(wireguard.clone(), last_good);
             // Only served networks get their peers, so the others cost this node no memory.
-            match (input.placement(Some(&gateway)), &wireguard.status.accepted) {
-                (Placement::Absent, _) => continue,
-                (Placement::Served(role), Some(record)) => {
-                    let secret = ObjectId::new(&self.namespace, names::gateway_secret(id));
-                    let (version, keys) = cache.keys.get(&secret).cloned().flatten().unzip();
-                    input.keys = keys;
-                    input.peers = cache.peers_of(id);
-                    self.versions.insert(id.clone(), (record_hash(record), version.unwrap_or(0)));
-                    // While no gateway is chosen, the clients have nowhere else to go.
-                    if role != Role::Standby {
-                        self.has_clients.insert(id.clone());
-                    } else if !wireguard.status.gateway.is_empty() {
-                        demoted.extend(self.has_clients.take(id));
-                    }
-                }
-                _ => {}
+            let Placement::Served(role) = input.placement(Some(&gateway)) else { continue };
+            let secret = ObjectId::new(&self.namespace, names::gateway_secret(id));
+            let (version, keys) = cache.keys.get(&secret).cloned().flatten().unzip();
+            (input.keys, input.peers) = (keys, cache.peers_of(id));
+            let status = &input.wireguard.status;
+            let applied = ServedNetwork {
+                record: status.accepted.as_ref().map(record_hash).unwrap_or_default(),
+                generation: Some(generation(wireguard, status.observed_generation)),
+                keys_version: version.unwrap_or(0),
+                ..ServedNetwork::default()
+            };
+            self.versions.insert(id.clone(), applied);
+            // While no gateway is chosen, the clients have nowhere else to go.
+            if role != Role::Standby {
+                self.has_clients.insert(id.clone());
+            } else if !status.gateway.is_empty() && self.has_clients.contains(id) {
+                demoted.push(id.clone());
             }
             networks.push(input);
         }
-        let services = cache.services.iter().map(|(id, addresses)| (id.clone(), addresses.clone()));
-        let inputs = Inputs {
+        let mut inputs = Inputs {
             networks,
-            services: Arc::new(services.collect()),
+            services: Arc::new(services(cache)),
             gateway: Some(gateway),
             cluster: self.cluster_facts(cache),
         };
+        last_good.restrict(&mut inputs);
         Plan { inputs, demoted }
+    }
+
+    /// Until this is called, each plan names the network as demoted.
+    pub fn note_sessions_ended(&mut self, network: &ObjectId) {
+        self.has_clients.remove(network);
     }
 
     fn one_per_family(&self, listed: &[IpAddr]) -> Vec<IpAddr> {
@@ -122,13 +128,11 @@ impl NodePlanner {
         let share = MOST_NAMED.div_ceil(refusing.count().max(1));
         let mut connected_left = MOST_NAMED;
         let networks = programmed.iter().filter_map(|(id, network)| {
-            let (record, keys_version) = self.versions.get(id)?.clone();
+            let applied = self.versions.get(id)?.clone();
             let connected = (cache.outdated_peers(id))
                 .filter_map(|peer| Some((peer.name.clone(), keys_in_use(id, peer.public_key)?)));
             let refused = network.refused.iter().map(|(peer, cause)| (peer.clone(), cause.clone()));
             let served = ServedNetwork {
-                record,
-                keys_version,
                 implementation: network.implementation,
                 error: network.error.clone(),
                 warning: network.warning.clone(),
@@ -136,6 +140,7 @@ impl NodePlanner {
                 refused_more: network.refused.len() > share,
                 refused: refused.take(share).collect(),
                 connected: connected.take(connected_left).collect(),
+                ..applied
             };
             connected_left -= served.connected.len();
             Some((id.clone(), served))
@@ -146,6 +151,40 @@ impl NodePlanner {
             peers_version: cache.peers.newest(),
         }
     }
+}
+
+/// What is known while only the peers are sure to be listed. The networks and Services that cannot
+/// be read are taken from `last_good`. That is too little to serve from, but enough to revoke.
+pub fn partial_inputs(cache: &AgentCache, last_good: &LastGood) -> Inputs {
+    let wireguards: Vec<Wireguard> = match cache.wireguards.has_listed() {
+        true => cache.wireguards.values().cloned().collect(),
+        false => last_good.networks().collect(),
+    };
+    let networks = wireguards.into_iter().map(|wireguard| NetworkInput {
+        peers: cache.peers_of(&wireguard.id()),
+        ..network_input(wireguard, last_good)
+    });
+    let services =
+        if cache.services.has_listed() { services(cache) } else { last_good.services().clone() };
+    let mut inputs =
+        Inputs { networks: networks.collect(), services: Arc::new(services), ..Inputs::default() };
+    last_good.clone().restrict(&mut inputs);
+    inputs
+}
+
+fn services(cache: &AgentCache) -> Services {
+    cache.services.iter().map(|(id, addresses)| (id.clone(), addresses.clone())).collect()
+}
+
+fn network_input(wireguard: Wireguard, last_good: &LastGood) -> NetworkInput {
+    let mut input = NetworkInput {
+        is_rolled_back: names::is_rolled_back(&wireguard) || is_unmanaged(&wireguard),
+        is_accepted: is_accepted(&wireguard),
+        wireguard,
+        ..NetworkInput::default()
+    };
+    last_good.restore_record(&mut input);
+    input
 }
 
 #[cfg(test)]
@@ -170,7 +209,7 @@ mod tests {
         cache: &AgentCache,
         refusals: &[(&str, usize)],
     ) -> GatewayReport {
-        planner.plan(cache);
+        planner.plan(cache, &mut LastGood::default());
         let programmed = refusals.iter().map(|(name, count)| {
             let refused = (0..*count).map(|n| (format!("p{n}"), "overlaps".to_owned())).collect();
             (id(name), NetworkReport { refused, ..NetworkReport::default() })
@@ -196,7 +235,13 @@ mod tests {
             Change::Peer(written("foreign", foreign)),
             Change::Keys(written(&names::gateway_secret(&id("vpn")), secret)),
         ]);
-        let [keyless, vpn] = planner().plan(&cache).inputs.desired().networks.try_into().unwrap();
+        let [keyless, vpn] = planner()
+            .plan(&cache, &mut LastGood::default())
+            .inputs
+            .desired()
+            .networks
+            .try_into()
+            .unwrap();
         assert!(vpn.peers.keys().eq(["laptop"]) && keyless.peers.keys().eq(["phone"]));
         assert_eq!((vpn.keys.as_deref(), keyless.keys), (Some(&keys), None));
 
@@ -217,10 +262,25 @@ mod tests {
         let cache = synced(objects.into_iter().flat_map(|(name, object)| {
             [Change::Wireguard(written(name, object)), peer(&format!("of-{name}"), name)]
         }));
-        let inputs = planner().plan(&cache).inputs;
-        assert_eq!((inputs.networks.len(), inputs.members().count()), (1, 0));
-        assert_eq!(inputs.desired().untouched, [id("restored")].into());
+        let inputs = planner().plan(&cache, &mut LastGood::default()).inputs;
+        assert!(inputs.networks.is_empty());
         assert!(report(&mut planner(), &cache, &[("restored", 0)]).networks.is_empty());
+    }
+
+    #[test]
+    fn peers_are_revoked_with_the_remembered_network_when_its_record_or_its_kind_is_unreadable() {
+        let (mut cache, mut last_good) = (synced([network("vpn", NODE)]), LastGood::default());
+        let changes = || [peer("kept", "vpn"), peer("gone", "vpn"), Change::Peer(deleted("gone"))];
+        planner().plan(&cache, &mut last_good);
+        cache.apply(Change::Wireguard(written("vpn", json!({}))));
+        changes().into_iter().for_each(|change| cache.apply(change));
+        let wiped = planner().plan(&cache, &mut last_good).inputs;
+
+        let mut restarted = AgentCache::new(NODE, true);
+        changes().into_iter().for_each(|change| restarted.apply(change));
+        for inputs in [wiped, partial_inputs(&restarted, &last_good)] {
+            assert!(inputs.desired().networks[0].peers.keys().eq(["kept"]));
+        }
     }
 
     #[test]
@@ -247,7 +307,7 @@ mod tests {
             site["spec"]["routes"] = json!([route]);
             site["status"]["accepted"]["routes"] = json!([route]);
             cache.apply(Change::Peer(written("site", site)));
-            let inputs = planner.plan(&cache).inputs;
+            let inputs = planner.plan(&cache, &mut LastGood::default()).inputs;
             let assembly = assemble(&inputs, &NodeFacts::default(), jiff::Timestamp::UNIX_EPOCH);
             assert!(assembly.networks[0].refused["site"].ends_with(cause), "{route}");
         }
@@ -266,7 +326,12 @@ mod tests {
             (Change::Service(deleted("db")), "accept ICMP to 10.8.0.1/32"),
         ] {
             cache.apply(change);
-            let vpn = planner().plan(&cache).inputs.desired().networks.remove(0);
+            let vpn = planner()
+                .plan(&cache, &mut LastGood::default())
+                .inputs
+                .desired()
+                .networks
+                .remove(0);
             let rules = vpn.rules_for(vpn.members().next().unwrap()).unwrap();
             assert_eq!(rules.last().unwrap().to_string(), last_rule);
         }
@@ -283,7 +348,19 @@ mod tests {
             ("two", false, false),
         ] {
             cache.apply(network("vpn", gateway));
-            assert_eq!(planner.plan(&cache).demoted == [id("vpn")], is_demoted, "{gateway}");
+            // The second plan stands for the one after a pass that failed.
+            for _ in 0..2 {
+                assert_eq!(
+                    planner.plan(&cache, &mut LastGood::default()).demoted == [id("vpn")],
+                    is_demoted,
+                    "{gateway}"
+                );
+            }
+            planner
+                .plan(&cache, &mut LastGood::default())
+                .demoted
+                .iter()
+                .for_each(|id| planner.note_sessions_ended(id));
             let served = &report(&mut planner, &cache, &[("vpn", 0)]).networks[&id("vpn")];
             assert_eq!(served.has_clients, has_clients, "{gateway}");
         }
@@ -292,12 +369,12 @@ mod tests {
     #[test]
     fn an_active_active_network_keeps_its_sessions_on_every_gateway() {
         let (mut cache, mut planner) = (synced([network("vpn", NODE)]), planner());
-        planner.plan(&cache);
+        planner.plan(&cache, &mut LastGood::default());
         let mut shared = network_object("two");
         shared["status"]["accepted"]["activeActive"] = json!(true);
         shared["status"]["accepted"]["peerIsolation"] = json!(true);
         cache.apply(Change::Wireguard(written("vpn", shared)));
-        let plan = planner.plan(&cache);
+        let plan = planner.plan(&cache, &mut LastGood::default());
         assert!(plan.demoted.is_empty());
         assert_eq!(plan.inputs.desired().roles[&id("vpn")], Role::Shared);
     }
@@ -307,7 +384,10 @@ mod tests {
         let before = synced([network("vpn", NODE), network("idle", "two")]);
         let last_report = report(&mut planner(), &before, &[("vpn", 0), ("idle", 0)]);
         let after = synced([network("vpn", "two"), network("idle", "two")]);
-        assert_eq!(NodePlanner::new(INSTALL, last_report).plan(&after).demoted, [id("vpn")]);
+        assert_eq!(
+            NodePlanner::new(INSTALL, last_report).plan(&after, &mut LastGood::default()).demoted,
+            [id("vpn")]
+        );
     }
 
     #[test]

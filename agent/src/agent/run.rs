@@ -8,20 +8,24 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use kube::Client;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
+use wgnode_api::ObjectId;
+use wgnode_core::assemble::LastGood;
 
 use super::cache::{AgentCache, Change, Work};
 use super::lease::Heartbeat;
 use super::options::Options;
-use super::planner::{NodePlanner, Plan};
+use super::planner::{NodePlanner, Plan, partial_inputs};
 use super::shutdown::{LeaseAction, ShutdownReason};
 use super::watches;
 use crate::inspect::Paths;
 use crate::kube::client::{self, Requests};
+use crate::kube::cluster_addresses::service_ranges;
 use crate::kube::report::GatewayReport;
-use crate::node::{self, Gateway};
+use crate::node::{self, Gateway, LAST_GOOD_FILE};
 use crate::signals::Stop;
-use crate::telemetry::{self, Pass};
+use crate::stored_file::Remembered;
+use crate::telemetry::{self, Pass, Watchdog};
 
 /// The limit for each exchange with the API server during shutdown. The kubelet allows 30 s in all.
 const SHUTDOWN_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,6 +33,8 @@ const SHUTDOWN_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long it then keeps serving, so that kube-proxy can apply the new EndpointSlice.
 const KUBE_PROXY_DELAY: Duration = Duration::from_secs(2);
+/// While the peers are listed and another kind is not yet, access is taken away this often.
+const REVOKE_EVERY: Duration = Duration::from_secs(5);
 /// The most watch events that are handled in one pass.
 const BATCH: usize = 1000;
 
@@ -56,8 +62,10 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
         changes,
         cache,
         gateway,
+        last_good: Remembered::open(paths.state_dir.join(LAST_GOOD_FILE)),
         reports,
         planner: None,
+        demoted: Vec::new(),
     };
 
     let is_stopping = tokio::select! {
@@ -92,26 +100,37 @@ struct Agent {
     changes: BoxStream<'static, Change>,
     cache: AgentCache,
     gateway: Gateway,
+    last_good: Remembered<LastGood>,
     reports: watch::Sender<Option<GatewayReport>>,
-    /// `None` until the first full pass. The node is not changed before then.
+    /// `None` until the first full pass. Before then, access is only taken away.
     planner: Option<NodePlanner>,
+    /// The networks whose sessions on this node are yet to be ended.
+    demoted: Vec<ObjectId>,
 }
 
 impl Agent {
     async fn serve_until(&mut self, is_done: impl Fn(&AgentCache) -> bool) {
         let (mut last_error, mut has_warned) = (None, false);
+        let (watchdog, mut revoke_at) = (Watchdog::for_passes(), Instant::now() + REVOKE_EVERY);
         while !is_done(&self.cache) {
+            watchdog.stop();
             let change = tokio::select! {
                 () = self.gateway.needs_resync() => None,
                 change = self.changes.next() => change,
+                () = sleep_until(revoke_at.into()), if self.planner.is_none() => None,
             };
+            // The first pass may take long, and the agent is not ready or chosen before its end.
+            self.planner.iter().for_each(|_| watchdog.start());
             let (started, needs_resync) = (Instant::now(), change.is_none());
             let waiting = std::iter::from_fn(|| self.changes.next().now_or_never().flatten());
+            if !self.cache.peers.has_listed() {
+                revoke_at = started + REVOKE_EVERY;
+            }
             change
                 .into_iter()
                 .chain(waiting.take(BATCH))
                 .for_each(|change| self.cache.apply(change));
-            if self.cache.has_synced()
+            if self.cache.has_listed()
                 && self.cache.node.is_none()
                 && !std::mem::replace(&mut has_warned, true)
             {
@@ -128,7 +147,11 @@ impl Agent {
                 Some(Work::Peers(changes)) => {
                     Some((Pass::Peers, self.gateway.change(changes).await))
                 }
-                None if needs_resync => Some((Pass::Check, self.gateway.apply().await)),
+                None if self.planner.is_none() && started >= revoke_at => {
+                    revoke_at = started + REVOKE_EVERY;
+                    Some((Pass::Check, self.revoke_while_unlisted().await))
+                }
+                None if needs_resync => Some((Pass::Check, self.apply().await)),
                 None => None,
             };
             if let Some((pass, result)) = outcome {
@@ -141,6 +164,9 @@ impl Agent {
             }
             if may_program && last_error.is_none() {
                 self.publish();
+            }
+            if self.planner.is_some() {
+                self.last_good.store();
             }
         }
     }
@@ -158,18 +184,47 @@ impl Agent {
         };
         let planner = self.planner.insert(planner);
         if planner.service_ranges.is_none() {
-            planner.service_ranges = watches::service_ranges(&self.requests).await;
+            planner.service_ranges = service_ranges(&self.requests).await;
         }
-        let Plan { inputs, demoted } = planner.plan(&self.cache);
+        let Plan { inputs, demoted } = planner.plan(&self.cache, &mut self.last_good.value);
+        self.demoted = demoted;
         self.gateway.set(inputs);
+        self.apply().await
+    }
+
+    async fn apply(&mut self) -> Result<()> {
         self.gateway.apply().await?;
-        for network in &demoted {
+        while let Some(network) = self.demoted.last() {
             tracing::info!(
                 "Wireguard {network} has moved to another gateway: ending its sessions here"
             );
             self.gateway.end_sessions(network).await?;
+            self.planner.iter_mut().for_each(|planner| planner.note_sessions_ended(network));
+            self.demoted.pop();
+            self.gateway.apply().await?;
         }
-        if demoted.is_empty() { Ok(()) } else { self.gateway.apply().await }
+        Ok(())
+    }
+
+    /// The kernel may still serve the previous agent's peers. Revoking them must not wait for a kind
+    /// that cannot be listed, or for this node's own object.
+    async fn revoke_while_unlisted(&mut self) -> Result<()> {
+        let inputs = partial_inputs(&self.cache, &self.last_good.value);
+        // Without the list of networks, one that is not remembered may still exist.
+        let knows_all = self.cache.wireguards.has_listed();
+        let is_known = |network: &ObjectId| {
+            knows_all || inputs.networks.iter().any(|input| input.wireguard.id() == *network)
+        };
+        let is_spared = |network: &ObjectId, key| {
+            !is_known(network)
+                && self
+                    .cache
+                    .peers_of(network)
+                    .values()
+                    .flatten()
+                    .any(|peer| peer.public_key == key)
+        };
+        self.gateway.revoke_only(&inputs, is_spared).await
     }
 
     fn publish(&self) {

@@ -10,7 +10,10 @@ use wgnode_api::ObjectId;
 
 use super::clock::Now;
 use super::election::Candidate;
+use super::options::Options;
 use crate::kube::client::{Requests, status_code};
+use crate::kube::install::{ANNOTATION, CONTROLLER_LEASE, InstallSettings};
+use crate::telemetry::note_renewal;
 
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
@@ -19,14 +22,18 @@ pub struct Leader {
     requests: Requests,
     lease: ObjectId,
     candidate: Candidate,
+    settings: InstallSettings,
 }
 
 impl Leader {
-    pub fn new(requests: Requests, namespace: &str) -> Result<Self> {
+    pub fn new(requests: Requests, options: &Options) -> Result<Self> {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let nonce = getrandom::u32().map_err(|error| anyhow!("getting random bytes: {error}"))?;
         let candidate = Candidate::new(format!("{}-{nonce:08x}", host.trim()), Instant::now());
-        Ok(Self { requests, lease: ObjectId::new(namespace, "wgnode-controller"), candidate })
+        let Options { namespace, image, bounds } = options.clone();
+        let lease = ObjectId::new(&namespace, CONTROLLER_LEASE);
+        let settings = InstallSettings { namespace, bounds, allows_tunnels: image.is_some() };
+        Ok(Self { requests, lease, candidate, settings })
     }
 
     /// Returns when this process leads.
@@ -53,7 +60,9 @@ impl Leader {
                 sleep(RENEW_EVERY).await;
                 self.try_to_lead().await
             };
-            if let Ok(Ok(false)) | Err(_) = timeout_at(deadline, renewal).await {
+            let renewed = timeout_at(deadline, renewal).await;
+            note_renewal(matches!(renewed, Ok(Ok(true))));
+            if let Ok(Ok(false)) | Err(_) = renewed {
                 return;
             }
         }
@@ -75,13 +84,13 @@ impl Leader {
         let Some(spec) = self.candidate.claim(lease.as_ref(), Now::read()) else {
             return Ok(false);
         };
+        let ObjectId { namespace, name } = &self.lease;
+        let annotations = json!({ANNOTATION: json!(self.settings).to_string()});
+        let metadata = json!({"namespace": namespace, "name": name, "annotations": annotations});
+        let claim = json!({"metadata": metadata, "spec": spec});
         let written = match lease {
-            Some(lease) => self.requests.patch(&lease, json!({"spec": spec})).await,
-            None => {
-                let metadata = json!({"namespace": self.lease.namespace, "name": self.lease.name});
-                let lease = serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?;
-                self.requests.create(&lease).await
-            }
+            Some(lease) => self.requests.patch(&lease, claim).await,
+            None => self.requests.create(&serde_json::from_value(claim)?).await,
         };
         match written {
             Ok(_) => self.candidate.renewed(started),

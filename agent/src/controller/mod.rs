@@ -35,7 +35,7 @@ use crate::telemetry;
 pub async fn run(options: Options) -> Result<()> {
     let mut stop = Stop::listen()?;
     let requests = Requests(client::connect().await?);
-    let mut leader = Leader::new(requests.clone(), &options.namespace)?;
+    let mut leader = Leader::new(requests.clone(), &options)?;
     telemetry::set_ready();
     let campaign = async {
         loop {

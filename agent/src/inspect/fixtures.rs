@@ -69,6 +69,7 @@ pub(super) fn view(network_spec: Value, mut peer_spec: Value) -> NodeView {
     peer_spec["wireguardRef"] = json!("vpn");
     let accepted = json!({
         "wireguardRef": "vpn", "publicKey": ALICE_KEY.to_string(), "addresses": ["10.8.0.2"],
+        "keyFromSecret": true,
     });
     let peer =
         json!({"metadata": {"name": "alice"}, "spec": peer_spec, "status": {"accepted": accepted}});

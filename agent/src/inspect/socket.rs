@@ -20,6 +20,8 @@ use super::question::Question;
 const FILE: &str = "control.sock";
 const MAX_QUESTION_BYTES: u64 = 4096;
 const TIMEOUT: Duration = Duration::from_secs(50);
+/// How often the server checks that nobody has removed its socket file.
+const CHECK_EVERY: Duration = Duration::from_secs(4);
 
 /// A Unix socket's path is limited to 107 bytes, and the state folder's may be longer. So the socket
 /// is addressed through a descriptor of that folder.
@@ -36,30 +38,41 @@ pub(super) struct Listener {
 impl Listener {
     pub fn open(state_dir: &Path) -> Result<Self> {
         let path = state_dir.join(FILE);
-        let bind = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
-            // A process that was killed leaves its socket file behind.
-            fs::remove_file(&path).ok();
-            let folder = File::open(state_dir)?;
-            UnixListener::bind(short_path(&folder))
-        };
-        Ok(Self { listener: bind().with_context(|| format!("opening {}", path.display()))?, path })
+        Ok(Self {
+            listener: bind(&path).with_context(|| format!("opening {}", path.display()))?,
+            path,
+        })
     }
 
     pub async fn serve<F: Future<Output = Result<Value>> + Send + 'static>(
-        self,
+        mut self,
         answer: impl Fn(Question) -> F + Clone + Send + 'static,
     ) {
         loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => {
+            match timeout(CHECK_EVERY, self.listener.accept()).await {
+                Ok(Ok((stream, _))) => {
                     _ = tokio::spawn(timeout(TIMEOUT, reply(stream, answer.clone())))
                 }
                 // The process is out of descriptors, most likely. Retrying at once would spin.
-                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                Ok(Err(_)) => tokio::time::sleep(Duration::from_secs(1)).await,
+                Err(_)
+                    if !self.path.exists()
+                        && let Ok(listener) = bind(&self.path) =>
+                {
+                    self.listener = listener
+                }
+                Err(_) => {}
             }
         }
     }
+}
+
+fn bind(path: &Path) -> std::io::Result<UnixListener> {
+    let state_dir = path.parent().unwrap_or(path);
+    DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+    // A process that was killed leaves its socket file behind.
+    fs::remove_file(path).ok();
+    UnixListener::bind(short_path(&File::open(state_dir)?))
 }
 
 impl Drop for Listener {

@@ -6,80 +6,63 @@
 //! it does not report the objects that a relist found deleted, whose access must be revoked.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use futures::stream::{BoxStream, StreamExt};
-use kube::Api;
-use kube::runtime::watcher::{self, Event};
+use kube::runtime::watcher::Event;
 use wgnode_api::ObjectId;
 
-use super::client::{Kind, simplify_error, version};
-
-const RETRY: Duration = Duration::from_secs(1);
-/// Each watch is renewed after this long. A dead connection is noticed only when its watch should
-/// have ended, so this bounds how long it can delay a revocation.
-const WATCH_SECONDS: u32 = 45;
-
-/// The watch's events, for ever. A failure is logged once, and tried again.
-pub fn watch<K: Kind>(api: Api<K>, config: watcher::Config) -> BoxStream<'static, Event<K>> {
-    let events = watcher::watcher(api, config.timeout(WATCH_SECONDS)).boxed();
-    let next = |(mut events, mut is_failing): (
-        BoxStream<'static, watcher::Result<Event<K>>>,
-        bool,
-    )| async move {
-        loop {
-            match events.next().await? {
-                Ok(event) => {
-                    is_failing &= matches!(event, Event::Init);
-                    return Some((event, (events, is_failing)));
-                }
-                // The history was compacted, and the watcher lists again by itself.
-                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                Err(error) => {
-                    if !std::mem::replace(&mut is_failing, true) {
-                        tracing::warn!(
-                            "cannot watch {}, and will keep trying: {}",
-                            K::plural(&()),
-                            simplify_error(error)
-                        );
-                    }
-                    tokio::time::sleep(RETRY).await;
-                }
-            }
-        }
-    };
-    futures::stream::unfold((events, false), next).boxed()
-}
-
-pub fn labelled(selector: &str) -> watcher::Config {
-    watcher::Config::default().labels(selector)
-}
-
-pub fn named(name: &str) -> watcher::Config {
-    watcher::Config::default().fields(&format!("metadata.name={name}"))
-}
+use super::client::{Kind, version};
 
 /// Keeps only a `V` for each object, so that 10,000 of them stay small.
 pub struct Cache<V> {
-    objects: BTreeMap<ObjectId, (u64, V)>,
-    /// During a listing, the objects that it has not shown yet. Before the first, an empty set.
-    unlisted: Option<BTreeSet<ObjectId>>,
+    objects: BTreeMap<ObjectId, (Revision, V)>,
+    listing: Option<Listing<V>>,
+    has_listed: bool,
     newest: u64,
+}
+
+/// A listing takes effect as a whole when it is complete. Until then the cache stays usable, and
+/// never holds both a deleted peer and the one that has its address now.
+struct Listing<V> {
+    changed: BTreeMap<ObjectId, (Revision, V)>,
+    /// The cached objects that it has not shown yet.
+    unlisted: BTreeSet<ObjectId>,
+    newest: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Revision {
+    version: u64,
+    /// A hash of the UID and the generation. A restored etcd gives out the same versions again.
+    identity: u64,
+}
+
+impl Revision {
+    fn of<K: Kind>(object: &K) -> Self {
+        let identity = (&object.meta().uid, object.meta().generation);
+        let identity = BuildHasherDefault::<DefaultHasher>::new().hash_one(identity);
+        Self { version: version(object), identity }
+    }
 }
 
 impl<V> Default for Cache<V> {
     fn default() -> Self {
-        Self { objects: BTreeMap::new(), unlisted: Some(BTreeSet::new()), newest: 0 }
+        Self { objects: BTreeMap::new(), listing: None, has_listed: false, newest: 0 }
     }
 }
 
 impl<V> Cache<V> {
-    /// Whether a listing is complete. Until then, an object that is missing here may well exist.
-    pub fn has_synced(&self) -> bool {
-        self.unlisted.is_none()
+    /// Whether any listing has been completed. Until then, an object that is missing here may well exist.
+    pub fn has_listed(&self) -> bool {
+        self.has_listed
     }
 
-    /// Once the cache has synced, it holds every write up to this `resourceVersion`.
+    /// Whether, besides, no new listing is under way.
+    pub fn has_synced(&self) -> bool {
+        self.has_listed && self.listing.is_none()
+    }
+
+    /// The cache holds every write up to this `resourceVersion`.
     pub fn newest(&self) -> u64 {
         self.newest
     }
@@ -114,22 +97,35 @@ impl<V> Cache<V> {
     ) -> Vec<(ObjectId, Option<V>)> {
         match event {
             Event::Init => {
-                (self.unlisted, self.newest) = (Some(self.objects.keys().cloned().collect()), 0);
+                let unlisted = self.objects.keys().cloned().collect();
+                self.listing = Some(Listing { changed: BTreeMap::new(), unlisted, newest: 0 });
+                self.newest = 0;
+                Vec::new()
+            }
+            Event::InitApply(object) => {
+                let (id, revision) = (ObjectId::of(object.meta()), Revision::of(&object));
+                let Some(listing) = &mut self.listing else { return Vec::new() };
+                listing.unlisted.remove(&id);
+                listing.newest = listing.newest.max(revision.version);
+                // A listed object replaces the cached one even if it is older, as after a restore of etcd.
+                if self.objects.get(&id).is_none_or(|(known, _)| *known != revision) {
+                    listing.changed.insert(id, (revision, keep(object)));
+                }
                 Vec::new()
             }
             Event::InitDone => {
-                let gone = self.unlisted.take().unwrap_or_default();
-                gone.into_iter().map(|id| self.remove(id)).collect()
-            }
-            Event::InitApply(object) => {
-                // A listed object replaces the cached one even if it is older, as after a restore of etcd.
-                let (id, version) = (ObjectId::of(object.meta()), version(&object));
-                self.unlisted.iter_mut().for_each(|unlisted| _ = unlisted.remove(&id));
-                self.newest = self.newest.max(version);
-                match self.objects.get(&id) {
-                    Some((known, _)) if *known == version => Vec::new(),
-                    _ => vec![self.insert(id, version, keep(object))],
-                }
+                self.has_listed = true;
+                let Some(Listing { changed, unlisted, newest }) = self.listing.take() else {
+                    return Vec::new();
+                };
+                self.newest = newest;
+                let mut all: Vec<_> = unlisted.into_iter().map(|id| self.remove(id)).collect();
+                all.extend(
+                    changed
+                        .into_iter()
+                        .map(|(id, (revision, value))| self.insert(id, revision, value)),
+                );
+                all
             }
             Event::Apply(object) => {
                 self.newest = self.newest.max(version(&object));
@@ -137,7 +133,8 @@ impl<V> Cache<V> {
             }
             Event::Delete(object) => {
                 let (id, version) = (ObjectId::of(object.meta()), version(&object));
-                let is_known = self.objects.get(&id).is_some_and(|(known, _)| *known <= version);
+                let is_known =
+                    self.objects.get(&id).is_some_and(|(known, _)| known.version <= version);
                 is_known.then(|| self.remove(id)).into_iter().collect()
             }
         }
@@ -149,9 +146,10 @@ impl<V> Cache<V> {
         object: K,
         keep: impl FnOnce(K) -> V,
     ) -> Option<(ObjectId, Option<V>)> {
-        let (id, version) = (ObjectId::of(object.meta()), version(&object));
-        let is_newer = self.objects.get(&id).is_none_or(|(known, _)| *known < version);
-        is_newer.then(|| self.insert(id, version, keep(object)))
+        let (id, revision) = (ObjectId::of(object.meta()), Revision::of(&object));
+        let is_newer =
+            self.objects.get(&id).is_none_or(|(known, _)| known.version < revision.version);
+        is_newer.then(|| self.insert(id, revision, keep(object)))
     }
 
     pub fn remove(&mut self, id: ObjectId) -> (ObjectId, Option<V>) {
@@ -159,8 +157,8 @@ impl<V> Cache<V> {
         (id, before)
     }
 
-    fn insert(&mut self, id: ObjectId, version: u64, value: V) -> (ObjectId, Option<V>) {
-        let before = self.objects.insert(id.clone(), (version, value)).map(|(_, value)| value);
+    fn insert(&mut self, id: ObjectId, revision: Revision, value: V) -> (ObjectId, Option<V>) {
+        let before = self.objects.insert(id.clone(), (revision, value)).map(|(_, value)| value);
         (id, before)
     }
 }

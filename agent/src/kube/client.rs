@@ -15,6 +15,7 @@ use super::names::MANAGER;
 
 /// The deadline of every request but a watch.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+pub const PAGE_SIZE: u32 = 500;
 
 pub trait Kind:
     Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
@@ -84,10 +85,9 @@ impl Requests {
 }
 
 pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
-    let (mut params, mut all) = (params.limit(500), Vec::new());
+    let (mut params, mut all) = (params.limit(PAGE_SIZE), Vec::new());
     loop {
-        let page = tokio::time::timeout(REQUEST_TIMEOUT, api.list(&params)).await;
-        let page = page.map_err(anyhow::Error::from).and_then(|page| page.map_err(simplify_error));
+        let page = within(REQUEST_TIMEOUT, api.list(&params)).await;
         let page = page.with_context(|| format!("listing {}", K::plural(&())))?;
         all.extend(page.items);
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -95,6 +95,14 @@ pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
             return Ok(all);
         }
     }
+}
+
+pub async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T> {
+    let answer = tokio::time::timeout(limit, request).await.ok();
+    answer.context("the API server did not answer")?.map_err(simplify_error)
 }
 
 pub fn post_params() -> PostParams {

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use wgnode_api::Wireguard;
 
 pub const READY: &str = "Ready";
 pub const PROGRESSING: &str = "Progressing";
@@ -10,6 +11,8 @@ pub const DEGRADED: &str = "Degraded";
 pub const STALLED: &str = "Stalled";
 /// False while a network is still wireguard-operator's.
 pub const MANAGED: &str = "Managed";
+/// The reason of `Ready` for a spec that the controller has refused.
+pub const INVALID: &str = "Invalid";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -98,4 +101,15 @@ impl Conditions<'_> {
 
 pub fn holds(conditions: &[Condition], kind: &str) -> bool {
     conditions.iter().any(|condition| condition.type_ == kind && condition.status == "True")
+}
+
+/// Whether the controller has seen the network's present spec, and has not refused it.
+pub fn is_accepted(Wireguard { metadata, status, .. }: &Wireguard) -> bool {
+    status.observed_generation == metadata.generation
+        && !status.conditions.iter().any(|c| c.type_ == READY && c.reason == INVALID)
+}
+
+/// Whether the controller leaves the network to wireguard-operator.
+pub fn is_unmanaged(Wireguard { status, .. }: &Wireguard) -> bool {
+    status.conditions.iter().any(|c| c.type_ == MANAGED && c.status == "False")
 }

@@ -3,8 +3,10 @@
 
 pub mod cache;
 pub mod client;
+pub mod cluster_addresses;
 pub mod conditions;
 pub mod endpoint;
+pub mod install;
 pub mod lease_health;
 pub mod names;
 pub mod nodes;
@@ -12,3 +14,4 @@ pub mod report;
 pub mod secrets;
 pub mod services;
 pub mod slices;
+pub mod watch;

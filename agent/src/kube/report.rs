@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use serde::{Deserialize, Serialize};
-use wgnode_api::{NetworkRecord, ObjectId};
+use wgnode_api::{NetworkRecord, ObjectId, Wireguard};
 use wgnode_core::keys::digest;
 
 use crate::node::Implementation;
@@ -30,6 +30,9 @@ pub struct GatewayReport {
 pub struct ServedNetwork {
     /// The [`record_hash`] of the record that was applied.
     pub record: String,
+    /// The [`generation`] that the applied status is about. An agent of release 0.1.0 reports none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<String>,
     /// The `resourceVersion` of the gateway Secret that was applied.
     pub keys_version: u64,
     /// `None` if the network is not served.
@@ -52,6 +55,11 @@ impl GatewayReport {
         let text = lease.metadata.annotations.as_ref().and_then(|all| all.get(ANNOTATION));
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
+}
+
+/// Names one generation of a network. The UID tells it from the same generation of a deleted network.
+pub fn generation(wireguard: &Wireguard, number: Option<i64>) -> String {
+    format!("{}/{}", wireguard.metadata.uid.as_deref().unwrap_or_default(), number.unwrap_or(0))
 }
 
 /// A hash of the fields of a record that decide where and how a gateway listens. The list is fixed,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Service, ServicePort};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use wgnode_api::ObjectId;
 
 use super::names::{self, PORT_NAME, TUNNEL_PORT_NAME};
 
@@ -23,11 +24,13 @@ pub fn applied(metadata: &ObjectMeta) -> Option<&String> {
     metadata.annotations.as_ref()?.get(APPLIED)
 }
 
-/// Whether the Service has the name of the network's by chance, and leads to some other pods.
-pub fn is_foreign(service: &Service, network: &str) -> bool {
-    applied(&service.metadata).is_none()
+/// The refusal of a Service that has the name of the network's by chance, and leads to other pods.
+pub fn foreign(service: &Service, network: &str) -> Option<String> {
+    let is_foreign = applied(&service.metadata).is_none()
         && selector(service).is_some()
-        && !selects_old_pod(service, network)
+        && !selects_old_pod(service, network);
+    let cause = "leads to pods of something else; rename it, or this Wireguard";
+    is_foreign.then(|| format!("Service {} {cause}", ObjectId::of(&service.metadata)))
 }
 
 /// Whether the Service leads to wireguard-operator's pod for the network.

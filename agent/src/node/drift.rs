@@ -6,7 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use jiff::Timestamp;
-use rtnetlink::MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link};
+use rtnetlink::MulticastGroup::{
+    Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link,
+};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -22,7 +24,7 @@ pub struct DriftWatch {
 
 impl DriftWatch {
     pub fn new() -> Result<Self> {
-        let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route];
+        let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule];
         let (listener, keep_open, mut events) =
             rtnetlink::new_multicast_connection(&groups).context("opening rtnetlink")?;
         let changed = Arc::new(Notify::new());
@@ -37,7 +39,7 @@ impl DriftWatch {
         Ok(Self { changed, read_back_at: Instant::now() })
     }
 
-    /// Returns when a link, an address or a route has changed, or a read-back is due.
+    /// Returns when a link, an address, a route or a rule has changed, or a read-back is due.
     pub async fn wait(&self) {
         if timeout_at(self.read_back_at, self.changed.notified()).await.is_ok() {
             // The caller's `select!` may cancel this future during the pause. Put the notification

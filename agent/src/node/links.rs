@@ -48,6 +48,13 @@ pub async fn delete(handle: &Handle, index: u32) -> Result<()> {
     }
 }
 
+pub async fn set_down(handle: &Handle, index: u32) -> Result<()> {
+    match handle.link().set(LinkUnspec::new_with_index(index).down().build()).execute().await {
+        Err(error) if errno(&error) != Some(libc::ENODEV) => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
 /// Brings the device up with the network's MTU, the gateway's addresses, and its peers' routes.
 pub async fn configure(
     handle: &Handle,

@@ -7,6 +7,9 @@ use wgnode_core::assemble::Admitted;
 
 use super::wireguard::Implementation;
 
+/// In the state folder: the gateway's [`wgnode_core::assemble::LastGood`].
+pub const LAST_GOOD_FILE: &str = "last-good.json";
+
 /// An admitted network and the WireGuard device that serves it.
 #[derive(Clone)]
 pub struct BoundNetwork {

@@ -213,6 +213,12 @@ pub async fn main_address() -> Result<Option<IpAddr>> {
     Ok(Family::ALL.into_iter().find_map(|family| topology.main_address(family)))
 }
 
+/// The names of wgnode's devices on this node, served or not.
+pub async fn device_names() -> Result<Vec<String>> {
+    let links = Topology::read(&connect()?).await?.links.into_iter();
+    Ok(links.filter(Link::is_ours).map(|link| link.name).collect())
+}
+
 pub enum NextHop {
     Local,
     Device { index: u32, router: Option<IpAddr> },

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use wgnode_api::manifest::{MAX_BYTES, Manifest};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -17,25 +17,37 @@ pub type Manifests = BTreeMap<PathBuf, Manifest>;
 /// A file's inode, size and ctime in seconds and nanoseconds. It changes when the file does.
 type FileVersion = (u64, u64, i64, i64);
 
-/// The version of each file, or why the paths could not be listed.
-pub type Snapshot = Result<BTreeMap<PathBuf, FileVersion>, String>;
+/// The version of each file, or why a file or one of the given paths cannot be read.
+type Snapshot = BTreeMap<PathBuf, Result<FileVersion, String>>;
+
+/// The version of what is not a regular file. A pipe can be read only once, so it never changes.
+const SPECIAL: FileVersion = (0, 0, 0, 0);
+/// Changes to several files are read together once none is changing. After this many polls, a file
+/// that keeps changing no longer holds up the others.
+const MOST_POLLS: u32 = 6;
 
 pub struct Files {
     paths: Vec<PathBuf>,
     /// The last good content of each file.
     manifests: Manifests,
     loaded: Snapshot,
+    last_poll: Snapshot,
+    /// For how many polls a change has been waiting.
+    polls: u32,
 }
 
 impl Files {
-    pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, manifests: BTreeMap::new(), loaded: Ok(BTreeMap::new()) }
+    /// Returns the files that can be read, and the errors of the others.
+    pub fn open(paths: Vec<PathBuf>) -> (Self, Vec<String>) {
+        let (manifests, loaded, last_poll) = Default::default();
+        let mut files = Self { paths, manifests, loaded, last_poll, polls: 0 };
+        let errors = files.load(files.snapshot(), true);
+        (files, errors)
     }
 
     /// Fails unless every file can be read.
     pub fn read(paths: Vec<PathBuf>) -> Result<Self> {
-        let mut files = Self::new(paths);
-        let errors = files.load(files.snapshot());
+        let (files, errors) = Self::open(paths);
         ensure!(errors.is_empty(), errors.join("\n"));
         Ok(files)
     }
@@ -44,37 +56,66 @@ impl Files {
         &self.manifests
     }
 
-    pub fn is_loaded(&self, snapshot: &Snapshot) -> bool {
-        self.loaded == *snapshot
+    /// Whether the file may exist, and has never been read.
+    pub fn is_unread(&self, path: &Path) -> bool {
+        !self.manifests.contains_key(path) && may_exist(&self.loaded, path)
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        let mut files = BTreeMap::new();
-        for path in &self.paths {
-            list(path, &mut files).map_err(|error| format!("{}: {error}", printable(path)))?;
+    /// Reads the files that have changed and were the same at the last poll, so that none is read
+    /// while it is being written. Returns their errors, or `None` if there is no such file.
+    pub fn poll(&mut self) -> Option<Vec<String>> {
+        let mut now = self.snapshot();
+        let before = std::mem::replace(&mut self.last_poll, now.clone());
+        self.polls = if now == self.loaded { 0 } else { self.polls.saturating_add(1) };
+        if now != before && self.polls < MOST_POLLS {
+            return None;
         }
-        Ok(files)
+        let all = before.keys().chain(self.last_poll.keys());
+        for path in all.filter(|path| before.get(*path) != self.last_poll.get(*path)) {
+            now.remove(path);
+            now.extend(self.loaded.get(path).map(|version| (path.clone(), version.clone())));
+        }
+        (now != self.loaded).then(|| self.load(now, false))
     }
 
-    /// Reads the files that have changed, and returns the errors. A file that cannot be read keeps
-    /// its last good content. So does an empty file, because a shell's `>` empties it before writing.
-    pub fn load(&mut self, snapshot: Snapshot) -> Vec<String> {
-        let before = std::mem::replace(&mut self.loaded, snapshot).unwrap_or_default();
-        let files = match &self.loaded {
-            Ok(files) => files,
-            Err(error) => return vec![error.clone()],
-        };
-        self.manifests.retain(|path, _| files.contains_key(path));
+    fn snapshot(&self) -> Snapshot {
+        let mut files = Snapshot::new();
+        for path in &self.paths {
+            if let Err(error) = list(path, &mut files) {
+                files.insert(path.clone(), Err(error.to_string()));
+            }
+        }
+        files
+    }
+
+    /// A file that cannot be read keeps its last good content. So does an empty file, because a
+    /// shell's `>` empties it before writing.
+    fn load(&mut self, snapshot: Snapshot, is_first: bool) -> Vec<String> {
+        let before = std::mem::replace(&mut self.loaded, snapshot);
+        self.manifests.retain(|path, _| may_exist(&self.loaded, path));
         let mut errors = Vec::new();
-        for (path, _) in files.iter().filter(|(path, version)| before.get(*path) != Some(version)) {
+        for (path, version) in &self.loaded {
             let had_objects = self.manifests.get(path).is_some_and(|manifest| !manifest.is_empty());
-            match read(path, had_objects) {
+            let manifest = match version {
+                _ if before.get(path) == Some(version) => continue,
+                Err(error) => Err(anyhow!("{error}")),
+                // Opening a pipe could block for ever.
+                Ok(SPECIAL) if !is_first => Err(anyhow!("it is no longer a regular file")),
+                Ok(_) => read(path, had_objects),
+            };
+            match manifest {
                 Ok(manifest) => _ = self.manifests.insert(path.clone(), manifest),
                 Err(error) => errors.push(format!("{}: {error:#}", printable(path))),
             }
         }
         errors
     }
+}
+
+/// A file in a folder that cannot be listed is not known to be removed.
+fn may_exist(snapshot: &Snapshot, path: &Path) -> bool {
+    let folder = path.parent().and_then(|folder| snapshot.get(folder));
+    snapshot.contains_key(path) || folder.is_some_and(Result::is_err)
 }
 
 /// The path without control characters, which could forge a log line.
@@ -84,13 +125,12 @@ pub fn printable(path: &Path) -> String {
 
 /// Follows symbolic links and skips hidden names. A mounted ConfigMap has a hidden second copy of
 /// each file, and editors give their temporary files such names.
-fn list(path: &Path, files: &mut BTreeMap<PathBuf, FileVersion>) -> std::io::Result<()> {
+fn list(path: &Path, files: &mut Snapshot) -> std::io::Result<()> {
     let version =
         |found: &fs::Metadata| (found.ino(), found.len(), found.ctime(), found.ctime_nsec());
     let found = fs::metadata(path)?;
     if !found.is_dir() {
-        // A pipe can be read only once, so it gets a version that never changes.
-        files.insert(path.to_owned(), if found.is_file() { version(&found) } else { (0, 0, 0, 0) });
+        files.insert(path.to_owned(), Ok(if found.is_file() { version(&found) } else { SPECIAL }));
         return Ok(());
     }
     for entry in fs::read_dir(path)? {
@@ -102,10 +142,10 @@ fn list(path: &Path, files: &mut BTreeMap<PathBuf, FileVersion>) -> std::io::Res
             continue;
         }
         match fs::metadata(&path) {
-            Ok(found) if found.is_file() => _ = files.insert(path, version(&found)),
+            Ok(found) if found.is_file() => _ = files.insert(path, Ok(version(&found))),
             Ok(_) => {}
             // A dangling link counts as an unreadable file, not a removed one, so its objects stay.
-            Err(_) => _ = files.insert(path, (0, 0, 0, 0)),
+            Err(error) => _ = files.insert(path, Err(error.to_string())),
         }
     }
     Ok(())
@@ -126,7 +166,7 @@ mod tests {
     use super::*;
 
     fn reload(files: &mut Files) -> (Vec<String>, usize) {
-        let errors = files.load(files.snapshot());
+        let errors = [(); 2].map(|()| files.poll().unwrap_or_default()).concat();
         (errors, files.manifests().values().map(|manifest| manifest.peers.len()).sum())
     }
 
@@ -134,7 +174,7 @@ mod tests {
     fn a_file_keeps_its_last_good_content_until_it_is_valid_again_or_deleted() {
         let folder = tempfile::tempdir().unwrap();
         let (path, mut files) =
-            (folder.path().join("a.yaml"), Files::new(vec![folder.path().into()]));
+            (folder.path().join("a.yaml"), Files::open(vec![folder.path().into()]).0);
         for (text, error, peers) in [
             (peer("alice", ""), None, 1),
             ("broken: [\n".to_owned(), Some("line"), 1),
@@ -143,7 +183,6 @@ mod tests {
             (peer("alice", "") + &peer("bob", ""), None, 2),
         ] {
             fs::write(&path, &text).unwrap();
-            assert!(!files.is_loaded(&files.snapshot()));
             let (errors, count) = reload(&mut files);
             assert_eq!((errors.len(), count), (error.iter().len(), peers), "{text}");
             assert!(errors.concat().contains(error.unwrap_or_default()), "{errors:?}");
@@ -168,5 +207,32 @@ mod tests {
         fs::remove_dir_all(&folder).unwrap();
         let (errors, peers) = reload(&mut files);
         assert_eq!((errors.len(), peers), (1, 1));
+    }
+
+    #[test]
+    fn a_path_that_is_missing_is_a_pipe_or_keeps_changing_holds_up_no_other_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let [peers, other] = ["peers.yaml", "other.yaml"].map(|name| folder.path().join(name));
+        let pipe = |_| {
+            _ = fs::remove_file(&other)
+                .map(|()| nix::unistd::mkfifo(&other, nix::sys::stat::Mode::S_IRWXU))
+        };
+        let faults: [&dyn Fn(u32); 3] = [
+            &|_| _ = fs::remove_file(&other),
+            &|poll| fs::write(&other, peer("carl", "") + &"#".repeat(poll as usize + 1)).unwrap(),
+            &pipe,
+        ];
+        for fault in faults {
+            fs::write(&peers, peer("alice", "") + &peer("bob", "")).unwrap();
+            fs::write(&other, peer("carl", "")).unwrap();
+            let mut files = Files::read(vec![other.clone(), peers.clone()]).unwrap();
+            fs::write(&peers, peer("bob", "")).unwrap();
+            for poll in 0..MOST_POLLS {
+                fault(poll);
+                files.poll();
+            }
+            let all = files.manifests().values().flat_map(|manifest| &manifest.peers);
+            assert_eq!(all.map(|peer| peer.name()).collect::<Vec<_>>(), ["carl", "bob"]);
+        }
     }
 }

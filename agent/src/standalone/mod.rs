@@ -8,6 +8,7 @@ mod finding;
 #[cfg(test)]
 pub mod fixtures;
 mod objects;
+mod origins;
 mod ports;
 mod records;
 mod resolver;

@@ -66,7 +66,8 @@ pub fn collect<'a, S: Spec + 'a>(
     objects
 }
 
-/// The Secrets of the files. Where they have no private key, the one that wgnode made is added.
+/// The Secrets of the files. Where they have no private key, the one that wgnode made is added,
+/// unless that was replaced: it may be a lost device's.
 pub fn secrets(files: &Manifests, state: &State, findings: &mut Vec<Finding>) -> Secrets {
     let mut secrets = Secrets::new();
     for (file, manifest) in files {
@@ -78,7 +79,7 @@ pub fn secrets(files: &Manifests, state: &State, findings: &mut Vec<Finding>) ->
             }
         }
     }
-    for (id, key) in &state.keys {
+    for (id, key) in state.keys.iter().filter(|(id, key)| !state.is_replaced(id, key)) {
         let secret = secrets.entry(id.clone()).or_default();
         if secret.get(PRIVATE_KEY).is_none() {
             // A key caches its public key. Deriving it before the clone fills the cache in the

@@ -3,17 +3,21 @@
 use std::collections::{BTreeSet, HashMap};
 
 use wgnode_api::{ObjectId, Wireguard};
+use wgnode_core::settings::NetworkSettings;
 
 pub struct ListenPorts(HashMap<i32, ObjectId>);
 
 impl ListenPorts {
     /// A port in a record stays with its network. A port in a spec is then set aside for the first
-    /// network that names it, so that an earlier network is not allocated that port.
+    /// valid network that names it, so that an earlier network is not allocated that port.
     pub fn new<'a>(wireguards: impl Iterator<Item = &'a Wireguard> + Clone) -> Self {
         let held = (wireguards.clone())
             .filter_map(|network| Some((network.status.accepted.as_ref()?.listen_port, network)));
-        let asked =
-            wireguards.filter_map(|network| Some((network.spec.agent_listen_port?, network)));
+        let asked = wireguards
+            .filter(|network| {
+                network.fault.is_none() && NetworkSettings::parse(&network.spec).is_ok()
+            })
+            .filter_map(|network| Some((network.spec.agent_listen_port?, network)));
         let mut holders = HashMap::new();
         for (port, network) in held.chain(asked) {
             holders.entry(port).or_insert_with(|| network.id());

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
-use wgnode_api::{ObjectId, PeerSpec, Problem, WireguardPeer, WireguardSpec};
+use wgnode_api::{ObjectId, PeerSpec, Problem, Wireguard, WireguardPeer, WireguardSpec};
 use wgnode_core::assemble::{Inputs, NetworkInput, peer_entry};
 use wgnode_core::desired::Network;
-use wgnode_core::keys::PRIVATE_KEY;
+use wgnode_core::keys::{GatewayKeys, PRIVATE_KEY};
 use wgnode_core::policy;
-use wgnode_core::resolve::{self, Environment, Input, Resolution};
+use wgnode_core::resolve::{self, Environment, Input, Resolution, Verdict};
 
 use super::files::Manifests;
 use super::finding::Finding;
@@ -28,6 +28,62 @@ pub struct Resolved {
     pub peer_count: usize,
 }
 
+/// The objects of the files, with the records that a cluster keeps in each object's status.
+struct Objects<'a> {
+    wireguards: Vec<FromFile<'a, WireguardSpec>>,
+    peers_of: BTreeMap<ObjectId, Vec<FromFile<'a, PeerSpec>>>,
+    /// With the Services, and no network yet.
+    inputs: Inputs,
+}
+
+impl<'a> Objects<'a> {
+    fn of(files: &'a Manifests, state: &State, findings: &mut Vec<Finding>) -> Self {
+        let mut wireguards = objects::collect(files, |manifest| &manifest.wireguards, findings);
+        for FromFile { object, .. } in &mut wireguards {
+            let stored = state.networks.get(&object.id());
+            object.status.accepted = stored.map(|stored| stored.accepted.clone());
+        }
+        let mut peers_of = BTreeMap::<_, Vec<_>>::new();
+        for mut peer in objects::collect(files, |manifest| &manifest.peers, findings) {
+            let stored = state.peers.get(&peer.object.id());
+            peer.object.status.accepted = stored.and_then(|stored| stored.accepted.clone());
+            peers_of.entry(peer.object.network()).or_default().push(peer);
+        }
+        let services = files.values().flat_map(|manifest| manifest.services.clone());
+        let inputs = Inputs { services: Arc::new(services.collect()), ..Inputs::default() };
+        Self { wireguards, peers_of, inputs }
+    }
+}
+
+/// The files under the records that `state` already has, as in a cluster with no controller: whatever
+/// they take away is gone, and nothing is given out.
+pub fn without_resolving(files: &Manifests, state: &State) -> Inputs {
+    let Objects { wireguards, peers_of, inputs } = Objects::of(files, state, &mut Vec::new());
+    let input = |FromFile { object, .. }| {
+        let id = Wireguard::id(&object);
+        let keys = state.networks.get(&id).and_then(|stored| stored.gateway_keys.clone());
+        network_input(object, keys, peers_of.get(&id).map_or(&[], Vec::as_slice))
+    };
+    Inputs { networks: wireguards.into_iter().map(input).collect(), ..inputs }
+}
+
+fn network_input(
+    wireguard: Wireguard,
+    keys: Option<GatewayKeys>,
+    peers: &[FromFile<'_, PeerSpec>],
+) -> NetworkInput {
+    let entry = |peer: &FromFile<'_, PeerSpec>| {
+        Some((peer.object.name().to_owned(), peer_entry(&peer.object)?))
+    };
+    NetworkInput {
+        is_rolled_back: is_rolled_back(&wireguard),
+        wireguard,
+        keys: keys.map(Arc::new),
+        peers: peers.iter().filter_map(entry).collect(),
+        ..NetworkInput::default()
+    }
+}
+
 /// `state` may gain new keys, so write it to disk before programming the result.
 pub fn resolve_all(
     files: &Manifests,
@@ -35,24 +91,9 @@ pub fn resolve_all(
     environment: &Environment,
 ) -> Result<Resolved> {
     let mut findings = Vec::new();
-    let mut wireguards = objects::collect(files, |manifest| &manifest.wireguards, &mut findings);
-    let peers = objects::collect(files, |manifest| &manifest.peers, &mut findings);
+    let Objects { wireguards, mut peers_of, mut inputs } = Objects::of(files, state, &mut findings);
     let mut secrets = objects::secrets(files, state, &mut findings);
-
-    // The state folder has the records that a cluster keeps in each object's status.
-    for FromFile { object, .. } in &mut wireguards {
-        let stored = state.networks.get(&object.id());
-        object.status.accepted = stored.map(|stored| stored.accepted.clone());
-    }
-    let (peer_count, mut peers_of) = (peers.len(), BTreeMap::<_, Vec<_>>::new());
-    for mut peer in peers {
-        let stored = state.peers.get(&peer.object.id());
-        peer.object.status.accepted = stored.and_then(|stored| stored.accepted.clone());
-        peers_of.entry(peer.object.network()).or_default().push(peer);
-    }
-
-    let services = files.values().flat_map(|manifest| manifest.services.clone());
-    let mut inputs = Inputs { services: Arc::new(services.collect()), ..Inputs::default() };
+    let peer_count = peers_of.values().map(Vec::len).sum();
     let mut ports = ListenPorts::new(wireguards.iter().map(|wireguard| &wireguard.object));
     for wireguard in wireguards {
         let id = wireguard.object.id();
@@ -116,14 +157,14 @@ fn store_network(
     findings: &mut Vec<Finding>,
 ) -> NetworkInput {
     findings.extend(wireguard.findings(&resolution.network));
+    let is_accepted = resolution.network.verdict == Verdict::Accepted;
     let (id, record, keys) =
         (wireguard.object.id(), resolution.network.record, resolution.gateway_keys);
     for (peer, resolved) in peers.iter_mut().zip(resolution.peers) {
         findings.extend(peer.findings(&resolved.outcome));
         store_peer(state, &mut peer.object, resolved, record.as_ref(), keys.as_ref());
     }
-    let peers = objects_of(peers);
-    mark_removed_peers(state, &id, &peers);
+    mark_removed_peers(state, &id, &objects_of(peers));
     if let Some(accepted) = record.clone() {
         if accepted.tunnel_port.is_some() {
             let port = accepted.listen_port;
@@ -137,13 +178,7 @@ fn store_network(
 
     let mut wireguard = wireguard.object;
     wireguard.status.accepted = record;
-    let entries = peers.iter().filter_map(|peer| Some((peer.name().to_owned(), peer_entry(peer)?)));
-    NetworkInput {
-        is_rolled_back: is_rolled_back(&wireguard),
-        wireguard,
-        keys: keys.map(Arc::new),
-        peers: entries.collect(),
-    }
+    NetworkInput { is_accepted, ..network_input(wireguard, keys, peers) }
 }
 
 /// A gateway blocks a peer whose rules do not fit the policy map. Compiling the rules here lets
@@ -223,10 +258,10 @@ mod tests {
     }
 
     #[test]
-    fn a_network_that_was_never_valid_is_left_untouched_and_its_peers_wait() {
+    fn a_network_that_was_never_valid_is_not_served_and_its_peers_wait() {
         let text = network("vpn", "mtu: wide") + &peer("alice", "");
         let resolved = resolve(&text, &mut State::default());
-        assert_eq!(resolved.inputs.desired().untouched, [id("vpn")].into());
+        assert!(resolved.inputs.desired().networks.is_empty());
         assert!(lines(&resolved.findings)[1].ends_with("Wireguard \"vpn\" is not set up"));
     }
 
@@ -244,6 +279,17 @@ mod tests {
         assert_eq!(served(&resolved), before);
         assert_eq!(state.peers[&id("alice")].config, Some(config));
         assert!(state.keys.is_empty());
+    }
+
+    #[test]
+    fn a_key_that_a_secret_has_replaced_does_not_return_when_the_secret_is_removed() {
+        let (text, mut state) = (network("vpn", "") + &peer("alice", ""), State::default());
+        resolve(&text, &mut state);
+        let made = state.keys.clone();
+        let secrets = secret("vpn", 1) + &secret("alice-peer", 2);
+        let rotated = served(&resolve(&(text.clone() + &secrets), &mut state));
+        assert_eq!(served(&resolve(&text, &mut state)), rotated);
+        assert!(state.keys == made, "a user can still copy them into a Secret");
     }
 
     #[test]

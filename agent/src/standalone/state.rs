@@ -2,20 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use wgnode_api::{NetworkRecord, ObjectId, PeerRecord};
 use wgnode_core::keys::{GatewayKeys, SecretKey};
+use wgnode_core::resolve::peer_secret_name;
+
+use crate::stored_file::{StoredFile, private_file};
 
 const FILE: &str = "state.json";
+const LOCK: &str = "lock";
 const VERSION: u32 = 1;
+/// The longest that a revocation waits for the disk.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Nothing is removed when an object leaves the manifests, so a mistake in a file loses no key.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct State {
     version: u32,
@@ -44,7 +52,24 @@ pub struct StoredPeer {
     pub problem: Option<String>,
 }
 
+impl Default for State {
+    fn default() -> Self {
+        let (keys, networks, peers) = Default::default();
+        Self { version: VERSION, keys, networks, peers }
+    }
+}
+
 impl State {
+    /// Whether the network or the peer for which wgnode made this key has had another since.
+    pub fn is_replaced(&self, secret: &ObjectId, key: &SecretKey) -> bool {
+        let network = self.networks.get(secret).map(|stored| &stored.accepted.public_key);
+        let peer = (secret.name.strip_suffix(&peer_secret_name("")))
+            .and_then(|name| self.peers.get(&secret.sibling(name))?.accepted.as_ref());
+        let mut in_use =
+            network.into_iter().chain(peer.map(|record| &record.public_key)).peekable();
+        in_use.peek().is_some() && in_use.all(|text| text.parse() != Ok(key.public_key()))
+    }
+
     pub fn exists(dir: &Path) -> bool {
         !fs::metadata(dir.join(FILE)).is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
@@ -85,47 +110,51 @@ impl State {
 pub struct StateDir {
     dir: PathBuf,
     _lock: File,
+    file: StoredFile<State>,
+    /// Whether it had no state when it was opened.
+    pub is_new: bool,
 }
 
 impl StateDir {
     pub fn open(dir: &Path) -> Result<Self> {
-        let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-            // Only an empty folder is made private, so that one like /tmp keeps its mode. wgnode's
-            // own files are 0600 in any case.
-            if fs::read_dir(dir)?.next().is_none() {
-                fs::set_permissions(dir, Permissions::from_mode(0o700))?;
-            }
-            let lock = private_file(&dir.join("lock"))?;
-            match lock.try_lock() {
-                Err(TryLockError::WouldBlock) => bail!("another wgnode uses it"),
-                result => result?,
-            }
-            Ok(Self { dir: dir.to_owned(), _lock: lock })
-        };
-        open().with_context(|| format!("the state folder {}", dir.display()))
+        let _lock = lock(dir)?;
+        let state = State::read(dir)?;
+        let is_new = state.is_none();
+        let file = StoredFile::new(dir.join(FILE), Arc::new(state.unwrap_or_default()), true);
+        Ok(Self { dir: dir.to_owned(), _lock, file, is_new })
     }
 
-    /// Replaces the state file atomically and syncs it. On failure the old file is intact.
-    pub fn write(&self, state: &mut State) -> Result<()> {
-        state.version = VERSION;
-        let (draft, path) = (self.dir.join("state.json.new"), self.dir.join(FILE));
-        let write = || {
-            let mut file = private_file(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(state)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            File::open(&self.dir)?.sync_all()
-        };
-        let written = write().inspect_err(|_| _ = fs::remove_file(&draft));
-        written.with_context(|| format!("writing {}", path.display()))
+    /// The state as it was last read or written.
+    pub fn stored(&self) -> &Arc<State> {
+        self.file.stored()
+    }
+
+    /// Makes the folder hold `state`, also if someone has removed it.
+    pub fn store(&mut self, state: &Arc<State>) -> Result<()> {
+        if !self.dir.join(LOCK).exists() {
+            self._lock = lock(&self.dir)?;
+        }
+        let is_written = self.file.store(state, WRITE_TIMEOUT)?;
+        ensure!(is_written, "writing {}: the disk is slow", self.dir.join(FILE).display());
+        Ok(())
     }
 }
 
-fn private_file(path: &Path) -> std::io::Result<File> {
-    let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-    let file = options.open(path)?;
-    file.set_permissions(Permissions::from_mode(0o600))?;
-    Ok(file)
+fn lock(dir: &Path) -> Result<File> {
+    let open = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        // Only an empty folder is made private, so that one like /tmp keeps its mode. wgnode's own
+        // files are 0600 in any case.
+        if fs::read_dir(dir)?.next().is_none() {
+            fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+        }
+        // A read-only disk can still be locked, and what is stored on it served.
+        let path = dir.join(LOCK);
+        let lock = private_file(&path).or_else(|error| File::open(&path).map_err(|_| error))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!("another wgnode uses it"),
+            result => Ok(result.map(|()| lock)?),
+        }
+    };
+    open().with_context(|| format!("the state folder {}", dir.display()))
 }

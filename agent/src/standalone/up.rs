@@ -4,25 +4,31 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use wgnode_core::assemble::NetworkInput;
 use wgnode_core::bounds::Bounds;
 use wgnode_core::desired::device_name;
 
 use super::files::Files;
 use super::source::Source;
+use super::state::State;
 use crate::inspect::{self, Paths};
 use crate::node::{self, Gateway};
 use crate::signals::Stop;
-use crate::telemetry::{self, Pass};
+use crate::telemetry::{self, Pass, Watchdog};
 
-/// How often the files are checked. A change is read once two checks in a row agree, so that a file
-/// is not read while it is being written.
+/// How often the files are checked.
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
 
 pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) -> Result<()> {
     let mut stop = Stop::listen()?;
-    let files = Files::read(manifests)?;
+    let (files, errors) = Files::open(manifests);
+    if !errors.is_empty() {
+        if let Err(error) = revoke_before_exit(files, paths, options).await {
+            tracing::warn!("{error:#}; the tunnels of an earlier run stay as they are");
+        }
+        bail!(errors.join("\n"));
+    }
     if files.manifests().values().all(|manifest| manifest.wireguards.is_empty()) {
         bail!("the manifests hold no Wireguard; to remove what is running, use `wgnode down`");
     }
@@ -35,7 +41,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
         Err(error) => {
             // Devices from an earlier run keep serving. If there are none, a failed start also
             // removes the programs and maps that it loaded.
-            if gateway.has_devices().await? {
+            if !node::device_names().await?.is_empty() {
                 gateway.close().await
             } else {
                 gateway.down().await?
@@ -55,6 +61,24 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
     Ok(())
 }
 
+/// The kernel may still serve an earlier run's peers. What the readable files take away must not wait
+/// until the others are mended.
+async fn revoke_before_exit(files: Files, paths: &Paths, options: node::Options) -> Result<()> {
+    if !State::exists(&paths.state_dir)
+        || node::require_privileges().is_err()
+        || node::device_names().await?.is_empty()
+    {
+        return Ok(());
+    }
+    let source = Source::open(files, &paths.state_dir, Bounds::from(&options.bounds))?;
+    let ((inputs, spared), mut gateway) =
+        (source.partial_inputs(), Gateway::open(&paths.bpf_dir, options)?);
+    let revoked =
+        gateway.revoke_only(&inputs, |network, key| spared.contains(&(network.clone(), key))).await;
+    gateway.close().await;
+    revoked
+}
+
 async fn start(
     files: Files,
     paths: &Paths,
@@ -62,49 +86,63 @@ async fn start(
     gateway: &mut Gateway,
 ) -> Result<Source> {
     let mut source = Source::open(files, &paths.state_dir, bounds)?;
-    resolve(&mut source, gateway).await?;
+    let resolved = source.resolve(node::main_address().await?)?;
+    let devices = node::device_names().await?;
+    for network in
+        source.networks_with_first_keys().filter(|_| gateway.was_running() || !devices.is_empty())
+    {
+        let (device, folder) = (device_name(network), paths.state_dir.display());
+        let lost =
+            format!("Wireguard {network}: {folder} has no state, though wgnode has run here");
+        ensure!(
+            !devices.contains(&device),
+            "{lost}, and {device} still has the server key: restore state.json, or run `wgnode down` \
+             to start with new keys"
+        );
+        tracing::warn!("{lost}; its keys are new, so every client needs a new config");
+    }
+    let stored = source.store();
+    gateway.set(source.servable(resolved));
     gateway.apply().await?;
     if gateway.report().values().all(|network| network.implementation.is_none()) {
+        stored?;
         bail!("no network could be served");
     }
+    source.remember();
     Ok(source)
 }
 
 async fn follow(mut source: Source, gateway: &mut Gateway) {
-    let mut seen = source.files.snapshot();
     let mut polls = tokio::time::interval(POLL_INTERVAL);
     polls.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let (mut is_stale, mut last_error) = (false, String::new());
+    let (mut is_stale, mut last_error) = (!source.is_stored(), String::new());
+    let watchdog = Watchdog::for_passes();
     loop {
-        tokio::select! {
-            () = gateway.needs_resync() => {}
-            _ = polls.tick() => {
-                let before = std::mem::replace(&mut seen, source.files.snapshot());
-                if before != seen || source.files.is_loaded(&seen) {
-                    continue;
-                }
-                for error in source.files.load(seen.clone()) {
-                    tracing::error!("{error}; what was last read from there stays in force");
-                }
-                is_stale = true;
+        watchdog.stop();
+        let is_poll = tokio::select! {
+            () = gateway.needs_resync() => false,
+            _ = polls.tick() => true,
+        };
+        watchdog.start();
+        if is_poll {
+            let Some(errors) = source.files.poll() else { continue };
+            for error in errors {
+                tracing::error!("{error}; what was last read from there stays in force");
             }
+            is_stale = true;
         }
-        // If the state cannot be written, as on a full disk, the gateway keeps its last inputs, and
-        // each later pass tries again.
+        // While the state cannot be written, as on a full disk, each pass tries again.
         let (was_stale, started) = (is_stale, Instant::now());
-        let mut resolve_error = None;
-        if is_stale {
-            resolve_error = resolve(&mut source, gateway).await.err();
-            is_stale = resolve_error.is_some();
-        }
+        let stored = if is_stale { reload(&mut source, gateway).await } else { source.store() };
+        is_stale &= stored.is_err();
         let applied = gateway.apply().await;
+        source.remember();
         let pass = if was_stale { Pass::Full } else { Pass::Check };
-        telemetry::note_pass(pass, started, applied.is_ok() && !is_stale);
+        telemetry::note_pass(pass, started, applied.is_ok() && stored.is_ok());
         if was_stale && !is_stale && applied.is_ok() {
             announce("reloaded", gateway);
         }
-        let error =
-            resolve_error.or(applied.err()).map(|error| format!("{error:#}")).unwrap_or_default();
+        let error = stored.and(applied).err().map(|error| format!("{error:#}")).unwrap_or_default();
         if !error.is_empty() && error != last_error {
             tracing::error!("{error}");
         }
@@ -113,9 +151,11 @@ async fn follow(mut source: Source, gateway: &mut Gateway) {
 }
 
 /// Resolves the files, and gives the result to the gateway for its next pass.
-async fn resolve(source: &mut Source, gateway: &mut Gateway) -> Result<()> {
-    gateway.set(source.resolve(node::main_address().await?)?);
-    Ok(())
+async fn reload(source: &mut Source, gateway: &mut Gateway) -> Result<()> {
+    let resolved = source.resolve(node::main_address().await?)?;
+    let stored = source.store();
+    gateway.set(source.servable(resolved));
+    stored.map_err(|error| anyhow!("{error:#}; access is taken away, and new access waits"))
 }
 
 /// Prints the served networks on one line of standard output. Scripts wait for its first word.

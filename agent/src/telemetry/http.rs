@@ -26,7 +26,7 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::process;
+use super::{process, watchdog};
 
 /// VPN peers can reach this port on the node's address. At the limit the oldest connection is closed
 /// for the new one, so that idle connections can neither pile up nor keep the kubelet out.
@@ -107,6 +107,9 @@ async fn respond(
     turn: &Mutex<()>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let (status, text) = match path.as_str() {
+        "/healthz" | "/readyz" if let Some(cause) = watchdog::stall() => {
+            (StatusCode::SERVICE_UNAVAILABLE, cause + "\n")
+        }
         "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
         "/readyz" if process::is_ready() => (StatusCode::OK, "ok\n".to_owned()),
         "/readyz" => {

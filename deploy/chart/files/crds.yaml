@@ -837,6 +837,13 @@ spec:
                   publicKey:
                     description: The peer's public key.
                     type: string
+                  replacedKeys:
+                    description: |-
+                      Public keys that the peer once had, and whose private keys are still in its Secrets. Such a
+                      key is used again only if spec.publicKey names it.
+                    items:
+                      type: string
+                    type: array
                   routes:
                     description: The prefixes behind the peer.
                     items:

@@ -49,6 +49,7 @@ counters! {
     OverQuota "over_quota": "the peer has as many flows as it may have",
     TableFull "table_full": "the flow table is full",
     RewriteFailed "rewrite_failed": "the kernel could not change it",
+    PolicyInbound "policy_inbound": "it is for a peer whose egress policy would reject the answer",
 }
 
 impl Counter {

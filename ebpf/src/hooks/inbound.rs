@@ -2,6 +2,7 @@
 
 use wgnode_abi::flow::{NODE, Way};
 use wgnode_abi::peer::flag;
+use wgnode_abi::policy::UNRESTRICTED;
 use wgnode_abi::{Counter, PeerEntry, protocol};
 
 use super::{errors, fragments};
@@ -9,7 +10,7 @@ use crate::action::{Action, Outcome};
 use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, SYN};
 use crate::peers::{is_tunnel, peer_at};
 use crate::skb::{self, Skb};
-use crate::{alias, direct, limit, maps, nat};
+use crate::{alias, direct, limit, maps, nat, policy};
 
 /// Uplink ingress: takes the direct path, or else undoes the masquerade if the 5-tuple matches a
 /// flow.
@@ -60,8 +61,8 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
     Ok(Action::Pass)
 }
 
-/// WireGuard egress: isolates peers and networks, applies the download limit, and activates the
-/// offload of replies.
+/// WireGuard egress: isolates peers and networks, applies policy and the download limit, and
+/// activates the offload of replies.
 #[inline(never)]
 pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome {
     let mut packet = Packet::<A>::at(link_header);
@@ -90,6 +91,10 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     if is_from_a_peer && peer.has(flag::ISOLATED) {
         return Err(Counter::Isolated);
     }
+    // Another peer's packet has passed that peer's own policy.
+    if !is_from_a_peer && peer.policy != UNRESTRICTED && !may_be_answered(&packet, peer) {
+        return Err(Counter::PolicyInbound);
+    }
     limit::police(peer, Way::Inbound, skb.len())?;
     packet.clamp_mss(skb, peer.mtu);
     // The node's own packets (input device 0) need no flow and no offload: their replies never pass
@@ -111,6 +116,15 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
+}
+
+#[inline(never)]
+fn may_be_answered<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
+    // Rules name the gateway's address in the pool, not its alias.
+    let alias = if peer.has(flag::ALIASED) { alias::of::<A>(peer.device) } else { None };
+    let source = packet.tuple.source;
+    let sender = alias.map_or(source, |alias| alias.reversed().apply(source));
+    policy::accepts_answer_to(packet, &sender, peer.policy)
 }
 
 /// Tracks connections that are opened from outside to a site, so that their replies are not

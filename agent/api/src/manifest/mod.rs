@@ -56,7 +56,8 @@ impl Manifest {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.wireguards.is_empty() && self.peers.is_empty() && self.secrets.is_empty()
+        let Self { wireguards, peers, secrets, services } = self;
+        wireguards.is_empty() && peers.is_empty() && secrets.is_empty() && services.is_empty()
     }
 
     /// `path` leads from the document to this object, through the lists that hold it.

@@ -1,6 +1,6 @@
 //! The resolved resources, and which of their networks a node is asked to serve.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::facts::ClusterFacts;
 use crate::desired::{Entry, Member, Network};
 use crate::guard::ReservedPrefix;
 use crate::keys::GatewayKeys;
-use crate::policy::Services;
+use crate::policy::{Restrictions, Services};
 use crate::settings::NetworkSettings;
 
 /// The resources after resolving, from the agent's cache or from manifest files.
@@ -37,6 +37,12 @@ pub struct NetworkInput {
     pub wireguard: Wireguard,
     /// Whether `wgnode migrate` has given the network back to wireguard-operator.
     pub is_rolled_back: bool,
+    /// Whether the record was made from the present spec. It is false if that was refused, or has
+    /// not been resolved yet.
+    pub is_accepted: bool,
+    /// What [`LastGood`](super::LastGood) holds on top of the record.
+    pub restrictions: Restrictions,
+    pub isolates_peers: bool,
     pub keys: Option<Arc<GatewayKeys>>,
     /// The [`peer_entry`] of each peer that names this network, by the peer's name.
     pub peers: BTreeMap<String, Entry>,
@@ -46,10 +52,7 @@ pub struct NetworkInput {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     Served(Role),
-    /// The network has no usable record, as after a restore from a backup, which drops the status.
-    /// Its device stays as it is until the controller writes the record again.
-    Untouched,
-    /// The network is not for this gateway, and its device is removed.
+    /// The network is not for this gateway, or has no usable record. Its device is removed.
     Absent,
 }
 
@@ -69,8 +72,6 @@ pub enum Role {
 pub struct Desired {
     /// Oldest first. Of two new networks that cannot share the node, the first is served.
     pub networks: Vec<Network>,
-    /// The networks that are [`Placement::Untouched`].
-    pub untouched: BTreeSet<ObjectId>,
     /// The cluster's addresses, which no pool or route may overlap.
     pub reserved: Vec<ReservedPrefix>,
     /// The addresses of the cluster's nodes, for `--close-nodes`.
@@ -100,17 +101,9 @@ impl Inputs {
             (created.is_none(), created)
         });
         for input in by_age {
-            let id = input.wireguard.id();
-            match input.placement(self.gateway.as_ref()) {
-                Placement::Served(role) => {
-                    desired.networks.extend(match self.gateway {
-                        Some(_) => input.network_with_spec_rules(&self.services),
-                        None => input.network(&self.services),
-                    });
-                    desired.roles.insert(id, role);
-                }
-                Placement::Untouched => _ = desired.untouched.insert(id),
-                Placement::Absent => {}
+            if let Placement::Served(role) = input.placement(self.gateway.as_ref()) {
+                desired.networks.extend(input.network(&self.services));
+                desired.roles.insert(input.wireguard.id(), role);
             }
         }
         desired
@@ -135,7 +128,7 @@ impl NetworkInput {
         if self.wireguard.metadata.deletion_timestamp.is_some() || self.is_rolled_back {
             return Placement::Absent;
         }
-        let Some(settings) = self.settings() else { return Placement::Untouched };
+        let Some(settings) = self.settings() else { return Placement::Absent };
         match gateway {
             None => Placement::Served(Role::Active),
             Some(node) if !settings.selects(&node.labels) => Placement::Absent,
@@ -147,30 +140,21 @@ impl NetworkInput {
         }
     }
 
-    /// The network as its record describes it. `None` without a usable record.
+    /// The network as its record describes it, under its restrictions. `None` without a usable record.
     pub fn network(&self, services: &Arc<Services>) -> Option<Network> {
+        let mut settings = self.settings()?;
+        settings.restrictions.clone_from(&self.restrictions);
+        settings.peer_isolation |= self.isolates_peers;
         Some(Network {
             id: self.wireguard.id(),
-            settings: self.settings()?,
+            settings,
             keys: self.keys.clone(),
             peers: self.peers.clone(),
             services: Arc::clone(services),
         })
     }
 
-    /// Like [`Self::network`], with the egress rules of the spec if that parses. In a cluster the
-    /// record may lag behind, and access must be revocable while no controller runs.
-    fn network_with_spec_rules(&self, services: &Arc<Services>) -> Option<Network> {
-        let mut network = self.network(services)?;
-        if self.wireguard.fault.is_none()
-            && let Ok(edited) = NetworkSettings::parse(&self.wireguard.spec)
-        {
-            network.settings.rules = edited.rules;
-        }
-        Some(network)
-    }
-
-    fn settings(&self) -> Option<NetworkSettings> {
+    pub(super) fn settings(&self) -> Option<NetworkSettings> {
         NetworkSettings::from_record(self.wireguard.status.accepted.as_ref()?).ok()
     }
 }

@@ -7,6 +7,7 @@
 mod admission;
 mod facts;
 mod inputs;
+mod last_good;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ use wgnode_api::ObjectId;
 pub use self::admission::Admitted;
 pub use self::facts::{ClusterFacts, ClusterNode, DeviceFacts, NodeFacts};
 pub use self::inputs::{Desired, GatewayNode, Inputs, NetworkInput, Placement, Role, peer_entry};
+pub use self::last_good::LastGood;
 use crate::desired::{Network, device_name};
 use crate::guard::ReservedPrefix;
 
@@ -28,16 +30,14 @@ pub struct Assembly {
     pub networks: Vec<Admitted>,
     /// Networks that the install settings forbid, each with the cause.
     pub out_of_bounds: BTreeMap<ObjectId, String>,
-    /// Networks with no usable record. Their devices stay as they are.
-    pub untouched: BTreeSet<ObjectId>,
     /// Networks that are not tried again for now: see [`NodeFacts::failed`].
     pub skipped: BTreeSet<ObjectId>,
 }
 
 /// Decides what the node serves at the time `now`.
 pub fn assemble(inputs: &Inputs, node: &NodeFacts, now: Timestamp) -> Assembly {
-    let Desired { mut networks, untouched, reserved: mut claimed, .. } = inputs.desired();
-    let mut assembly = Assembly { untouched, ..Assembly::default() };
+    let Desired { mut networks, reserved: mut claimed, .. } = inputs.desired();
+    let mut assembly = Assembly::default();
 
     // The controller checks the bounds too, but anyone who may write a status can bypass it.
     networks.retain(|Network { id, settings, .. }| {
@@ -47,8 +47,7 @@ pub fn assemble(inputs: &Inputs, node: &NodeFacts, now: Timestamp) -> Assembly {
         }
         !assembly.out_of_bounds.contains_key(id)
     });
-    let kept = networks.iter().map(|network| &network.id).chain(&assembly.untouched);
-    let kept: BTreeSet<String> = kept.map(device_name).collect();
+    let kept: BTreeSet<String> = networks.iter().map(|network| device_name(&network.id)).collect();
 
     // Networks that have a device go first, so that a new network cannot take their addresses.
     networks.sort_by_cached_key(|network| !node.devices.contains_key(&device_name(&network.id)));
@@ -82,7 +81,7 @@ impl Assembly {
     /// The networks whose devices the node keeps or creates.
     pub fn wanted(&self) -> BTreeSet<&ObjectId> {
         let admitted = self.networks.iter().map(|admitted| &admitted.network.id);
-        admitted.chain(&self.untouched).chain(&self.skipped).collect()
+        admitted.chain(&self.skipped).collect()
     }
 
     /// The devices that a node has once this is programmed. `plan` uses them for a gateway whose

@@ -26,16 +26,16 @@ fn prefix(text: &str) -> IpNetwork {
     text.parse().unwrap()
 }
 
-fn id(name: &str) -> ObjectId {
+pub(super) fn id(name: &str) -> ObjectId {
     ObjectId::new("default", name)
 }
 
 /// A network whose `spec` has been accepted.
-fn network(name: &str, spec: Value) -> NetworkInput {
+pub(super) fn network(name: &str, spec: Value) -> NetworkInput {
     let object = json!({"metadata": {"name": name}, "spec": spec});
     let mut wireguard: Wireguard = serde_json::from_value(object).unwrap();
     wireguard.status.accepted = Some(NetworkSettings::parse(&wireguard.spec).unwrap().record(KEY));
-    NetworkInput { wireguard, ..NetworkInput::default() }
+    NetworkInput { wireguard, is_accepted: true, ..NetworkInput::default() }
 }
 
 /// A peer that holds 10.8.0.2, or the address in `spec`, and the routes in `spec`.
@@ -44,6 +44,7 @@ fn peer(name: &str, mut spec: Value) -> WireguardPeer {
     let record = json!({
         "wireguardRef": "vpn",
         "publicKey": KEY.to_string(),
+        "keyFromSecret": true,
         "addresses": [spec["address"].as_str().unwrap_or("10.8.0.2")],
         "routes": spec.get("routes").unwrap_or(&json!([])),
     });
@@ -52,7 +53,7 @@ fn peer(name: &str, mut spec: Value) -> WireguardPeer {
 }
 
 impl NetworkInput {
-    fn with_peer(mut self, name: &str, spec: Value) -> Self {
+    pub(super) fn with_peer(mut self, name: &str, spec: Value) -> Self {
         self.peers.insert(name.to_owned(), peer_entry(&peer(name, spec)).unwrap());
         self
     }
@@ -65,7 +66,7 @@ impl NetworkInput {
     }
 }
 
-fn inputs(networks: impl IntoIterator<Item = NetworkInput>) -> Inputs {
+pub(super) fn inputs(networks: impl IntoIterator<Item = NetworkInput>) -> Inputs {
     Inputs { networks: networks.into_iter().collect(), ..Inputs::default() }
 }
 
@@ -141,34 +142,30 @@ fn a_peer_that_is_being_deleted_has_no_entry() {
 }
 
 #[test]
-fn a_network_without_a_usable_record_keeps_its_device_and_its_pool() {
+fn a_network_without_a_usable_record_loses_its_device() {
     let node = serving([network("old", json!({}))]);
     let (mut restored, mut garbled) = (network("old", json!({})), network("old", json!({})));
     restored.wireguard.status.accepted = None;
     garbled.wireguard.status.accepted.as_mut().unwrap().pools = vec!["wide".to_owned()];
     for old in [restored, garbled] {
-        let assembly = run([old, network("new", json!({}))], &node);
-        assert_eq!(assembly.untouched, [id("old")].into());
-        assert_eq!(assembly.wanted(), [&id("old"), &id("new")].into());
-        assert_eq!(ranges(&assembly, "new"), ["250.0.0.0/24"]);
+        assert_eq!(run([old], &node), Assembly::default());
     }
 }
 
 #[test]
-fn in_a_cluster_the_rules_of_a_spec_that_parses_apply_without_the_controller() {
-    let rules_after = |spec: Value, gateway: Option<GatewayNode>| {
-        let mut input = network("vpn", json!({}));
-        input.wireguard.spec = serde_json::from_value(spec).unwrap();
-        let inputs = Inputs { gateway, ..inputs([input]) };
-        let settings = assemble(&inputs, &node(), noon()).networks.remove(0).network.settings;
-        assert!(!settings.peer_isolation, "only the rules come from the spec");
-        settings.rules.map(|rules| rules.len())
-    };
-    let (rules, gateway) = (json!([{"action": "Reject"}]), Some(GatewayNode::default()));
-    let edit = json!({"egressNetworkPolicies": rules, "peerIsolation": true});
-    assert_eq!(rules_after(edit.clone(), gateway.clone()), Some(1));
-    assert_eq!(rules_after(json!({"egressNetworkPolicies": rules, "mtu": "1"}), gateway), None);
-    assert_eq!(rules_after(edit, None), None, "under `up` a record is never behind its spec");
+fn a_key_is_out_as_soon_as_the_spec_names_another_or_drops_the_users_own() {
+    let other = PublicKey([2; 32]).to_string();
+    for (in_spec, is_from_secret, is_served) in [
+        (KEY.to_string(), false, true),
+        (other.clone(), false, false),
+        (other, true, false),
+        (String::new(), false, false),
+        (String::new(), true, true),
+    ] {
+        let mut peer = peer("laptop", json!({"publicKey": in_spec}));
+        peer.status.accepted.as_mut().unwrap().key_from_secret = is_from_secret;
+        assert_eq!(peer_entry(&peer).unwrap().is_ok(), is_served, "{in_spec}, {is_from_secret}");
+    }
 }
 
 #[test]

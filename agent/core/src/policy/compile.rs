@@ -34,18 +34,25 @@ pub struct Compiled {
 type Row = (u32, PolicyKey, u64);
 
 pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
+    compile_all(&[rules])
+}
+
+/// The policy that accepts a packet only if each of the `lists` does.
+pub fn compile_all(lists: &[impl AsRef<[Rule]>]) -> Result<Compiled, TooLarge> {
+    let lists = || lists.iter().map(AsRef::as_ref);
     let everything = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
         .into_iter()
         .filter_map(|address: IpAddr| IpNetwork::new(address, 0).ok());
     let prefixes: BTreeSet<IpNetwork> =
-        rules.iter().filter_map(|rule| rule.to).chain(everything).collect();
+        lists().flatten().filter_map(|rule| rule.to).chain(everything).collect();
 
     let mut entries = BTreeSet::new();
     let mut destinations = Vec::new();
     for prefix in prefixes {
         // Two prefixes either nest or are disjoint, so the longest match decides which rules apply.
-        let applying: Vec<&Rule> =
-            rules.iter().filter(|rule| rule.to.is_none_or(|to| covers(to, prefix))).collect();
+        let applies = |rule: &&Rule| rule.to.is_none_or(|to| covers(to, prefix));
+        let applying: Vec<Vec<&Rule>> =
+            lists().map(|rules| rules.iter().filter(applies).collect()).collect();
         let ports = add_table(port_table(&applying), &mut entries);
         let key = match prefix.ip() {
             IpAddr::V4(address) => PolicyKey::new(0, SELECT_V4, address.octets()),
@@ -60,16 +67,17 @@ pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
 }
 
 /// The verdicts of rules that all apply to one destination. No rows means "reject everything".
-fn port_table(rules: &[&Rule]) -> Vec<Row> {
+fn port_table(lists: &[Vec<&Rule>]) -> Vec<Row> {
     let verdict = |protocol: Option<Protocol>, port: Option<u16>| {
         let matches = |rule: &&&Rule| {
             (rule.protocol.is_none() || rule.protocol == protocol)
                 && rule.ports.as_ref().is_none_or(|ports| port.is_some_and(|p| ports.contains(&p)))
         };
-        if rules.iter().find(matches).is_some_and(|rule| rule.accept) { ACCEPT } else { REJECT }
+        let accepts = |rules: &Vec<&Rule>| rules.iter().find(matches).is_some_and(|r| r.accept);
+        if lists.iter().all(accepts) { ACCEPT } else { REJECT }
     };
     let mut edges = BTreeSet::from([0, 1 << 16]);
-    for ports in rules.iter().filter_map(|rule| rule.ports.as_ref()) {
+    for ports in lists.iter().flatten().filter_map(|rule| rule.ports.as_ref()) {
         edges.extend([u32::from(*ports.start()), u32::from(*ports.end()) + 1]);
     }
 
@@ -184,27 +192,27 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn the_compiled_policy_equals_a_first_match_loop(
-            rules in prop::collection::vec(rules(), 0..8),
+        fn the_compiled_policy_equals_a_first_match_loop_over_each_list(
+            lists in prop::collection::vec(prop::collection::vec(rules(), 0..8), 1..3),
             packets in prop::collection::vec((addresses(), prop::sample::select(&[1u8, 6, 17, 47][..]), ports()), 40),
         ) {
-            let compiled = compile(&rules).unwrap();
+            let compiled = compile_all(&lists).unwrap();
             for (address, number, port) in packets {
                 let protocol = [(1, Protocol::Icmp), (6, Protocol::Tcp), (17, Protocol::Udp)].into_iter().find(|(n, _)| *n == number).map(|(_, p)| p);
-                let first = rules.iter().find(|rule| {
+                let mut first = lists.iter().map(|rules| rules.iter().find(|rule| {
                     rule.to.is_none_or(|to| to.contains(address))
                         && rule.protocol.is_none_or(|wanted| Some(wanted) == protocol)
                         && rule.ports.as_ref().is_none_or(|ports| matches!(number, 6 | 17) && ports.contains(&port))
-                });
+                }));
                 let table = lookup(&compiled, match address {
                     IpAddr::V4(v4) => PolicyKey::new(compiled.root, SELECT_V4, v4.octets()),
                     IpAddr::V6(v6) => PolicyKey::new(compiled.root, SELECT_V6, v6.octets()),
                 });
                 let accepted = lookup(&compiled, PolicyKey::new(table, number, port.to_be_bytes())) == ACCEPT;
-                prop_assert_eq!(accepted, first.is_some_and(|rule| rule.accept), "{} {} {}", address, number, port);
+                prop_assert_eq!(accepted, first.all(|rule| rule.is_some_and(|rule| rule.accept)), "{} {} {}", address, number, port);
             }
         }
     }

@@ -3,6 +3,6 @@
 mod compile;
 mod rules;
 
-pub use self::compile::{Compiled, MAX_ENTRIES, TooLarge, compile};
-pub use self::rules::{MAX_RULES, Protocol, Rule, Services, WrittenRule};
+pub use self::compile::{Compiled, MAX_ENTRIES, TooLarge, compile, compile_all};
+pub use self::rules::{MAX_RULES, Protocol, Restrictions, Rule, Services, WrittenRule};
 pub(crate) use self::rules::{is_empty, parse};

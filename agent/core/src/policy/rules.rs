@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 use wgnode_api::{ObjectId, PolicyRule, Problem, ServiceRef};
@@ -34,6 +35,15 @@ pub struct Rule {
 /// The cluster addresses of each Service.
 pub type Services = BTreeMap<ObjectId, Vec<IpAddr>>;
 
+/// What holds for a network on top of its accepted rules, while some input is in doubt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Restrictions {
+    /// Further lists of default rules. Each of them must accept a packet too.
+    pub rule_lists: Vec<Vec<WrittenRule>>,
+    /// Addresses that Services have lost. A `Reject` goes on matching them, and an `Accept` does not.
+    pub former_services: Arc<Services>,
+}
+
 /// A rule as written in a spec, where it may name a Service instead of an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WrittenRule {
@@ -50,14 +60,20 @@ impl WrittenRule {
         owner: &ObjectId,
         services: &'a Services,
     ) -> impl Iterator<Item = Rule> + use<'a> {
-        let addresses = self.service.as_ref().and_then(|service| {
-            let namespace =
-                if service.namespace.is_empty() { &owner.namespace } else { &service.namespace };
-            services.get(&ObjectId::new(namespace, &service.name))
-        });
+        let addresses = self.service(owner).and_then(|service| services.get(&service));
         let to = addresses.into_iter().flatten().map(|address| Some(IpNetwork::from(*address)));
         to.chain(self.service.is_none().then_some(self.rule.to))
             .map(|to| Rule { to, ..self.rule.clone() })
+    }
+
+    /// The Service that the rule names, if it does. `owner` is the object that has the rule.
+    pub fn service(&self, owner: &ObjectId) -> Option<ObjectId> {
+        let ServiceRef { name, namespace } = self.service.as_deref()?;
+        Some(ObjectId::new(if namespace.is_empty() { &owner.namespace } else { namespace }, name))
+    }
+
+    pub fn rejects_a_service(&self) -> bool {
+        !self.rule.accept && self.service.is_some()
     }
 }
 

@@ -51,6 +51,7 @@ pub(super) struct Identity<'a> {
     pub from_secret: bool,
     pub private_key: Option<(KeyRef, &'a SecretKey)>,
     pub preshared_key: Option<&'a SecretKey>,
+    pub replaced_keys: Vec<String>,
     pub degraded: Option<Problem>,
 }
 
@@ -97,15 +98,35 @@ fn key_pair<'a>(
     let user_key = in_spec.filter(|key| Some(*key) != written_back);
     let identity = |public_key, private_key, degraded| {
         let from_secret = user_key.is_none();
-        Ok(Identity { public_key, from_secret, private_key, preshared_key: None, degraded })
+        let (preshared_key, replaced_keys) = (None, earlier_keys(input, peer, public_key));
+        Ok(Identity {
+            public_key,
+            from_secret,
+            private_key,
+            preshared_key,
+            replaced_keys,
+            degraded,
+        })
+    };
+    let is_replaced = |key: &SecretKey| {
+        let record = peer.status.accepted.as_ref();
+        record.is_some_and(|record| record.replaced_keys.contains(&key.public_key().to_string()))
     };
 
     match (stored, user_key.or(written_back)) {
+        (Some(Ok(key)), _) if user_key.is_none() && is_replaced(key) => {
+            Err(Verdict::Refused(key_ref.problem(replaced(key))))
+        }
         (Some(Ok(key)), _) if user_key.is_none_or(|user_key| user_key == key.public_key()) => {
             identity(key.public_key(), Some((key_ref, key)), None)
         }
         (_, Some(public_key)) if user_key.is_some() && !explicit => {
             identity(public_key, None, None)
+        }
+        (Some(Ok(key)), Some(public_key))
+            if earlier_keys(input, peer, public_key).contains(&key.public_key().to_string()) =>
+        {
+            identity(public_key, None, Some(key_ref.problem(replaced(key))))
         }
         (Some(Ok(_)), Some(public_key)) => {
             let cause = "does not belong to spec.publicKey, which is the key in use; \
@@ -127,4 +148,30 @@ fn key_pair<'a>(
         }
         (_, None) => Err(Verdict::NeedsKey(key_ref.secret)),
     }
+}
+
+/// The peer's keys from before `current` that still lie in one of its Secrets. Clearing
+/// `spec.publicKey` or `spec.privateKeyRef` would fall back on such a key, which may be a lost
+/// device's. A key that has left the Secrets can come back only by a user's write.
+fn earlier_keys(input: &Input<'_>, peer: &WireguardPeer, current: PublicKey) -> Vec<String> {
+    let Some(record) = &peer.status.accepted else { return Vec::new() };
+    let is_stored = |key: PublicKey| {
+        let default = KeyRef { secret: peer_secret_name(peer.name()), entry: PRIVATE_KEY.into() };
+        [KeyRef::of(peer).0, default].iter().any(|KeyRef { secret, entry }| {
+            let stored = (input.secrets)(secret).and_then(|secret| secret.get(entry)?.ok());
+            stored.is_some_and(|stored| stored.public_key() == key)
+        })
+    };
+    let earlier = record.replaced_keys.iter().chain([&record.public_key]);
+    earlier
+        .filter(|text| text.parse().is_ok_and(|key| key != current && is_stored(key)))
+        .cloned()
+        .collect()
+}
+
+fn replaced(key: &SecretKey) -> String {
+    let public_key = key.public_key();
+    format!(
+        "holds a key that was replaced; put a new one there, or set spec.publicKey to {public_key} to use it again"
+    )
 }

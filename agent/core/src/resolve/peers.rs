@@ -288,6 +288,7 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, candidate: Candidate<'
         wireguard_ref: peer.spec.wireguard_ref.clone(),
         public_key: identity.public_key.to_string(),
         key_from_secret: identity.from_secret,
+        replaced_keys: identity.replaced_keys,
         preshared: identity.preshared_key.is_some(),
         addresses: addresses.iter().map(IpAddr::to_string).collect(),
         routes: settings.routes.iter().map(IpNetwork::to_string).collect(),

@@ -8,7 +8,7 @@ use wgnode_api::{Masquerade, NetworkRecord, PolicyRule, Problem, Tunnel, Wiregua
 
 use crate::fields::{self, Host, List, bounded, is_not, keepalive, optional};
 use crate::keys::PublicKey;
-use crate::policy::{self, WrittenRule};
+use crate::policy::{self, Restrictions, WrittenRule};
 use crate::pool::{Family, Pool};
 
 /// The port of the Service, and the first port that gateways listen on.
@@ -34,6 +34,8 @@ pub struct NetworkSettings {
     pub rules: Option<Vec<WrittenRule>>,
     /// The same rules as the spec spells them, for the record.
     written_rules: Vec<PolicyRule>,
+    /// Set by a gateway alone, and never part of a record.
+    pub restrictions: Restrictions,
     pub node_selector: BTreeMap<String, String>,
     pub userspace: bool,
     pub direct_path: bool,
@@ -119,6 +121,7 @@ impl NetworkSettings {
             allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
             rules: policy::parse(&spec.egress_network_policies)?,
             written_rules: spec.egress_network_policies.clone(),
+            restrictions: Restrictions::default(),
             node_selector: spec.node_selector.clone(),
             userspace: spec.use_wg_userspace_implementation,
             direct_path: spec.direct_path.unwrap_or(true),

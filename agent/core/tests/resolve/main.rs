@@ -1,6 +1,8 @@
 //! Resolving, as a controller would drive it: make the keys that it asks for, store, and ask again.
 
 mod configs;
+mod damage;
+mod keys;
 mod properties;
 
 use std::collections::BTreeMap;

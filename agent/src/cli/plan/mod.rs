@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use wgnode_api::Wireguard;
 use wgnode_api::manifest::Manifest;
 use wgnode_core::assemble::NodeFacts;
 
@@ -80,13 +81,11 @@ async fn in_cluster(
             namespaces.extend(metadata.namespace.clone());
         }
     }
-    let stored = cluster.objects(&namespaces).await?;
-    // A user with access to one namespace may not be allowed to list Nodes.
-    let nodes = cluster.nodes().await.unwrap_or_else(|error| {
-        eprintln!("note: not checked against the nodes' addresses: {error:#}");
-        Vec::new()
-    });
-    preview::in_cluster(files, stored, nodes, Timestamp::now())
+    let networks = files.values().flat_map(|manifest| &manifest.wireguards);
+    let networks: Vec<_> = networks.map(Wireguard::id).collect();
+    let snapshot = cluster.snapshot(&namespaces, &networks).await?;
+    snapshot.gaps.iter().for_each(|gap| eprintln!("note: not checked against {gap}"));
+    preview::in_cluster(files, snapshot, Timestamp::now())
 }
 
 fn describe(changes: &[Change]) -> String {

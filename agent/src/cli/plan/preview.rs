@@ -7,12 +7,16 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use wgnode_api::manifest::Manifest;
-use wgnode_api::{Object, Spec};
+use wgnode_api::{Object, ObjectId, Spec};
 use wgnode_core::assemble::{ClusterFacts, GatewayNode, NodeFacts, assemble};
 use wgnode_core::resolve::Environment;
 
+use crate::admin::snapshot::Snapshot;
 use crate::agent::{cluster_node, is_labelled};
 use crate::inspect::{Change, Outline};
+use crate::kube::install::{InstallSettings, NO_TUNNELS, refuse_install_namespace};
+use crate::kube::names;
+use crate::kube::services::foreign;
 use crate::standalone::{
     Finding, Manifests, Resolved, State, StoredNetwork, StoredPeer, admission_findings, resolve_all,
 };
@@ -46,19 +50,23 @@ pub fn standalone(
     Ok(Preview::new(before, &after))
 }
 
-/// What `kubectl apply` would do: the objects of `files` replace the `stored` objects of the same
+/// What `kubectl apply` would do: the objects of `files` replace the stored objects of the same
 /// name, and the rest stay. Errors that the cluster already has in other objects are left out.
 ///
 /// No Secret is read. The resolver therefore takes every key for lost and goes on with the records,
 /// and its errors about Secrets are left out too.
-pub fn in_cluster(
-    mut files: Manifests,
-    stored: Manifest,
-    nodes: Vec<Node>,
-    now: Timestamp,
-) -> Result<Preview> {
-    let (mut state, environment) = (state_of(&stored), Environment::default());
-    let current = Manifests::from([(PathBuf::from("the cluster"), stored)]);
+pub fn in_cluster(mut files: Manifests, snapshot: Snapshot, now: Timestamp) -> Result<Preview> {
+    let refusals = refusals(&files, &snapshot);
+    let Snapshot { objects, nodes, service_ranges, api_servers, install, .. } = snapshot;
+    let (mut state, mut environment) = (state_of(&objects), Environment::default());
+    let mut current = Manifests::from([(PathBuf::from("the cluster"), objects)]);
+    if let Some(InstallSettings { namespace, bounds, .. }) = install {
+        environment.bounds = bounds;
+        let all = files.values_mut().chain(current.values_mut());
+        for network in all.flat_map(|manifest| &mut manifest.wireguards) {
+            *network = refuse_install_namespace(network, &namespace).into_owned();
+        }
+    }
     let mut before = resolve_all(&current, &mut state, &environment)?;
     overlay(&mut files, &current);
     let mut after = resolve_all(&files, &mut state, &environment)?;
@@ -66,7 +74,7 @@ pub fn in_cluster(
 
     let gateways = gateways(&nodes);
     let nodes = nodes.into_iter().map(cluster_node).collect();
-    before.inputs.cluster = ClusterFacts { nodes, ..ClusterFacts::default() };
+    before.inputs.cluster = ClusterFacts { nodes, service_ranges, api_servers };
     after.inputs.cluster = before.inputs.cluster.clone();
     for gateway in gateways {
         before.inputs.gateway = Some(gateway.clone());
@@ -80,7 +88,27 @@ pub fn in_cluster(
     // Several gateways may refuse the same thing, and it is reported once.
     let mut seen: HashSet<Finding> = before.findings.into_iter().collect();
     after.findings.retain(|finding| !finding.is_about_a_secret && seen.insert(finding.clone()));
-    Ok(Preview::new(&outline, &after))
+    let mut preview = Preview::new(&outline, &after);
+    preview.errors.extend(refusals);
+    Ok(preview)
+}
+
+/// The networks of `files` whose Service or tunnel the controller would refuse to make.
+fn refusals(files: &Manifests, Snapshot { services, install, .. }: &Snapshot) -> Vec<String> {
+    let mut errors = Vec::new();
+    for (file, manifest) in files {
+        for network in &manifest.wireguards {
+            let name = names::service(&network.id());
+            let service = services.iter().find(|found| ObjectId::of(&found.metadata) == name);
+            let is_tunnel_refused = network.spec.tunnel.enabled
+                && install.as_ref().is_some_and(|install| !install.allows_tunnels);
+            let causes = (service.and_then(|service| foreign(service, network.name())).into_iter())
+                .chain(is_tunnel_refused.then(|| NO_TUNNELS.to_owned()));
+            let (file, id) = (file.display(), network.id());
+            errors.extend(causes.map(|cause| format!("{file}: Wireguard {id}: {cause}")));
+        }
+    }
+    errors
 }
 
 /// The records in the objects' status, as a state folder would hold them.
@@ -153,6 +181,10 @@ mod tests {
     /// Previews `text` in a cluster that has accepted `stored`. Its gateways `a` and `b` have the
     /// addresses 10.50.0.1 and 10.50.0.2.
     fn over(stored: &str, text: &str) -> Preview {
+        over_with(Snapshot::default(), stored, text)
+    }
+
+    fn over_with(rest: Snapshot, stored: &str, text: &str) -> Preview {
         let mut state = State::default();
         resolve(stored, &mut state);
         let mut stored = Manifest::parse(stored.as_bytes()).unwrap();
@@ -167,7 +199,12 @@ mod tests {
             let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
             serde_json::from_value(json!({"metadata": metadata, "status": status})).unwrap()
         });
-        in_cluster(manifests(&[text]), stored, nodes.into(), NOW).unwrap()
+        in_cluster(
+            manifests(&[text]),
+            Snapshot { objects: stored, nodes: nodes.into(), ..rest },
+            NOW,
+        )
+        .unwrap()
     }
 
     fn changed(preview: &Preview) -> Vec<String> {
@@ -249,5 +286,38 @@ mod tests {
         };
         assert!(over(&on("vpn", "b"), &on("lab", "a")).errors.is_empty());
         assert!(over(&on("vpn", "b"), &on("lab", "b")).errors[0].contains("lab: spec.peerCIDRv6"));
+    }
+
+    #[test]
+    fn what_the_install_settings_and_the_clusters_own_objects_rule_out_is_an_error() {
+        let snapshot = || {
+            let bounds = json!({"pools": ["10.0.0.0/8"], "namespaces": ["default", "system"]});
+            let install = json!({"namespace": "system", "bounds": bounds, "allowsTunnels": false});
+            let metadata = json!({"namespace": "default", "name": "shop-svc"});
+            let shop = json!({"metadata": metadata, "spec": {"selector": {"app": "shop"}}});
+            Snapshot {
+                install: serde_json::from_value(install).unwrap(),
+                services: vec![serde_json::from_value(shop).unwrap()],
+                service_ranges: vec!["10.96.0.0/12".parse().unwrap()],
+                api_servers: vec![[10, 40, 0, 1].into()],
+                ..Snapshot::default()
+            }
+        };
+        let within = |namespace| {
+            network("new", "").replace("name: new", &format!("name: new, namespace: {namespace}"))
+        };
+        assert_eq!(over_with(snapshot(), "", &network("new", "")).errors, [""; 0]);
+        for (text, cause) in [
+            (network("new", "peerCIDR: 172.16.0.0/24"), "outside what the install settings allow"),
+            (network("new", "peerCIDR: 10.97.0.0/24"), "the Service range"),
+            (network("new", "peerCIDR: 10.40.0.0/24"), "the API server's address"),
+            (network("new", "tunnel: {enabled: true}"), "allow no tunnels"),
+            (network("shop", ""), "leads to pods of something else"),
+            (within("team"), "the install settings do not serve it"),
+            (within("system"), "wgnode's own namespace"),
+        ] {
+            let errors = over_with(snapshot(), "", &text).errors;
+            assert!(errors.iter().any(|error| error.contains(cause)), "{cause}: {errors:?}");
+        }
     }
 }

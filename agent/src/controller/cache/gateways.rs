@@ -70,8 +70,8 @@ pub struct Gateways {
 }
 
 impl Gateways {
-    pub fn has_synced(&self) -> bool {
-        self.leases.has_synced()
+    pub fn has_listed(&self) -> bool {
+        self.leases.has_listed()
     }
 
     pub fn all(&self) -> impl Iterator<Item = &GatewayHealth> {

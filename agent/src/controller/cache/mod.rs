@@ -68,13 +68,15 @@ impl ControllerCache {
         }
     }
 
-    /// Nothing is planned from half a listing: an address might look free, or a key lost.
+    /// A port, an address or a key is never given out during a listing of its kind, which may be
+    /// about to show it taken. For the other kinds, the last complete listing will do.
     pub fn has_synced(&self) -> bool {
-        self.networks.has_synced()
+        self.networks.has_listed()
+            && self.networks.wireguards.has_synced()
             && self.peers.has_synced()
             && self.secrets.has_synced()
-            && self.dns.has_synced()
-            && self.nodes.has_synced()
+            && self.dns.has_listed()
+            && self.nodes.has_listed()
     }
 
     /// Returns the networks that the change affects.

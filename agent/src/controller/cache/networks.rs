@@ -57,12 +57,12 @@ pub struct NetworkCache {
 }
 
 impl NetworkCache {
-    pub fn has_synced(&self) -> bool {
-        self.wireguards.has_synced()
-            && self.services.watched.has_synced()
-            && self.slices.watched.has_synced()
-            && self.deployments.watched.has_synced()
-            && self.gateways.has_synced()
+    pub fn has_listed(&self) -> bool {
+        self.wireguards.has_listed()
+            && self.services.watched.has_listed()
+            && self.slices.watched.has_listed()
+            && self.deployments.watched.has_listed()
+            && self.gateways.has_listed()
     }
 
     /// Returns the networks that the change affects.

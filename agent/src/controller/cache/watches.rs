@@ -8,14 +8,14 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::PartialObjectMeta;
-use kube::runtime::watcher::{Config, Event};
+use kube::runtime::watcher::Event;
 use kube::{Api, Resource};
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 
 use crate::controller::request::{Kind, Target};
-use crate::kube::cache::{labelled, named, watch};
 use crate::kube::client::{self, Requests, version};
 use crate::kube::names::{self, APP_SELECTOR, GATEWAY_ROLE, NETWORK_ANNOTATION, ROLE_LABEL};
+use crate::kube::watch::{Selection, watch};
 
 /// How often gateways' Leases are checked for expiry, which no watch reports.
 pub const TICK: Duration = Duration::from_millis(500);
@@ -67,13 +67,13 @@ impl Change {
 /// The changes for a `NetworkCache`.
 pub fn networks(requests: &Requests, install_namespace: &str) -> BoxStream<'static, Change> {
     let client = || requests.0.clone();
-    let gateways = labelled(&names::role_selector(GATEWAY_ROLE));
+    let gateways = Selection::labelled(&names::role_selector(GATEWAY_ROLE)).urgent();
     let ticks = futures::stream::repeat(()).then(|()| tokio::time::sleep(TICK));
     select_all([
-        changes(Api::all(client()), Config::default(), Change::Wireguard),
-        changes(Api::all(client()), labelled(APP_SELECTOR), Change::Service),
-        changes(Api::all(client()), labelled(APP_SELECTOR), Change::Slice),
-        changes(Api::all(client()), labelled(APP_SELECTOR), Change::Deployment),
+        changes(Api::all(client()), Selection::all().urgent(), Change::Wireguard),
+        changes(Api::all(client()), Selection::labelled(APP_SELECTOR), Change::Service),
+        changes(Api::all(client()), Selection::labelled(APP_SELECTOR), Change::Slice),
+        changes(Api::all(client()), Selection::labelled(APP_SELECTOR), Change::Deployment),
         changes(requests.api(install_namespace), gateways, Change::Lease),
         ticks.map(|()| Change::Tick).boxed(),
     ])
@@ -85,20 +85,20 @@ pub fn everything(requests: &Requests, install_namespace: &str) -> BoxStream<'st
     let client = || requests.0.clone();
     select_all([
         networks(requests, install_namespace),
-        changes(Api::all(client()), Config::default(), Change::Peer),
-        changes(Api::all(client()), Config::default(), |event| Change::Secret(stripped(event))),
-        changes(Api::all(client()), Config::default(), Change::Node),
-        changes(requests.api("kube-system"), named("kube-dns"), Change::Dns),
+        changes(Api::all(client()), Selection::all().urgent(), Change::Peer),
+        changes(Api::all(client()), Selection::all(), |event| Change::Secret(stripped(event))),
+        changes(Api::all(client()), Selection::all(), Change::Node),
+        changes(requests.api("kube-system"), Selection::named("kube-dns"), Change::Dns),
     ])
     .boxed()
 }
 
 fn changes<K: client::Kind>(
     api: Api<K>,
-    config: Config,
+    selection: Selection,
     wrap: fn(Box<Event<K>>) -> Change,
 ) -> BoxStream<'static, Change> {
-    watch(api, config).map(Box::new).map(wrap).boxed()
+    watch(api, selection).map(Box::new).map(wrap).boxed()
 }
 
 /// Drops the metadata that the controller never reads. Thousands of events for other people's

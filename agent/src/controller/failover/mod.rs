@@ -124,8 +124,10 @@ impl Reconciler for Failover {
     const LONGEST_RETRY: Duration = Duration::from_secs(1);
     const SYNCED_MESSAGE: &str = "watching the gateways";
 
+    /// A listing that stalls must not hold up a failover. Every write is conditional, so one that
+    /// was planned from a stale object fails.
     fn has_synced(&self) -> bool {
-        self.cache.has_synced()
+        self.cache.has_listed()
     }
 
     fn observe(&mut self, change: Change, now: Now) -> Vec<ObjectId> {

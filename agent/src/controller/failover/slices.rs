@@ -13,7 +13,7 @@ use crate::controller::request::{Kind, Request, Target};
 use crate::controller::write::{PlanBuilder, Write};
 use crate::kube::client::version;
 use crate::kube::names::{self, MANAGER, TUNNEL_POD_PORT};
-use crate::kube::services::{applied, is_foreign, tunnel_port, udp_port};
+use crate::kube::services::{applied, foreign, tunnel_port, udp_port};
 use crate::kube::slices::{KUBERNETES_MANAGERS, MANAGED_BY, SERVICE_NAME, label, ready_endpoints};
 
 /// Where one port of a Service leads.
@@ -102,7 +102,7 @@ pub fn progress(
 
 fn network_service<'a>(cache: &'a NetworkCache, network: &ObjectId) -> Option<&'a Service> {
     let service = cache.services.watched.get(&names::service(network))?;
-    (!is_foreign(service, &network.name)).then_some(service)
+    foreign(service, &network.name).is_none().then_some(service)
 }
 
 fn tunnel_service<'a>(

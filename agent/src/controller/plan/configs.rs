@@ -36,8 +36,8 @@ struct ConfigSecret {
 }
 
 impl ConfigSecret {
-    fn is_refused(&self) -> bool {
-        matches!(self.progress, Some(Progress::Refused(_)))
+    fn is_unwritable(&self) -> bool {
+        matches!(self.progress, Some(Progress::Refused(_) | Progress::Failing))
     }
 }
 
@@ -47,21 +47,21 @@ impl Placement {
         self.entries.get(entry).map(|(place, _)| &self.secrets[*place].target.id.name)
     }
 
-    /// Whether the API server refuses to store the entry.
-    pub fn is_refused(&self, entry: &str) -> bool {
-        self.unwritten_secret(entry).is_some_and(ConfigSecret::is_refused)
+    /// Whether the entry cannot be stored for now. A new key must not wait for that.
+    pub fn is_unwritable(&self, entry: &str) -> bool {
+        self.unwritten_secret(entry).is_some_and(ConfigSecret::is_unwritable)
     }
 
     /// The write to wait for before a status promises the entry.
     pub fn write_of(&self, entry: &str) -> Option<Target> {
-        let secret = self.unwritten_secret(entry).filter(|secret| !secret.is_refused())?;
+        let secret = self.unwritten_secret(entry).filter(|secret| !secret.is_unwritable())?;
         Some(secret.target.clone())
     }
 
-    /// The writes to wait for before the network's status promises every config. A refused write
+    /// The writes to wait for before the network's status promises every config. One that fails
     /// is not among them: the status reports it.
     pub fn unwritten(&self) -> impl Iterator<Item = &Target> {
-        let unwritten = self.secrets.iter().filter(|s| s.progress.is_some() && !s.is_refused());
+        let unwritten = self.secrets.iter().filter(|s| s.progress.is_some() && !s.is_unwritable());
         unwritten.map(|secret| &secret.target)
     }
 

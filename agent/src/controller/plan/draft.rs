@@ -4,7 +4,7 @@ use wgnode_api::ObjectId;
 
 use crate::controller::cache::{ControllerCache, Needs};
 use crate::controller::clock::Now;
-use crate::controller::request::{Kind, Request};
+use crate::controller::request::{Kind, Request, Target};
 use crate::controller::write::{PlanBuilder, Progress, Write};
 
 pub struct Draft<'a> {
@@ -14,6 +14,9 @@ pub struct Draft<'a> {
     pub needs: Needs,
     /// Why one of the network's own objects cannot be written. It goes into the network's status.
     pub refusal: Option<String>,
+    /// One of the network's own objects whose write keeps failing. The status names it, and does
+    /// not wait for it.
+    pub failing: Option<Target>,
 }
 
 impl Draft<'_> {
@@ -28,11 +31,15 @@ impl Draft<'_> {
         is_known
     }
 
-    /// Adds a write to one of the network's own objects, and notes its refusal for the status.
+    /// Adds a write to one of the network's own objects, and notes its failure for the status.
     pub fn add_reported(&mut self, write: impl Into<Write>) -> Progress {
+        let write: Write = write.into();
+        let target = write.request.target.clone();
         let progress = self.plan.add(write);
-        if let Progress::Refused(message) = &progress {
-            self.refusal = Some(message.clone());
+        match &progress {
+            Progress::Refused(message) => self.refusal = Some(message.clone()),
+            Progress::Failing => self.failing = Some(target),
+            Progress::Pending | Progress::Done => {}
         }
         progress
     }

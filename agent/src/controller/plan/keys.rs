@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::json;
-use wgnode_api::{ObjectId, Problem, Wireguard};
-use wgnode_core::keys::GatewayKeys;
-use wgnode_core::resolve::{Verdict, peer_secret_name};
+use wgnode_api::{ObjectId, Problem, Wireguard, WireguardPeer};
+use wgnode_core::keys::{GatewayKeys, PRIVATE_KEY};
+use wgnode_core::resolve::{Config, Outcome, PeerOutcome, Verdict, peer_secret_name};
 
 use super::draft::Draft;
 use super::member::{Member, PEERS_IN_A_PLAN};
@@ -28,7 +28,13 @@ pub fn make_peer_keys(draft: &mut Draft<'_>, members: &mut [Member<'_>]) {
     let limit = draft.plan.count() + PEERS_IN_A_PLAN;
     for Member { peer, resolved, .. } in members.iter_mut().filter(|member| member.has_secrets) {
         if peer.status.accepted.is_none() {
-            adopt(draft, &peer.id().sibling(peer_secret_name(peer.name())), &owner(peer));
+            let id = peer.id().sibling(peer_secret_name(peer.name()));
+            match draft.cache.secrets.get(&id) {
+                Some(stored) if is_of_deleted_peer(stored, peer) => {
+                    *resolved = awaiting_collection(&id)
+                }
+                _ => adopt(draft, &id, &owner(peer)),
+            }
         }
         if let Verdict::NeedsKey(secret) = &resolved.outcome.verdict
             && draft.plan.count() < limit
@@ -40,6 +46,28 @@ pub fn make_peer_keys(draft: &mut Draft<'_>, members: &mut [Member<'_>]) {
                     Verdict::Refused(Problem::new("its key cannot be stored", cause));
             }
         }
+    }
+}
+
+/// Whether the Secret is left from a deleted peer of the same name, whose device may be lost. A
+/// restored Secret is not, and nor is one whose key the new peer's spec asks for.
+fn is_of_deleted_peer(stored: &StoredSecret, peer: &WireguardPeer) -> bool {
+    let key = stored.keys.get(PRIVATE_KEY).and_then(Result::ok);
+    stored.has_original_owners
+        && adopted_owners(stored, &owner(peer)).is_some()
+        && key.is_none_or(|key| key.public_key().to_string() != peer.spec.public_key.trim())
+}
+
+fn awaiting_collection(secret: &ObjectId) -> PeerOutcome {
+    let cause =
+        "belongs to a deleted peer of this name; waiting for the garbage collector to delete it";
+    let verdict = Verdict::Waiting(Problem::new(format!("Secret {}", secret.name), cause));
+    PeerOutcome {
+        outcome: Outcome { verdict, record: None, degraded: None, warnings: Vec::new() },
+        key_ref: None,
+        config: Config::None,
+        tunnel_config: Config::None,
+        doubly_assigned: None,
     }
 }
 

@@ -16,12 +16,11 @@ mod service;
 mod shards;
 mod websocket;
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use serde_json::json;
-use wgnode_api::{ObjectId, Problem, Wireguard, WireguardPeer, WireguardStatus};
-use wgnode_core::resolve::{self, Config, Input, Verdict, secrets_of};
+use wgnode_api::{NetworkRecord, ObjectId, Wireguard, WireguardPeer, WireguardStatus};
+use wgnode_core::resolve::{self, Config, Input, Outcome, Verdict, secrets_of};
 
 use self::draft::Draft;
 use self::member::Member;
@@ -36,6 +35,7 @@ use super::failover::{choice, slices};
 use super::request::{Kind, Request, Target};
 use super::write::{Attempts, Plan, PlanBuilder, Write};
 use crate::kube::client::{merge_patch, version};
+use crate::kube::install::refuse_install_namespace;
 use crate::kube::names::owner;
 
 const OLD_ORPHAN_MESSAGE: &str = "Waiting for wireguard resource";
@@ -50,7 +50,8 @@ pub fn plan(
     now: Now,
 ) -> (Plan, Needs) {
     let plan = PlanBuilder::new(network, attempts, now.instant);
-    let mut draft = Draft { cache, now, plan, needs: Needs::default(), refusal: None };
+    let mut draft =
+        Draft { cache, now, plan, needs: Needs::default(), refusal: None, failing: None };
     match cache.networks.ownership(network) {
         Ownership::Nobody => plan_deleted(&mut draft, network),
         Ownership::OldOperator(wireguard) => plan_unmanaged(&mut draft, wireguard),
@@ -135,7 +136,7 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
         return;
     }
     keys::make_peer_keys(draft, &mut members);
-    let awaits_keys = draft.plan.count() > 0;
+    let more_are_coming = draft.plan.count() > 0;
     let keys =
         keys::copy_for_gateways(draft, &network, copied_keys.as_ref(), resolution.gateway_keys);
     let configs = match record {
@@ -145,42 +146,20 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
             &config_secrets,
             &members,
             &keys.server_key(),
-            awaits_keys,
+            more_are_coming,
         ),
         None => configs::Placement::default(),
     };
     let tunnel = record.map(|record| websocket::plan(draft, wireguard, record));
 
-    let networks = &cache.networks;
     let is_new_record = outcome.record != wireguard.status.accepted;
-    let slices = slices::progress(networks, wireguard, record, owns_service);
-    let gateway = (networks.gateways.serving(&network))
-        .find(|gateway| gateway.node == wireguard.status.gateway);
-    let facts = Facts {
-        wireguard,
-        outcome,
-        refusal: draft.refusal.as_deref(),
-        gateways: &networks.gateways,
-        gateway,
-        slices,
-        now: draft.now,
-    };
-    let (status, confirmed) = (facts.status(), facts.confirmation());
-    let confirmed = confirmed.filter(|served| {
-        served.error.is_none() && copy.is_some_and(|copy| copy.version == served.keys_version)
-    });
-    let confirmed = gateway.zip(confirmed).map(|(gateway, served)| Gateway {
-        node: &gateway.node,
-        served,
-        peers_version: gateway.report.peers_version,
-    });
-
+    let (status, confirmed) = judge_network(draft, wireguard, outcome, owns_service);
     if is_new_record || !is_failing_over(draft, wireguard) {
         // The tunnel's objects are made from the record, so a new record does not wait for them.
-        let tunnel = tunnel.into_iter().flatten().filter(|_| !is_new_record);
-        let after = (service.unwritten.into_iter().chain(keys.server_key()))
+        let tunnel = tunnel.filter(|_| !is_new_record && draft.failing.is_none());
+        let after = (keys.server_key().into_iter())
             .chain(configs.unwritten().cloned())
-            .chain(tunnel);
+            .chain(tunnel.into_iter().flatten());
         write_status(draft, wireguard, &status, after.collect());
     }
     let network = peers::Network {
@@ -194,14 +173,36 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
     peers::plan(draft, &members, &network);
 }
 
-/// Gateways can read every Secret in the install namespace, so no peer's key may be made there.
-fn refuse_install_namespace<'a>(wireguard: &'a Wireguard, install: &str) -> Cow<'a, Wireguard> {
-    let mut wireguard = Cow::Borrowed(wireguard);
-    if wireguard.id().namespace == install {
-        let cause = "gateways can read the Secrets of wgnode's own namespace; use another";
-        wireguard.to_mut().fault = Some(Problem::new("metadata.namespace", cause));
-    }
-    wireguard
+/// The network's status, and the gateways in use if all of them have its record and its keys.
+fn judge_network<'a>(
+    draft: &Draft<'a>,
+    wireguard: &Wireguard,
+    outcome: &Outcome<NetworkRecord>,
+    owns_service: bool,
+) -> (WireguardStatus, Vec<Gateway<'a>>) {
+    let (cache, network) = (draft.cache, wireguard.id());
+    let gateways = &cache.networks.gateways;
+    let facts = Facts {
+        wireguard,
+        outcome,
+        refusal: draft.refusal.as_deref(),
+        failing: draft.failing.as_ref(),
+        gateways,
+        gateway: gateways.serving(&network).find(|found| found.node == wireguard.status.gateway),
+        slices: slices::progress(&cache.networks, wireguard, outcome.record.as_ref(), owns_service),
+        now: draft.now,
+    };
+    let keys = cache.secrets.get(&keys::gateway_secret(cache, &network));
+    let confirmed = facts.in_use().map(|gateway| {
+        let served = facts.confirmation(gateway)?;
+        let peers_version = gateway.report.peers_version;
+        (served.error.is_none() && keys?.version == served.keys_version).then_some(Gateway {
+            node: &gateway.node,
+            served,
+            peers_version,
+        })
+    });
+    (facts.status(), confirmed.collect::<Option<_>>().unwrap_or_default())
 }
 
 /// Whether the failover loop is about to name another gateway, and has not taken too long over it.

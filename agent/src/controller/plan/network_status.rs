@@ -7,17 +7,19 @@ use wgnode_core::resolve::{Outcome, Verdict};
 use crate::controller::cache::gateways::{GatewayHealth, Gateways};
 use crate::controller::clock::Now;
 use crate::controller::failover::slices::SliceProgress;
+use crate::controller::request::Target;
 use crate::kube::conditions::{
-    Conditions, DEGRADED, MANAGED, PROGRESSING, Phase, READY, STALLED, Summary,
+    Conditions, DEGRADED, INVALID, MANAGED, PROGRESSING, Phase, READY, STALLED, Summary,
 };
 use crate::kube::names::{self, GATEWAY_LABEL};
-use crate::kube::report::{ServedNetwork, record_hash};
+use crate::kube::report::{ServedNetwork, generation, record_hash};
 
 pub struct Facts<'a, 'g> {
     pub wireguard: &'a Wireguard,
     pub outcome: &'a Outcome<NetworkRecord>,
     /// Why the Service or a Secret could not be written.
     pub refusal: Option<&'a str>,
+    pub failing: Option<&'a Target>,
     pub gateways: &'g Gateways,
     /// The gateway that `status.gateway` names, if it serves the network.
     pub gateway: Option<&'g GatewayHealth>,
@@ -26,10 +28,21 @@ pub struct Facts<'a, 'g> {
 }
 
 impl<'g> Facts<'_, 'g> {
+    /// The gateways that clients are sent to: the named one, and with ActiveActive every live one.
+    pub fn in_use(&self) -> impl Iterator<Item = &'g GatewayHealth> {
+        let is_shared = self.outcome.record.as_ref().is_some_and(|record| record.active_active);
+        let (network, named, now) = (self.wireguard.id(), self.gateway, self.now.instant);
+        let others = self.gateways.all().filter(move |other| {
+            let is_other = named.is_some_and(|named| named.node != other.node);
+            is_shared && is_other && other.serves(&network) && other.is_alive(now)
+        });
+        named.into_iter().chain(others)
+    }
+
     /// The gateway's report, once it has applied the present record and the Service leads there.
-    pub fn confirmation(&self) -> Option<&'g ServedNetwork> {
+    pub fn confirmation(&self, gateway: &'g GatewayHealth) -> Option<&'g ServedNetwork> {
         let record = record_hash(self.outcome.record.as_ref().filter(|_| !self.slices.lacks_port)?);
-        self.gateway?.network(&self.wireguard.id()).filter(|served| served.record == record)
+        gateway.network(&self.wireguard.id()).filter(|served| served.record == record)
     }
 
     pub fn status(&self) -> WireguardStatus {
@@ -38,8 +51,8 @@ impl<'g> Facts<'_, 'g> {
         let mut summary = self.summary();
         outcome.warnings.iter().for_each(|warning| summary.message += &format!("; {warning}"));
 
-        let blocked = self.confirmation().zip(*gateway).and_then(|(served, gateway)| {
-            Some(format!("on {}, {}", gateway.node, served.warning.as_ref()?))
+        let blocked = self.in_use().find_map(|gateway| {
+            Some(format!("on {}, {}", gateway.node, self.confirmation(gateway)?.warning.as_ref()?))
         });
         summary.message.extend(blocked.iter().flat_map(|blocked| ["; ", blocked]));
 
@@ -96,45 +109,54 @@ impl<'g> Facts<'_, 'g> {
         match (&self.outcome.verdict, self.refusal) {
             (Verdict::Refused(problem), _) if self.outcome.record.is_some() => {
                 let message = format!("{problem}; the last valid settings stay in force");
-                return Summary::new(Phase::Error, "Invalid", message);
+                return Summary::new(Phase::Error, INVALID, message);
             }
             (Verdict::Refused(problem), _) => {
-                return Summary::new(Phase::Error, "Invalid", problem);
+                return Summary::new(Phase::Error, INVALID, problem);
             }
             (_, Some(refusal)) => return Summary::new(Phase::Error, "WriteRefused", refusal),
             (Verdict::Accepted, None) => {}
             _ => return pending("WaitingForKey", "the server key is being made"),
         }
-        let Some(gateway) = self.gateway else { return self.without_gateway() };
-        let node = &gateway.node;
-        match self.confirmation() {
-            _ if !gateway.is_alive(self.now.instant) => {
-                pending("GatewaySilent", &format!("the agent on {node} has stopped reporting"))
-            }
-            None => {
-                pending("WaitingForGateway", &format!("waiting for {node} to apply the settings"))
-            }
-            Some(ServedNetwork { error: Some(error), .. }) => {
-                Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}"))
-            }
-            Some(_)
-                if self
-                    .outcome
-                    .record
-                    .as_ref()
-                    .is_some_and(|record| record.endpoint_host.is_empty()) =>
-            {
-                pending(
-                    "WaitingForAddress",
-                    "the Service has no address yet; with no load balancer, set spec.address or use serviceType NodePort",
-                )
-            }
-            Some(_) if self.slices.lacks_tunnel => {
-                let deployment = names::tunnel(&self.wireguard.id());
-                pending("WaitingForTunnel", &format!("no pod of Deployment {deployment} is ready"))
-            }
-            Some(_) => Summary::new(Phase::Ready, "Programmed", format!("served by {node}")),
+        if let Some(Target { kind, id }) = self.failing {
+            return pending("WriteFailing", &format!("cannot write {kind:?} {id}; trying again"));
         }
+        let Some(gateway) = self.gateway else { return self.without_gateway() };
+        if let Some(summary) = self.in_use().find_map(|gateway| self.unenforced_on(gateway)) {
+            return summary;
+        }
+        if self.outcome.record.as_ref().is_some_and(|record| record.endpoint_host.is_empty()) {
+            let message = "the Service has no address yet; with no load balancer, set spec.address \
+                           or use serviceType NodePort";
+            return pending("WaitingForAddress", message);
+        }
+        if self.slices.lacks_tunnel {
+            let deployment = names::tunnel(&self.wireguard.id());
+            return pending(
+                "WaitingForTunnel",
+                &format!("no pod of Deployment {deployment} is ready"),
+            );
+        }
+        Summary::new(Phase::Ready, "Programmed", format!("served by {}", gateway.node))
+    }
+
+    /// Why the gateway cannot be said to enforce the network's present generation.
+    fn unenforced_on(&self, gateway: &'g GatewayHealth) -> Option<Summary> {
+        let node = &gateway.node;
+        if !gateway.is_alive(self.now.instant) {
+            let message = format!("the agent on {node} has stopped reporting");
+            return Some(Summary::new(Phase::Pending, "GatewaySilent", message));
+        }
+        let present = generation(self.wireguard, self.wireguard.metadata.generation);
+        let is_present = |served: &&ServedNetwork| {
+            served.generation.as_ref().is_none_or(|applied| *applied == present)
+        };
+        let Some(served) = self.confirmation(gateway).filter(is_present) else {
+            let message = format!("waiting for {node} to apply the settings");
+            return Some(Summary::new(Phase::Pending, "WaitingForGateway", message));
+        };
+        let error = served.error.as_ref()?;
+        Some(Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}")))
     }
 
     fn without_gateway(&self) -> Summary {

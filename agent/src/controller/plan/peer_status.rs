@@ -7,7 +7,7 @@ use wgnode_core::pool::Family;
 use wgnode_core::resolve::{Config, PeerOutcome, Verdict};
 
 use crate::kube::client::version;
-use crate::kube::conditions::{Conditions, DEGRADED, Phase, READY, Summary, holds};
+use crate::kube::conditions::{Conditions, DEGRADED, INVALID, Phase, READY, Summary, holds};
 use crate::kube::report::ServedNetwork;
 
 /// The two reasons of `Ready` that show that the gateway has confirmed the peer.
@@ -29,9 +29,11 @@ pub struct Gateway<'a> {
 pub struct Facts<'a> {
     /// Whether clients are sent to some gateway, even one that is silent just now.
     pub has_gateway: bool,
-    pub confirmed: Option<Gateway<'a>>,
-    /// Whether a config that names an endpoint can be stored.
+    /// The gateways that clients are sent to, or none until all of them have applied the network.
+    pub confirmed: &'a [Gateway<'a>],
     pub has_endpoint: bool,
+    /// Whether the write of the peer's config keeps failing.
+    pub lacks_config: bool,
     pub config_secret: Option<&'a String>,
     pub now: Timestamp,
 }
@@ -75,12 +77,13 @@ pub fn judge(peer: &WireguardPeer, resolved: &PeerOutcome, facts: Facts<'_>) -> 
     conditions.flag(DEGRADED, degraded.as_deref().map(|message| ("KeyUnavailable", message)));
 
     let keys = |record: &Option<PeerRecord>| record.as_ref().map(|record| record.keys.clone());
-    let connected = facts.confirmed.and_then(|gateway| gateway.served.connected.get(peer.name()));
+    let has_connected = |gateway: &Gateway<'_>| {
+        gateway.served.connected.get(peer.name()).cloned() == keys(&outcome.record)
+    };
     if status.accepted.is_some() && keys(&status.accepted) != keys(&outcome.record) {
         let message = "a key has changed: the client needs the new config";
         conditions.set(CONFIG_OUTDATED, true, "KeyRotated", message);
-    } else if holds(conditions.list, CONFIG_OUTDATED) && connected.cloned() == keys(&outcome.record)
-    {
+    } else if holds(conditions.list, CONFIG_OUTDATED) && facts.confirmed.iter().any(has_connected) {
         conditions.set(
             CONFIG_OUTDATED,
             false,
@@ -103,7 +106,7 @@ fn summary(
 ) -> Option<Summary> {
     let summary = |phase, reason, message: String| Some(Summary::new(phase, reason, message));
     match &resolved.outcome.verdict {
-        Verdict::Refused(problem) => return summary(Phase::Error, "Invalid", problem.to_string()),
+        Verdict::Refused(problem) => return summary(Phase::Error, INVALID, problem.to_string()),
         Verdict::Waiting(problem) if problem.field.starts_with("spec.") => {
             return summary(Phase::Pending, "WaitingForWireguard", problem.to_string());
         }
@@ -133,13 +136,13 @@ fn summary(
         resolved.outcome.record == peer.status.accepted && write_back(peer, resolved).is_none();
     let was_confirmed = peer.status.observed_generation == peer.metadata.generation
         && has_reason(peer, &[PROGRAMMED, NO_ADDRESS]);
-    let is_applied = match facts.confirmed {
-        Some(Gateway { node, served, .. }) if let Some(cause) = served.refused.get(peer.name()) => {
+    let mut is_applied = !facts.confirmed.is_empty();
+    for Gateway { node, served, peers_version } in facts.confirmed {
+        if let Some(cause) = served.refused.get(peer.name()) {
             return summary(Phase::Error, "GatewayError", format!("on {node}: {cause}"));
         }
-        Some(gateway) => gateway.peers_version >= version(peer) && !gateway.served.refused_more,
-        None => false,
-    };
+        is_applied &= *peers_version >= version(peer) && !served.refused_more;
+    }
     // A write to its status or its labels raises a peer's version too. That is no reason for a
     // confirmed peer to wait for the gateway again.
     if !(is_stored && (is_applied || was_confirmed && facts.has_gateway)) {
@@ -147,6 +150,10 @@ fn summary(
     }
     if !facts.has_endpoint && resolved.config != Config::None {
         let message = "the gateway has it, but its Wireguard has no address for the config yet";
+        return summary(Phase::Pending, NO_ADDRESS, message.to_owned());
+    }
+    if facts.lacks_config {
+        let message = "the gateway has it, but its config cannot be stored; see its Wireguard";
         return summary(Phase::Pending, NO_ADDRESS, message.to_owned());
     }
     summary(Phase::Ready, PROGRAMMED, "the gateway has this peer".to_owned())

@@ -26,7 +26,7 @@ pub struct Network<'a> {
     /// The write of the network's status, if that changes its record.
     pub new_record: Option<Target>,
     pub has_gateway: bool,
-    pub confirmed: Option<Gateway<'a>>,
+    pub confirmed: Vec<Gateway<'a>>,
     pub has_endpoint: bool,
     pub keys: UncopiedKeys,
     pub configs: Placement,
@@ -40,12 +40,13 @@ enum Change {
 pub fn plan(draft: &mut Draft<'_>, members: &[Member<'_>], network: &Network<'_>) {
     let mut changes = Vec::new();
     for member @ Member { peer, resolved, .. } in members.iter().filter(|m| m.has_secrets) {
-        let is_refused = network.configs.is_refused(peer.name());
+        let lacks_config = network.configs.is_unwritable(peer.name());
         let facts = Facts {
             has_gateway: network.has_gateway,
-            confirmed: network.confirmed,
-            has_endpoint: network.has_endpoint && !is_refused,
-            config_secret: match is_refused {
+            confirmed: &network.confirmed,
+            has_endpoint: network.has_endpoint,
+            lacks_config,
+            config_secret: match lacks_config {
                 true => peer.status.config_secret.as_ref(),
                 false => network.configs.secret_of(peer.name()),
             },
@@ -59,9 +60,11 @@ pub fn plan(draft: &mut Draft<'_>, members: &[Member<'_>], network: &Network<'_>
         }
         changes.extend(next_change(peer, resolved, judgement.status).map(|next| (member, next)));
     }
-    // A revocation or a new peer does not wait behind thousands that are merely becoming ready.
-    changes.sort_by_key(|(member, change)| {
-        matches!(change, Change::Status(status) if status.accepted == member.peer.status.accepted)
+    // A rotation or a new peer waits neither behind retries, nor behind thousands of peers that are
+    // merely becoming ready.
+    changes.sort_by_cached_key(|(Member { peer, .. }, change)| {
+        let is_retry = draft.plan.has_failed(&Kind::WireguardPeer.named(peer.id()));
+        (is_retry, matches!(change, Change::Status(new) if new.accepted == peer.status.accepted))
     });
     // Writes that must wait do not count, so that failing peers cannot crowd out the others.
     let limit = draft.plan.count() + PEERS_IN_A_PLAN;

@@ -10,17 +10,15 @@ use wgnode_core::settings::{DEFAULT_PORT, NetworkSettings, ServiceKind};
 
 use super::draft::Draft;
 use crate::controller::cache::labelled::{Found, LOOKUP_TTL};
-use crate::controller::request::{Kind, Request, Target};
+use crate::controller::request::{Kind, Request};
 use crate::controller::write::Progress;
 use crate::kube::client::{merge_patch, version};
 use crate::kube::names::{self, PORT_NAME, TUNNEL_PORT_NAME, owner};
-use crate::kube::services::{APPLIED, applied, is_foreign, selects_old_pod, tunnel_port, udp_port};
+use crate::kube::services::{APPLIED, applied, foreign, selects_old_pod, tunnel_port, udp_port};
 
 /// The Service that the network's endpoint is taken from.
 pub struct NetworkService<'a> {
     pub found: Option<&'a Service>,
-    /// Its write, if that keeps failing. The network's status waits for it, and peers do not.
-    pub unwritten: Option<Target>,
 }
 
 /// Returns `None` while the Service is being read or written, since configs made from it now would
@@ -33,7 +31,7 @@ pub fn plan<'a>(
     let (cache, network) = (draft.cache, wireguard.id());
     let (services, bounds) = (&cache.networks.services, &cache.options.bounds);
     let target = Kind::Service.named(names::service(&network));
-    let as_it_is = |found| Some(NetworkService { found, unwritten: None });
+    let as_it_is = |found| Some(NetworkService { found });
     let settings = NetworkSettings::parse(&wireguard.spec).ok().filter(|settings| {
         wireguard.fault.is_none()
             && bounds.check_namespace(&network.namespace).is_ok()
@@ -45,9 +43,8 @@ pub fn plan<'a>(
     let (found, request) = match draft.plan.find(services, &target) {
         Found::Unknown => return None,
         Found::Absent => (None, Request::create(target.clone(), new(wireguard, &asked))),
-        Found::Present(service) if is_foreign(service, wireguard.name()) => {
-            let cause = "leads to pods of something else; rename it, or this Wireguard";
-            draft.refusal = Some(format!("Service {} {cause}", target.id));
+        Found::Present(service) if let Some(refusal) = foreign(service, wireguard.name()) => {
+            draft.refusal = Some(refusal);
             draft.plan.again_after(LOOKUP_TTL);
             return as_it_is(None);
         }
@@ -60,8 +57,7 @@ pub fn plan<'a>(
     };
     match draft.add_reported(request) {
         Progress::Pending => None,
-        Progress::Failing => Some(NetworkService { found, unwritten: Some(target) }),
-        Progress::Refused(_) | Progress::Done => as_it_is(found),
+        Progress::Failing | Progress::Refused(_) | Progress::Done => as_it_is(found),
     }
 }
 

@@ -18,6 +18,7 @@ use crate::controller::cache::labelled::{Found, LOOKUP_TTL};
 use crate::controller::request::{Kind, Request, Target};
 use crate::controller::write::Progress;
 use crate::kube::client::version;
+use crate::kube::install::NO_TUNNELS;
 use crate::kube::names::{self, PORT_NAME, TUNNEL_POD_PORT, TUNNEL_PORT_NAME, owner};
 use crate::kube::services::{APPLIED, applied};
 
@@ -62,7 +63,7 @@ pub fn remove(draft: &mut Draft<'_>, network: &ObjectId) {
 fn plan_service(draft: &mut Draft<'_>, wireguard: &Wireguard) -> Result<Option<IpAddr>, String> {
     let cache = draft.cache;
     if cache.options.image.is_none() {
-        return Err("spec.tunnel: the install settings allow no tunnels".to_owned());
+        return Err(NO_TUNNELS.to_owned());
     }
     let target = Kind::Service.named(names::tunnel(&wireguard.id()));
     let service = match draft.plan.find(&cache.networks.services, &target) {
@@ -123,7 +124,7 @@ fn plan_deployment(
 }
 
 fn add(draft: &mut Draft<'_>, request: Request) -> Result<(), String> {
-    if let Progress::Refused(refusal) = draft.plan.add(request) { Err(refusal) } else { Ok(()) }
+    if let Progress::Refused(refusal) = draft.add_reported(request) { Err(refusal) } else { Ok(()) }
 }
 
 fn name_is_taken(draft: &mut Draft<'_>, Target { kind, id }: &Target) -> String {

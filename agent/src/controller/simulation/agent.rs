@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use tokio::time::Instant;
-use wgnode_api::{NetworkRecord, ObjectId};
+use wgnode_api::{NetworkRecord, ObjectId, Wireguard};
 
 use super::store::Store;
 use crate::controller::clock::Now;
 use crate::kube::lease_health::{RENEW_EVERY, VALID};
 use crate::kube::names::{self, DEFAULT_NAMESPACE};
-use crate::kube::report::{ANNOTATION, GatewayReport, ServedNetwork, record_hash};
+use crate::kube::report::{ANNOTATION, GatewayReport, ServedNetwork, generation, record_hash};
 use crate::node::Implementation;
 
 pub struct Agent {
@@ -63,7 +63,10 @@ impl Agent {
             let keys = ObjectId::new(DEFAULT_NAMESPACE, names::gateway_secret(id));
             let keys_version = version(store.get("Secret", &keys)?);
             let record = record_hash(&record);
-            Some((id.clone(), ServedNetwork { record, keys_version, ..self.served.clone() }))
+            let wireguard: Wireguard = serde_json::from_value(wireguard.clone()).ok()?;
+            let generation = Some(generation(&wireguard, wireguard.status.observed_generation));
+            let served = self.served.clone();
+            Some((id.clone(), ServedNetwork { record, generation, keys_version, ..served }))
         });
         let peers = store.list("WireguardPeer").map(|(_, peer)| version(peer));
         GatewayReport {

@@ -19,9 +19,13 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const RETRY_SPACING: Duration = Duration::from_millis(80);
 /// A backoff that expired this long ago is of a network that is no longer planned: a deleted one.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
+/// A request that has had no answer for this long gives up its place among those in flight.
+const OVERDUE_AFTER: Duration = Duration::from_secs(1);
 
 pub struct InFlight {
     pub network: ObjectId,
+    pub sent_at: Instant,
+    pub is_overdue: bool,
     pub request: Arc<Request>,
     pub events: Vec<Event>,
     /// The newest version of the target that the watch has shown since the request was sent. An
@@ -54,12 +58,28 @@ impl Attempts {
         self.in_flight.get(target).map(|sent| &sent.network)
     }
 
-    pub fn in_flight(&self) -> usize {
-        self.in_flight.len()
+    pub fn sent_at(&self, target: &Target) -> Option<Instant> {
+        self.in_flight.get(target).map(|sent| sent.sent_at)
     }
 
-    pub fn in_flight_for(&self, network: &ObjectId) -> usize {
-        self.in_flight.values().filter(|sent| sent.network == *network).count()
+    pub fn in_flight(&self) -> impl Iterator<Item = &InFlight> + Clone {
+        self.in_flight.values()
+    }
+
+    pub fn mark_overdue(&mut self, now: Instant) {
+        let all = self.in_flight.values_mut();
+        all.for_each(|sent| sent.is_overdue = now >= sent.sent_at + OVERDUE_AFTER);
+    }
+
+    /// When the next request becomes overdue.
+    pub fn next_overdue(&self) -> Option<Instant> {
+        let timely = self.in_flight().filter(|sent| !sent.is_overdue);
+        timely.map(|sent| sent.sent_at + OVERDUE_AFTER).min()
+    }
+
+    /// How the last request for the target failed, whatever it asked for, unless by a conflict.
+    pub fn failure_of(&self, target: &Target) -> Option<&Failure> {
+        self.backoffs.get(target)?.failure.as_ref().filter(|failure| !failure.is_conflict())
     }
 
     /// Only the very same request waits. A different one may be the user's fix, and goes at once.
@@ -67,9 +87,17 @@ impl Attempts {
         self.backoffs.get(&request.target).filter(|backoff| *backoff.request == *request)
     }
 
-    pub fn start(&mut self, network: ObjectId, request: Arc<Request>, events: Vec<Event>) {
+    pub fn start(
+        &mut self,
+        network: ObjectId,
+        request: Arc<Request>,
+        events: Vec<Event>,
+        sent_at: Instant,
+    ) {
         let target = request.target.clone();
-        self.in_flight.insert(target, InFlight { network, request, events, watched_version: 0 });
+        let sent =
+            InFlight { network, sent_at, is_overdue: false, request, events, watched_version: 0 };
+        self.in_flight.insert(target, sent);
     }
 
     pub fn observe(&mut self, observed: Observed) {

@@ -13,6 +13,8 @@ use crate::controller::request::{Request, Target, Verb};
 
 /// How often a plan is made again while another network has a request in flight for its object.
 const RECHECK: Duration = Duration::from_secs(1);
+/// A request that has had no answer for this long counts as failing, long before its deadline.
+const FAILING_AFTER: Duration = Duration::from_secs(3);
 
 pub struct Write {
     pub request: Request,
@@ -43,7 +45,7 @@ pub struct Plan {
 pub enum Progress {
     /// It has yet to be answered.
     Pending,
-    /// It failed in a way that trying again may cure.
+    /// Requests for its object hang, or fail in a way that trying again may cure.
     Failing,
     /// The API server refused it with this message, which belongs in a status.
     Refused(String),
@@ -82,15 +84,19 @@ impl<'a> PlanBuilder<'a> {
         let target = write.request.target.clone();
         let backoff = self.attempts.backoff_of(&write.request);
         let retry_at = backoff.map(|backoff| backoff.until).filter(|until| *until > self.now);
+        let hangs_from = self.attempts.sent_at(&target).map(|at| at + FAILING_AFTER);
+        let is_failing = hangs_from.is_some_and(|from| from <= self.now)
+            || self.attempts.failure_of(&target).is_some_and(|failure| !failure.is_refusal());
         let progress = match backoff.map(|backoff| backoff.failure.as_ref()) {
             Some(None) => Progress::Done,
             Some(Some(failure)) if failure.is_refusal() => {
                 Progress::Refused(failure.message.clone())
             }
-            Some(Some(failure)) if !failure.is_conflict() => Progress::Failing,
+            _ if is_failing => Progress::Failing,
             _ => Progress::Pending,
         };
-        retry_at.into_iter().for_each(|at| self.again_at(at));
+        let hangs_from = hangs_from.filter(|from| *from > self.now);
+        retry_at.into_iter().chain(hangs_from).for_each(|at| self.again_at(at));
         let sender = self.attempts.sender_of(&target);
         if sender.is_some_and(|sender| sender != self.network) {
             self.again_after(RECHECK);
@@ -111,6 +117,11 @@ impl<'a> PlanBuilder<'a> {
             self.plan.writes.push(write);
         }
         progress
+    }
+
+    /// Whether a request for the object would be a retry.
+    pub fn has_failed(&self, target: &Target) -> bool {
+        self.attempts.failure_of(target).is_some()
     }
 
     /// Leaves an object's write, and so its dependants, to a later plan.

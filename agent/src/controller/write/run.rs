@@ -12,6 +12,7 @@ use super::scheduler::{Effect, Reconciler, Scheduler};
 use crate::controller::cache::watches::Change;
 use crate::controller::clock::Now;
 use crate::kube::client::Requests;
+use crate::telemetry::Watchdog;
 
 /// The most changes that wait while a plan is made. No more than these are taken in between two
 /// plans, so that a flood of changes cannot keep plans from being made.
@@ -36,7 +37,9 @@ pub async fn run<R: Reconciler>(
     let events = EventQueue::start(&requests, &mut background);
     let (mut scheduler, mut in_flight) = (Scheduler::new(reconciler), JoinSet::new());
     let mut has_synced = false;
+    let watchdog = Watchdog::for_passes();
     loop {
+        watchdog.stop();
         let mut answers = Vec::new();
         tokio::select! {
             Some(change) = changes.recv() => scheduler.observe(change, Now::read()),
@@ -44,6 +47,7 @@ pub async fn run<R: Reconciler>(
             () = sleep_until(scheduler.wake_at().unwrap_or_else(|| Instant::now() + IDLE)) => {}
             _ = background.join_next() => return,
         }
+        watchdog.start();
         answers.extend(std::iter::from_fn(|| in_flight.try_join_next()));
         for answer in answers {
             let Ok((target, result)) = answer else { return };

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use wgnode_api::ObjectId;
 
-use super::attempts::Attempts;
+use super::attempts::{Attempts, InFlight};
 use super::plan::{Plan, Write};
 use crate::controller::cache::watches::Change;
 use crate::controller::clock::Now;
@@ -22,6 +22,9 @@ use crate::kube::secrets::REQUESTS_AT_ONCE;
 /// The bound on requests in flight. One network has at most [`REQUESTS_AT_ONCE`] of them, so that
 /// a webhook that hangs for its namespace leaves room for the others.
 const MOST_IN_FLIGHT: usize = 4 * REQUESTS_AT_ONCE;
+/// Overdue requests count against those bounds only this many times larger, so that a webhook that
+/// hangs for some objects leaves room for the rest. Retries get none of that room.
+const OVERDUE_FACTOR: usize = 8;
 /// A network is planned again when its last plan's requests are answered, or when none has been
 /// for this long. Planning after every answer would resolve 10,000 peers for each write.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
@@ -55,6 +58,25 @@ pub enum Effect {
     },
 }
 
+/// Which further request may be sent.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Room {
+    None,
+    FirstAttempt,
+    Any,
+}
+
+impl Room {
+    fn among<'a>(sent: impl Iterator<Item = &'a InFlight> + Clone, bound: usize) -> Self {
+        let timely = sent.clone().filter(|sent| !sent.is_overdue).count();
+        match sent.count() {
+            all if all < bound => Self::Any,
+            all if timely < bound && all < OVERDUE_FACTOR * bound => Self::FirstAttempt,
+            _ => Self::None,
+        }
+    }
+}
+
 /// One plan, while its requests are being sent.
 struct Pass {
     started: Instant,
@@ -77,9 +99,16 @@ impl Pass {
         dropped.iter().for_each(|target| _ = self.unanswered.remove(target));
     }
 
-    fn take_sendable(&mut self, attempts: &Attempts) -> Option<Write> {
+    fn take_sendable(&mut self, network: &ObjectId, attempts: &Attempts) -> Option<Write> {
+        let own = attempts.in_flight().filter(|sent| sent.network == *network);
+        let room = Room::among(own, REQUESTS_AT_ONCE)
+            .min(Room::among(attempts.in_flight(), MOST_IN_FLIGHT));
+        if room == Room::None {
+            return None;
+        }
         let place = self.unsent.iter().position(|write| {
             attempts.sender_of(&write.request.target).is_none()
+                && (room == Room::Any || attempts.failure_of(&write.request.target).is_none())
                 && !write.after.iter().any(|other| self.unanswered.contains(other))
         })?;
         self.unsent.remove(place)
@@ -149,17 +178,18 @@ impl<R: Reconciler> Scheduler<R> {
 
     /// Plans at most one network, so that changes and answers are taken in between two plans.
     pub fn poll(&mut self, now: Now) -> Vec<Effect> {
-        self.advance_passes();
+        self.attempts.mark_overdue(now.instant);
+        self.advance_passes(now.instant);
         if let Some((_, network)) = self.next_plan().filter(|(at, _)| *at <= now.instant) {
             self.start_pass(network.clone(), now);
-            self.advance_passes();
+            self.advance_passes(now.instant);
         }
         std::mem::take(&mut self.effects)
     }
 
     /// When [`Self::poll`] has something to do, if no change and no answer comes first.
     pub fn wake_at(&self) -> Option<Instant> {
-        self.next_plan().map(|(at, _)| at)
+        self.next_plan().map(|(at, _)| at).into_iter().chain(self.attempts.next_overdue()).min()
     }
 
     fn schedule(&mut self, network: ObjectId, at: Instant) {
@@ -168,7 +198,8 @@ impl<R: Reconciler> Scheduler<R> {
 
     /// The network that has waited longest goes first, so a large one takes turns with the others.
     fn next_plan(&self) -> Option<(Instant, &ObjectId)> {
-        if !self.reconciler.has_synced() || self.attempts.in_flight() >= MOST_IN_FLIGHT {
+        let room = Room::among(self.attempts.in_flight(), MOST_IN_FLIGHT);
+        if !self.reconciler.has_synced() || room == Room::None {
             return None;
         }
         let times = self.due.iter().map(|(network, due)| match self.passes.get(network) {
@@ -196,16 +227,13 @@ impl<R: Reconciler> Scheduler<R> {
     }
 
     /// Sends what there is room for, and ends the passes that are done.
-    fn advance_passes(&mut self) {
+    fn advance_passes(&mut self, now: Instant) {
         // During a listing, the cache could not tell whether an answer is newer than the list.
         let may_send = self.reconciler.has_synced();
         for (network, pass) in self.passes.iter_mut().filter(|_| may_send) {
-            while self.attempts.in_flight() < MOST_IN_FLIGHT
-                && self.attempts.in_flight_for(network) < REQUESTS_AT_ONCE
-                && let Some(write) = pass.take_sendable(&self.attempts)
-            {
+            while let Some(write) = pass.take_sendable(network, &self.attempts) {
                 let request = Arc::new(write.request);
-                self.attempts.start(network.clone(), Arc::clone(&request), write.events);
+                self.attempts.start(network.clone(), Arc::clone(&request), write.events, now);
                 self.effects.push(Effect::Send(request));
             }
         }

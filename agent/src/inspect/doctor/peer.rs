@@ -121,6 +121,11 @@ fn explain_drops(
                 checks.broken("policy", format!("{seen}: rejected by {rule}"), fix);
             }
         }
+        Counter::PolicyInbound => checks.warning(
+            "policy",
+            cause,
+            "if it should arrive, add a rule that accepts the sender",
+        ),
         Counter::UploadLimit => checks.warning("limit", cause, "raise spec.uploadSpeed"),
         Counter::DownloadLimit => checks.warning("limit", cause, "raise spec.downloadSpeed"),
         Counter::OverQuota => {
@@ -173,9 +178,7 @@ fn rejecting_rule(peer: Peer<'_>, member: &Member, drops: &Drops) -> Option<Stri
         _ => None,
     };
     let (to, port) = (drops.destination.ip(), drops.destination.port());
-    let rules = peer.network.rules_for(member)?;
-    let first_match = rules.iter().find(|rule| rule.matches(to, protocol, port));
-    let is_rejected = first_match.is_none_or(|rule| !rule.accept);
+    let is_rejected = !peer.network.accepts(member, to, protocol, port);
     is_rejected.then(|| peer.network.deciding_rule(member, to, protocol, port))
 }
 

@@ -16,16 +16,15 @@ mod syscall;
 mod table;
 mod upgrade;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
 use ipnetwork::IpNetwork;
 use rtnetlink::Handle;
 use wgnode_abi::{V4, V6};
-use wgnode_core::desired::Member;
 
 use self::attach::Attacher;
 pub use self::attach::{HookState, Hooks};
@@ -34,7 +33,8 @@ use self::conntrack::ConntrackCleanup;
 pub use self::maps::{HasMaps, Maps};
 use self::node_maps::NodeMaps;
 use self::offload::OffloadWorker;
-use self::peer_maps::{BlockedPeers, PeerMaps};
+use self::peer_maps::PeerMaps;
+pub use self::peer_maps::{BlockedPeers, CommonEntry};
 pub use self::pins::Pins;
 use self::sweep::SweepWorker;
 use self::upgrade::Upgrade;
@@ -46,9 +46,15 @@ use super::uplinks;
 /// Built by `cargo xtask build-ebpf` and committed, so that installing needs no BPF toolchain.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/wgnode.bpf.o");
 
+/// Reading large maps back takes long, so the next check waits this many times as long.
+const REPAIR_SPACING: u32 = 100;
+const LONGEST_SPACING: Duration = Duration::from_secs(30);
+
 pub struct Datapath {
     pins: Pins,
     loaded: Loaded,
+    next_repair: Instant,
+    uplinks_error: Option<String>,
 }
 
 /// Everything that exists once the object is loaded.
@@ -68,7 +74,9 @@ impl Datapath {
     pub fn open(dir: &Path, options: &Options) -> Result<Self> {
         let pins = Pins::create(dir)?;
         match Loaded::new(&pins, options) {
-            Ok(loaded) => Ok(Self { pins, loaded }),
+            Ok(loaded) => {
+                Ok(Self { pins, loaded, next_repair: Instant::now(), uplinks_error: None })
+            }
             Err(error) => {
                 if pins.is_new() {
                     pins.remove().ok();
@@ -81,8 +89,8 @@ impl Datapath {
         }
     }
 
-    /// Makes the maps and the hooks serve `networks`. Our other devices keep their entries. With
-    /// `read_back`, hooks that were attached earlier are checked too.
+    /// Makes the maps and the hooks serve `networks`. With `read_back`, what was written earlier is
+    /// checked too. After an error, policy may not be in force.
     pub async fn apply(
         &mut self,
         handle: &Handle,
@@ -91,12 +99,19 @@ impl Datapath {
         closed_ranges: &[IpNetwork],
         read_back: bool,
     ) -> Result<BlockedPeers> {
+        self.restore_pins()?;
+        if read_back {
+            self.repair_maps()?;
+        }
         let Loaded { attacher, node_maps, peer_maps, upgrade, .. } = &mut self.loaded;
-        let ours = topology.links.iter().filter(|link| link.is_ours()).map(|link| link.index);
-        let is_bound = |device: &u32| networks.iter().any(|bound| bound.device == *device);
-        let untouched: BTreeSet<u32> = ours.filter(|device| !is_bound(device)).collect();
-        node_maps.apply(topology, networks, closed_ranges, &untouched)?;
-        let blocked = peer_maps.apply(networks, &untouched)?;
+        node_maps.apply(networks, closed_ranges)?;
+        let blocked = peer_maps.apply(networks)?;
+        // Packets to a device that is missing from this map are dropped, so the others can go on.
+        let error = node_maps.apply_uplinks(topology).err().map(|error| format!("{error:#}"));
+        if let Some(error) = error.as_ref().filter(|_| error != self.uplinks_error) {
+            tracing::error!("{error}");
+        }
+        self.uplinks_error = error;
 
         upgrade.iter().try_for_each(|upgrade| upgrade.copy_flows(&self.pins))?;
         attacher.apply(handle, topology, &uplinks::hooks(topology), read_back).await?;
@@ -104,14 +119,43 @@ impl Datapath {
         Ok(blocked)
     }
 
-    /// Replaces some peers of a network. `None` if that needs a full [`Self::apply`].
-    pub fn change(
-        &mut self,
-        bound: &BoundNetwork,
-        old: &[Arc<Member>],
-        new: &[Arc<Member>],
-    ) -> Option<()> {
-        self.loaded.peer_maps.change(bound, old, new)
+    /// Without its pins, the datapath would end with this process and leave the devices unfiltered.
+    pub fn restore_pins(&mut self) -> Result<()> {
+        let (attacher, dir) = (&mut self.loaded.attacher, self.pins.dir().display().to_string());
+        let mut restore =
+            || anyhow::Ok(self.pins.restore(attacher.maps())? + attacher.restore_pins()?);
+        let restored = restore().with_context(|| format!("restoring the pins in {dir}"))?;
+        if restored > 0 {
+            tracing::warn!("{restored} pins in {dir} were removed, and have been restored");
+        }
+        Ok(())
+    }
+
+    fn repair_maps(&mut self) -> Result<()> {
+        let started = Instant::now();
+        if started >= self.next_repair {
+            let Loaded { node_maps, peer_maps, .. } = &mut self.loaded;
+            let repaired = node_maps.repair()? + peer_maps.repair()?;
+            if repaired > 0 {
+                tracing::warn!("{repaired} map entries were changed, and have been restored");
+            }
+            self.next_repair = started + (started.elapsed() * REPAIR_SPACING).min(LONGEST_SPACING);
+        }
+        Ok(())
+    }
+
+    /// Why the device's packets would miss one of our programs, if they would.
+    pub fn failure_on(&self, device: u32) -> Option<&str> {
+        self.loaded.attacher.failure_on(device)
+    }
+
+    pub fn peer_maps(&mut self) -> &mut PeerMaps {
+        &mut self.loaded.peer_maps
+    }
+
+    /// Whether an earlier process has left its maps here.
+    pub fn was_running(&self) -> bool {
+        !self.pins.is_new()
     }
 
     pub fn maps(&self) -> &Arc<Maps> {

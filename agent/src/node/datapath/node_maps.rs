@@ -1,6 +1,6 @@
 //! The maps that describe the node and its networks: uplinks, tunnels, aliases and ranges.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
@@ -36,29 +36,34 @@ impl NodeMaps {
         })
     }
 
-    /// The entries of the `untouched` devices stay as they are.
-    pub fn apply(
-        &mut self,
-        topology: &Topology,
-        networks: &[&BoundNetwork],
-        closed: &[IpNetwork],
-        untouched: &BTreeSet<u32>,
-    ) -> Result<()> {
-        let devices = networks.iter().map(|bound| bound.device).chain(untouched.iter().copied());
-        self.tunnels
-            .replace(devices.map(|device| (device, 1)).collect(), |_| false)
-            .context("writing the tunnels map")?;
+    /// Writes what decides where peers may send: tunnels, aliases and ranges.
+    pub fn apply(&mut self, networks: &[&BoundNetwork], closed: &[IpNetwork]) -> Result<()> {
+        let tunnels = networks.iter().map(|bound| (bound.device, 1));
+        self.tunnels.replace(tunnels.collect()).context("writing the tunnels map")?;
 
         let aliases = networks
             .iter()
             .filter_map(|bound| Some((bound.device, alias_entry(bound.admitted.alias?)?)));
-        self.aliases
-            .replace(aliases.collect(), |device| untouched.contains(device))
-            .context("writing the aliases map")?;
+        self.aliases.replace(aliases.collect()).context("writing the aliases map")?;
 
-        let ranges = ranges(topology, networks, closed, untouched);
-        self.v4.apply(topology, &ranges, untouched)?;
-        self.v6.apply(topology, &ranges, untouched)
+        let ranges = ranges(networks, closed);
+        (self.v4.ranges.replace(range_entries(&ranges)))
+            .and(self.v6.ranges.replace(range_entries(&ranges)))
+            .context("writing the ranges map")
+    }
+
+    pub fn apply_uplinks(&mut self, topology: &Topology) -> Result<()> {
+        (self.v4.uplinks.replace(uplinks::entries(topology)))
+            .and(self.v6.uplinks.replace(uplinks::entries(topology)))
+            .context("writing the uplinks map")
+    }
+
+    /// Undoes what someone else has changed in the maps. Returns how many entries that were.
+    pub fn repair(&mut self) -> Result<usize> {
+        Ok(self.tunnels.repair()?
+            + self.aliases.repair()?
+            + self.v4.repair()?
+            + self.v6.repair()?)
     }
 }
 
@@ -75,18 +80,8 @@ impl<A: HasMaps> FamilyTables<A> {
         })
     }
 
-    fn apply(
-        &mut self,
-        topology: &Topology,
-        ranges: &[Range],
-        untouched: &BTreeSet<u32>,
-    ) -> Result<()> {
-        self.uplinks
-            .replace(uplinks::entries(topology), |_| false)
-            .context("writing the uplinks map")?;
-        self.ranges
-            .replace(range_entries(ranges), |(_, key)| untouched.contains(&key.device))
-            .context("writing the ranges map")
+    fn repair(&mut self) -> Result<usize> {
+        Ok(self.uplinks.repair()? + self.ranges.repair()?)
     }
 }
 
@@ -99,21 +94,13 @@ fn alias_entry(Alias { pool, range }: Alias) -> Option<abi::Alias<V4>> {
 
 /// The ranges that are closed to all peers, those that each network excludes from masquerade, and
 /// the addresses of every pool that lead to the node itself. Of two equal prefixes the later counts.
-fn ranges(
-    topology: &Topology,
-    networks: &[&BoundNetwork],
-    closed: &[IpNetwork],
-    untouched: &BTreeSet<u32>,
-) -> Vec<Range> {
+fn ranges(networks: &[&BoundNetwork], closed: &[IpNetwork]) -> Vec<Range> {
     let closed = closed.iter().map(|prefix| (0, *prefix, range::LISTED));
     let excluded = networks.iter().flat_map(|bound| {
         let excluded = &bound.admitted.network.settings.excluded;
         excluded.iter().map(|prefix| (bound.device, *prefix, range::LISTED))
     });
-    // An untouched network's pools are known only from the addresses on its device.
-    let held = untouched.iter().flat_map(|device| topology.addresses_on(*device));
-    let pools = (networks.iter().flat_map(|bound| bound.admitted.ranges.iter().copied()))
-        .chain(held.filter_map(|address| Pool::new(address.subnet).ok()));
+    let pools = networks.iter().flat_map(|bound| bound.admitted.ranges.iter().copied());
     let reserved = pools.flat_map(Pool::reserved).map(|own| (0, own.into(), range::RESERVED));
     closed.chain(excluded).chain(reserved).collect()
 }
@@ -129,13 +116,13 @@ fn range_entries<A: Address>(ranges: &[Range]) -> HashMap<(u32, RangeKey<A>), u3
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::testing::{address, bound, pool, prefix, v4};
+    use crate::node::testing::{bound, pool, prefix, v4};
 
     #[test]
     fn closed_ranges_apply_to_the_node_and_excluded_ones_to_their_network() {
         let network = bound(5, "masquerade: {exclude: [10.244.0.0/16]}", &[]);
         let closed = [prefix("10.31.0.9/32")];
-        let mut found = ranges(&Topology::default(), &[&network], &closed, &BTreeSet::new());
+        let mut found = ranges(&[&network], &closed);
         found.retain(|(_, _, kind)| *kind == range::LISTED);
         assert_eq!(
             found,
@@ -144,10 +131,8 @@ mod tests {
     }
 
     #[test]
-    fn the_nodes_addresses_in_every_pool_are_reserved_also_in_an_untouched_one() {
-        let addresses = vec![address(2, "192.0.2.1/24"), address(6, "10.9.0.1/24")];
-        let topology = Topology { addresses, ..Topology::default() };
-        let found = ranges(&topology, &[&bound(5, "", &[])], &[], &BTreeSet::from([6]));
+    fn the_nodes_addresses_in_every_pool_are_reserved() {
+        let found = ranges(&[&bound(5, "", &[]), &bound(6, "peerCIDR: 10.9.0.0/24", &[])], &[]);
         let expected = ["10.8.0.0", "10.8.0.1", "10.8.0.255", "10.9.0.0", "10.9.0.1", "10.9.0.255"];
         assert_eq!(found, expected.map(|text| (0, prefix(text), range::RESERVED)));
     }

@@ -2,6 +2,7 @@
 //! process. It is locked while a process uses it.
 
 use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -45,6 +46,30 @@ impl Pins {
             result => result?,
         }
         Ok(Self { is_new: !dir.join("maps").exists(), dir: dir.canonicalize()?, lock })
+    }
+
+    /// Makes the folders again if they have vanished, and pins those of `maps` whose files are
+    /// missing. Returns how many that were.
+    pub fn restore<'a>(&mut self, maps: impl Iterator<Item = (&'a str, &'a Map)>) -> Result<usize> {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        if fs::metadata(&self.dir).ok().map(identity) != Some(identity(self.lock.metadata()?)) {
+            self.lock = Self::create(&self.dir)?.lock;
+        }
+        let (suffix, mut restored) = (format!("_{LAYOUT}"), 0);
+        fs::create_dir_all(self.maps())?;
+        fs::create_dir_all(self.links())?;
+        for (name, map) in maps.filter(|(name, _)| name.ends_with(&suffix)) {
+            let path = self.maps().join(name);
+            if !path.exists() {
+                map.pin(&path).with_context(|| format!("pinning {}", path.display()))?;
+                restored += 1;
+            }
+        }
+        Ok(restored)
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     /// Whether nothing was pinned here before.

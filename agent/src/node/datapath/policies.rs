@@ -5,16 +5,16 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use wgnode_abi::policy::{PolicyKey, UNRESTRICTED};
-use wgnode_core::policy::{Rule, compile};
+use wgnode_core::policy::{Rule, compile_all};
 
 use super::pins::Pins;
 use super::table::{PrefixTable, Table};
 
 pub struct Policies {
     map: PrefixTable<PolicyKey, u64>,
-    /// For each rule list, its root table or the error, and whether a peer has asked for it since
+    /// For each policy, its root table or the error, and whether a peer has asked for it since
     /// the last [`Self::prune`].
-    installed: HashMap<Vec<Rule>, (Result<u64, String>, bool)>,
+    installed: HashMap<Vec<Vec<Rule>>, (Result<u64, String>, bool)>,
     /// The roots at the last [`Self::prune`]. Cleared by a write, so that the next one is not skipped.
     in_use: BTreeSet<u64>,
 }
@@ -29,8 +29,10 @@ impl Policies {
     }
 
     /// Returns the policy's root table, or the cause for which the peer must be blocked.
-    pub fn install(&mut self, rules: Option<Vec<Rule>>) -> Result<u64, String> {
-        let Some(rules) = rules else { return Ok(UNRESTRICTED) };
+    pub fn install(&mut self, rules: Vec<Vec<Rule>>) -> Result<u64, String> {
+        if rules.is_empty() {
+            return Ok(UNRESTRICTED);
+        }
         if let Some((root, is_wanted)) = self.installed.get_mut(&rules) {
             *is_wanted = true;
             return root.clone();
@@ -42,8 +44,8 @@ impl Policies {
         root
     }
 
-    fn write(&mut self, rules: &[Rule]) -> Result<u64> {
-        let compiled = compile(rules)?;
+    fn write(&mut self, rules: &[Vec<Rule>]) -> Result<u64> {
+        let compiled = compile_all(rules)?;
         let mut added = Vec::new();
         for (bits, key, value) in compiled.entries {
             added.extend(self.map.get(&(bits, key)).is_none().then_some((bits, key)));
@@ -55,6 +57,10 @@ impl Policies {
             }
         }
         Ok(compiled.root)
+    }
+
+    pub fn repair(&mut self) -> Result<usize> {
+        self.map.repair()
     }
 
     /// Removes the tables that cannot be reached from `roots`.
@@ -90,7 +96,7 @@ mod tests {
     }
 
     fn entries_of(rules: &[Rule]) -> HashMap<(u32, PolicyKey), u64> {
-        let entries = compile(rules).unwrap().entries.into_iter();
+        let entries = compile_all(&[rules]).unwrap().entries.into_iter();
         entries.map(|(bits, key, value)| ((bits, key), value)).collect()
     }
 
@@ -102,8 +108,8 @@ mod tests {
     #[test]
     fn peers_with_equal_rules_share_one_policy_and_a_peer_without_rules_needs_none() {
         let ((mut policies, map), rules) = (policies(100), accept("192.0.2.0/24", 80));
-        assert_eq!((policies.install(None), map.changes()), (Ok(UNRESTRICTED), 0));
-        assert_eq!(policies.install(Some(rules.clone())), policies.install(Some(rules.clone())));
+        assert_eq!((policies.install(Vec::new()), map.changes()), (Ok(UNRESTRICTED), 0));
+        assert_eq!(policies.install(vec![rules.clone()]), policies.install(vec![rules.clone()]));
         assert_eq!((map.entries(), map.changes()), (entries_of(&rules), entries_of(&rules).len()));
     }
 
@@ -111,12 +117,12 @@ mod tests {
     fn pruning_keeps_a_table_of_ports_that_a_remaining_policy_shares() {
         let (mut policies, map) = policies(100);
         let (kept, dropped) = (accept("192.0.2.0/24", 80), accept("198.51.100.0/24", 80));
-        let root = policies.install(Some(kept.clone())).unwrap();
-        policies.install(Some(dropped.clone())).unwrap();
+        let root = policies.install(vec![kept.clone()]).unwrap();
+        policies.install(vec![dropped.clone()]).unwrap();
         policies.prune(BTreeSet::from([root])).unwrap();
         assert_eq!(map.entries(), entries_of(&kept));
 
-        policies.install(Some(dropped.clone())).unwrap();
+        policies.install(vec![dropped.clone()]).unwrap();
         assert!(entries_of(&dropped).keys().all(|key| map.entries().contains_key(key)));
     }
 
@@ -124,13 +130,13 @@ mod tests {
     fn a_policy_that_does_not_fit_leaves_nothing_and_is_written_once_there_is_room() {
         let (first, second) = (accept("192.0.2.0/24", 80), accept("198.51.100.0/24", 443));
         let (mut policies, map) = policies(entries_of(&first).len() + 1);
-        policies.install(Some(first.clone())).unwrap();
-        let error = policies.install(Some(second.clone())).unwrap_err();
+        policies.install(vec![first.clone()]).unwrap();
+        let error = policies.install(vec![second.clone()]).unwrap_err();
         assert!(error.contains("the node's policy map is full"), "{error}");
         assert_eq!(map.entries(), entries_of(&first));
 
         policies.prune(BTreeSet::from([UNRESTRICTED])).unwrap();
-        policies.install(Some(second.clone())).unwrap();
+        policies.install(vec![second.clone()]).unwrap();
         assert_eq!(map.entries(), entries_of(&second));
     }
 }

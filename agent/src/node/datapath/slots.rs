@@ -68,6 +68,15 @@ impl Slots {
         Ok(())
     }
 
+    /// Writes the limits again that someone else has changed. Returns how many that were.
+    pub fn repair(&mut self) -> Result<usize> {
+        let found = self.map.read()?;
+        let mut changed =
+            self.held.values().filter(|(slot, limits)| found.get(slot) != Some(limits));
+        changed
+            .try_fold(0, |count, (slot, limits)| self.map.write(*slot, *limits).map(|()| count + 1))
+    }
+
     pub fn keep_only(&mut self, ids: &HashSet<u64>) -> Result<()> {
         let unused: Vec<u64> = self.held.keys().copied().filter(|id| !ids.contains(id)).collect();
         unused.into_iter().try_for_each(|id| self.free(id))

@@ -9,6 +9,8 @@ use aya::Pod;
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{self, MapData, MapError};
 
+use super::syscall;
+
 pub trait Store<K, V>: Send + Sync {
     fn read(&self) -> Result<HashMap<K, V>>;
     fn write(&mut self, key: K, value: V) -> Result<()>;
@@ -23,7 +25,9 @@ impl<T: Pod + PartialEq + Send + Sync> Plain for T {}
 
 impl<K: Plain + Eq + Hash, V: Plain> Store<K, V> for maps::HashMap<MapData, K, V> {
     fn read(&self) -> Result<HashMap<K, V>> {
-        Ok(self.iter().collect::<Result<_, _>>()?)
+        let mut entries = HashMap::new();
+        syscall::for_each(self, |key, value| _ = entries.insert(key, value))?;
+        Ok(entries)
     }
 
     fn write(&mut self, key: K, value: V) -> Result<()> {

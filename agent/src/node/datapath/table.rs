@@ -58,11 +58,25 @@ impl<K: Copy + Eq + Hash, V: Copy + PartialEq> Table<K, V> {
         Ok(())
     }
 
-    /// Writes `wanted`, and then removes every other entry that `keep` does not select. In that order
+    /// Writes `wanted`, and then removes every other entry. In that order
     /// no packet finds neither the old entry nor the new one.
-    pub fn replace(&mut self, wanted: HashMap<K, V>, keep: impl Fn(&K) -> bool) -> Result<()> {
+    pub fn replace(&mut self, wanted: HashMap<K, V>) -> Result<()> {
         wanted.iter().try_for_each(|(key, value)| self.set(*key, *value))?;
-        self.retain(|key| wanted.contains_key(key) || keep(key)).map(drop)
+        self.retain(|key| wanted.contains_key(key)).map(drop)
+    }
+
+    /// Reads the map back, and undoes what someone else has changed. Returns how many entries that were.
+    pub fn repair(&mut self) -> Result<usize> {
+        let (mut found, mut repaired) = (self.map.read()?, 0);
+        let mut foreign = found.keys().filter(|key| !self.entries.contains_key(key));
+        foreign.try_for_each(|key| self.map.erase(*key))?;
+        for (key, value) in &self.entries {
+            if found.remove(key) != Some(*value) {
+                self.map.write(*key, *value)?;
+                repaired += 1;
+            }
+        }
+        Ok(repaired + found.len())
     }
 
     /// Returns how many entries it removed.
@@ -82,11 +96,21 @@ mod tests {
     fn a_new_process_writes_only_what_differs_from_the_adopted_map() {
         let map = Memory::new(10);
         let first = HashMap::from([(1, 'a'), (2, 'b'), (3, 'c'), (4, 'd')]);
-        Table::adopt(map.clone()).unwrap().replace(first, |_| false).unwrap();
+        Table::adopt(map.clone()).unwrap().replace(first).unwrap();
         let second = HashMap::from([(1, 'a'), (2, 'x')]);
-        Table::adopt(map.clone()).unwrap().replace(second, |key| *key == 4).unwrap();
-        assert_eq!(map.entries(), HashMap::from([(1, 'a'), (2, 'x'), (4, 'd')]));
-        assert_eq!(map.changes(), 4 + 2);
+        Table::adopt(map.clone()).unwrap().replace(second).unwrap();
+        assert_eq!(map.entries(), HashMap::from([(1, 'a'), (2, 'x')]));
+        assert_eq!(map.changes(), 4 + 3);
+    }
+
+    #[test]
+    fn entries_that_someone_else_has_removed_changed_or_added_are_repaired() {
+        let (mut map, wanted) = (Memory::new(10), HashMap::from([(1, 'a'), (2, 'b'), (3, 'c')]));
+        let mut table = Table::adopt(map.clone()).unwrap();
+        table.replace(wanted.clone()).unwrap();
+        map.erase(1).and(map.write(2, 'x')).and(map.write(4, 'd')).unwrap();
+        assert_eq!([(); 2].map(|()| table.repair().unwrap()), [3, 0]);
+        assert_eq!(map.entries(), wanted);
     }
 
     #[test]

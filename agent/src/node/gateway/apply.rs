@@ -3,18 +3,20 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, bail};
+use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_abi::Counter;
 use wgnode_api::ObjectId;
 use wgnode_core::assemble::{Admitted, Assembly, NodeFacts, assemble};
-use wgnode_core::desired::Network;
+use wgnode_core::desired::{Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 
-use super::closed_ranges::closed_ranges;
 use super::log::{log_changes, log_diff};
 use super::state::Gateway;
+use crate::node::datapath::BlockedPeers;
 use crate::node::facts::node_facts;
+use crate::node::local_prefixes;
 use crate::node::model::{BoundNetwork, NetworkReport, Report};
 use crate::node::mtu::tunnel_mtu;
 use crate::node::options::Options;
@@ -54,9 +56,8 @@ impl Gateway {
         let facts = NodeFacts { failed: self.abandoned.clone(), ..facts };
         let assembly = assemble(inputs, &facts, Timestamp::now());
 
-        let untouched = assembly.untouched.clone();
         let report = self.program(assembly, topology, read_back).await?;
-        log_changes(&std::mem::replace(&mut self.report, report), &self.report, &untouched);
+        log_changes(&std::mem::replace(&mut self.report, report), &self.report);
         Ok(())
     }
 
@@ -66,7 +67,9 @@ impl Gateway {
         mut topology: Topology,
         read_back: bool,
     ) -> Result<Report> {
-        if self.devices.keep_only(&assembly.wanted(), &topology).await? > 0 {
+        // A device that cannot be deleted loses its peers' map entries below, and so its traffic.
+        let deleted = self.devices.keep_only(&assembly.wanted(), &topology).await;
+        if !matches!(deleted, Ok(0)) {
             topology = Topology::read(&self.handle).await?;
         }
         let mut report = Report::new();
@@ -77,12 +80,20 @@ impl Gateway {
             report.extend(self.report.get(&id).map(|last| (id, last.clone())));
         }
 
-        let mut pending = Vec::new();
+        let (mut pending, mut unwritable) = (Vec::new(), Vec::new());
         for admitted in assembly.networks {
-            let id = admitted.network.id.clone();
-            match self.revoke(admitted, &topology).await {
-                Ok(network) => pending.push(network),
-                Err(error) => _ = report.insert(id.clone(), self.failed(&id, &error)),
+            let (id, mtu) = (admitted.network.id.clone(), tunnel_mtu(&admitted.network, &topology));
+            match self.revoke(&admitted, &topology).await {
+                Ok((device, is_new, state, diff)) => {
+                    let bound = BoundNetwork { device, mtu, admitted };
+                    pending.push(Pending { bound, is_new, state, diff });
+                }
+                Err(error) => {
+                    report.insert(id.clone(), self.failed(&id, &error));
+                    let link = topology.link_named(&device_name(&id)).filter(|link| link.is_ours());
+                    let bound = link.map(|link| BoundNetwork { device: link.index, mtu, admitted });
+                    unwritable.extend(bound.map(|bound| self.without_new_peers(bound)));
+                }
             }
         }
 
@@ -93,32 +104,47 @@ impl Gateway {
         if pending.iter().any(is_unknown) {
             topology = Topology::read(&self.handle).await?;
         }
-        let networks: Vec<_> = pending.iter().map(|network| &network.bound).collect();
-        let Options { closed_ranges: listed, close_nodes, .. } = &self.options;
-        let nodes = self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses());
-        let closed = closed_ranges(listed, *close_nodes, &topology, nodes);
-        let mut blocked =
-            self.datapath.apply(&self.handle, &topology, &networks, &closed, read_back).await;
+        let networks: Vec<_> = pending.iter().map(|one| &one.bound).chain(&unwritable).collect();
+        // One more try covers a pin or a device that was being removed during the first.
+        let mut enforced = self.enforce(&networks, &topology, read_back).await;
+        let has_failure = |bound: &&BoundNetwork| self.datapath.failure_on(bound.device).is_some();
+        if enforced.is_err() || read_back && networks.iter().any(has_failure) {
+            enforced = self.enforce(&networks, &topology, true).await;
+        }
+        let mut stopped = BTreeMap::new();
+        for BoundNetwork { admitted, device, .. } in networks {
+            let general = enforced.as_ref().err().map(|error| format!("{error:#}"));
+            if let Some(cause) = general.as_deref().or(self.datapath.failure_on(*device)) {
+                stopped.insert(admitted.network.id.clone(), self.stop(*device, cause).await);
+            }
+        }
 
+        let mut blocked = enforced.unwrap_or_default();
         for network in pending {
             let Network { id, settings, .. } = &network.bound.admitted.network;
             let (id, if_new) = (id.clone(), network.is_new.then(|| settings.clone()));
-            let result = match blocked.as_mut().map(|blocked| blocked.remove(&network.bound.device))
-            {
-                Ok(blocked) => self.grant(network, &topology, blocked.unwrap_or_default()).await,
-                Err(error) => Err(anyhow!("{error:#}")),
-            };
-            if let (Err(_), Some(settings)) = (&result, if_new) {
+            if !stopped.contains_key(&id) {
+                let blocked = blocked.remove(&network.bound.device).unwrap_or_default();
+                let granted = self.grant(network, &topology, blocked).await;
+                report.insert(id.clone(), granted.unwrap_or_else(|error| self.failed(&id, &error)));
+            }
+            if let (false, Some(settings)) = (self.bound.contains_key(&id), if_new) {
                 self.devices.remove(&id).await?;
                 self.abandoned.insert(id.clone(), settings);
+                report.entry(id).or_default().implementation = None;
             }
-            report.insert(id.clone(), result.unwrap_or_else(|error| self.failed(&id, &error)));
         }
-        Ok(report)
+        report.extend(stopped);
+        deleted.map(|_| report)
     }
 
     /// The first half of a network's pass: finds or creates its device, and takes access away.
-    async fn revoke(&mut self, admitted: Admitted, topology: &Topology) -> Result<Pending> {
+    /// Returns the device's index, whether it is new, and what is left for [`Self::grant`].
+    async fn revoke(
+        &mut self,
+        admitted: &Admitted,
+        topology: &Topology,
+    ) -> Result<(u32, bool, DeviceState, DeviceDiff)> {
         let network = &admitted.network;
         if let (Some(conflict), []) = (&admitted.pool_conflict, &network.settings.pools[..]) {
             bail!("{conflict}");
@@ -126,9 +152,44 @@ impl Gateway {
         let (device, is_new) = self.devices.ensure(network, topology).await?;
         let (state, diff) = device.plan(network).await?;
         device.revoke(&diff).await?;
-        let bound =
-            BoundNetwork { device: device.index, mtu: tunnel_mtu(network, topology), admitted };
-        Ok(Pending { bound, is_new, state, diff })
+        Ok((device.index, is_new, state, diff))
+    }
+
+    /// A device that cannot be written may still have revoked keys, so the maps alone must shut them
+    /// out. They know a sender only by its address, so none may pass to a new key.
+    fn without_new_peers(&mut self, mut bound: BoundNetwork) -> BoundNetwork {
+        let (mut peers, maps) =
+            (std::mem::take(&mut bound.admitted.network.peers), self.datapath.peer_maps());
+        peers.retain(|_, entry| entry.as_ref().is_ok_and(|member| maps.has(&bound, member)));
+        bound.admitted.network.peers = peers;
+        bound
+    }
+
+    /// Writes the maps, and attaches the programs.
+    async fn enforce(
+        &mut self,
+        networks: &[&BoundNetwork],
+        topology: &Topology,
+        read_back: bool,
+    ) -> Result<BlockedPeers> {
+        let Options { closed_ranges: listed, close_nodes, .. } = &self.options;
+        let mut closed = listed.clone();
+        if *close_nodes {
+            let nodes = self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses());
+            closed.extend(nodes.map(IpNetwork::from));
+            closed.extend(local_prefixes::read(&self.handle, topology).await?);
+        }
+        self.datapath.apply(&self.handle, topology, networks, &closed, read_back).await
+    }
+
+    /// Sets down a device whose policy may not be in force. The next pass that succeeds brings it up.
+    /// The report names no implementation, so clients are sent to another gateway.
+    async fn stop(&self, device: u32, cause: &str) -> NetworkReport {
+        let error = match links::set_down(&self.handle, device).await {
+            Ok(()) => format!("{cause}; peers' traffic is stopped until policy can be enforced"),
+            Err(error) => format!("{cause}; peers' traffic could not be stopped: {error:#}"),
+        };
+        NetworkReport { error: Some(error), ..NetworkReport::default() }
     }
 
     /// The second half of a network's pass, once the maps are written: gives access, and configures

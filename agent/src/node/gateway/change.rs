@@ -67,7 +67,7 @@ impl Gateway {
             return None;
         }
         device.revoke(&diff).await.ok()?;
-        self.datapath.change(bound, &old, &new)?;
+        self.datapath.peer_maps().change(bound, &old, &new)?;
         report.peers = state.peers.len();
         device.grant(&diff, state).await.ok()?;
         log_diff(id, &diff);

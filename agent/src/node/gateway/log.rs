@@ -1,7 +1,5 @@
 //! Logs what a pass has changed. A problem is logged when it appears, not on every pass.
 
-use std::collections::BTreeSet;
-
 use wgnode_api::ObjectId;
 use wgnode_core::desired::device_name;
 use wgnode_core::diff::DeviceDiff;
@@ -21,8 +19,8 @@ pub fn log_diff(network: &ObjectId, diff: &DeviceDiff) {
     }
 }
 
-pub fn log_changes(before: &Report, after: &Report, untouched: &BTreeSet<ObjectId>) {
-    for line in changes(before, after, untouched) {
+pub fn log_changes(before: &Report, after: &Report) {
+    for line in changes(before, after) {
         match line {
             Line::Info(text) => tracing::info!("{text}"),
             Line::Warning(text) => tracing::warn!("{text}"),
@@ -31,8 +29,8 @@ pub fn log_changes(before: &Report, after: &Report, untouched: &BTreeSet<ObjectI
     }
 }
 
-fn changes(before: &Report, after: &Report, untouched: &BTreeSet<ObjectId>) -> Vec<Line> {
-    let gone = before.keys().filter(|id| !after.contains_key(id) && !untouched.contains(id));
+fn changes(before: &Report, after: &Report) -> Vec<Line> {
+    let gone = before.keys().filter(|id| !after.contains_key(id));
     let mut lines: Vec<Line> =
         gone.map(|id| Line::Info(format!("Wireguard {id} is no longer served here"))).collect();
     let nothing = NetworkReport::default();
@@ -73,17 +71,10 @@ mod tests {
 
     #[test]
     fn a_problem_is_logged_when_it_appears_or_changes_and_not_while_it_lasts() {
-        let lines = |before, after| changes(&before, &after, &BTreeSet::new());
+        let lines = |before, after| changes(&before, &after);
         assert_eq!(lines(Report::new(), report("no key")).len(), 3);
         assert_eq!(lines(report("no key"), report("no key")), []);
         let expected = format!("WireguardPeer {}: no room", id().sibling("alice"));
         assert_eq!(lines(report("no key"), report("no room")), [Line::Error(expected)]);
-    }
-
-    #[test]
-    fn a_network_that_is_left_untouched_is_not_logged_as_gone() {
-        let lines = |untouched| changes(&report(""), &Report::new(), &untouched);
-        assert!(matches!(lines(BTreeSet::new())[..], [Line::Info(_)]));
-        assert_eq!(lines(BTreeSet::from([id()])), []);
     }
 }

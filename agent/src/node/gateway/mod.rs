@@ -2,8 +2,8 @@
 
 mod apply;
 mod change;
-mod closed_ranges;
 mod log;
+mod revoke_only;
 mod snapshot;
 mod state;
 

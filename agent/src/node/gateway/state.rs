@@ -18,6 +18,7 @@ use crate::node::datapath::Datapath;
 use crate::node::devices::Devices;
 use crate::node::drift::DriftWatch;
 use crate::node::firewall::FirewallWatch;
+use crate::node::links;
 use crate::node::lock::lock_namespace;
 use crate::node::model::{BoundNetwork, Report};
 use crate::node::options::Options;
@@ -30,7 +31,7 @@ pub struct Gateway {
     pub(super) datapath: Datapath,
     pub(super) devices: Devices,
     pub(super) firewall: FirewallWatch,
-    /// `None` until the first [`Self::set`]. Nothing on the node is changed before then.
+    /// `None` until the first [`Self::set`]. Before then, access is only taken away.
     pub(super) inputs: Option<Inputs>,
     /// The networks that the last pass programmed completely.
     pub(super) bound: BTreeMap<ObjectId, BoundNetwork>,
@@ -107,7 +108,15 @@ impl Gateway {
     }
 
     /// Stops the userspace devices. Everything else stays in the kernel, and keeps serving.
-    pub async fn close(self) {
+    pub async fn close(mut self) {
+        if let Err(error) = self.datapath.restore_pins() {
+            tracing::error!(
+                "{error:#}; policy would end with this process, so the tunnels are stopped"
+            );
+            for (_, device) in self.devices.iter() {
+                links::set_down(&self.handle, device.index).await.ok();
+            }
+        }
         self.datapath.finish();
         self.devices.close().await;
     }
@@ -123,9 +132,9 @@ impl Gateway {
         self.devices.get(network)?.keys_in_use(peer)
     }
 
-    /// Whether the node has a device of ours, served or not.
-    pub async fn has_devices(&self) -> Result<bool> {
-        Ok(Topology::read(&self.handle).await?.links.iter().any(|link| link.is_ours()))
+    /// Whether an earlier process has served here, and `wgnode down` has not run since.
+    pub fn was_running(&self) -> bool {
+        self.datapath.was_running()
     }
 
     fn snapshot(&self) -> NodeSnapshot {

@@ -19,7 +19,7 @@ use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::{PublicKey, fingerprint};
 
 use self::handshakes::Handshakes;
-use self::netlink::KernelDevice;
+pub use self::netlink::KernelDevice;
 #[cfg(test)]
 pub use self::session::Session;
 pub use self::session::Sessions;

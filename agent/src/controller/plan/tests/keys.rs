@@ -257,3 +257,49 @@ fn no_key_is_made_in_the_namespace_whose_secrets_gateways_can_read() {
     assert_eq!(cluster.reason(PEER, "wgnode-system/laptop"), "WaitingForWireguard");
     assert_eq!(cluster.server.store.list("Secret").count(), 0);
 }
+
+/// Deletes `laptop` and makes it again with `spec`, while its Secret is still there. wgnode set the
+/// Secret's owner this many seconds before the API server dated the Secret.
+fn recreate_laptop(cluster: &mut Cluster, seconds_before: i64, spec: serde_json::Value) {
+    let created = cluster.get("Secret", "laptop-peer")["metadata"]["creationTimestamp"].take();
+    let created: jiff::Timestamp = serde_json::from_value(created).unwrap();
+    let time = created - jiff::SignedDuration::from_secs(seconds_before);
+    let fields = json!({"f:metadata": {"f:ownerReferences": {}}});
+    let entry = json!({"manager": "wgnode", "time": time, "fieldsV1": fields});
+    cluster.apply("Secret", "laptop-peer", json!({"metadata": {"managedFields": [entry]}}));
+    cluster.delete(PEER, "laptop");
+    cluster.add_peer("laptop", spec);
+    cluster.settle();
+}
+
+#[test]
+fn a_peer_that_is_made_again_waits_for_the_old_secret_to_go_and_gets_a_new_key() {
+    let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+    let old = cluster.get(PEER, "laptop");
+    recreate_laptop(&mut cluster, 1, json!({}));
+    cluster.assert_status(PEER, "laptop", "WaitingForSecret", "belongs to a deleted peer");
+    assert!(cluster.get(PEER, "laptop")["status"]["accepted"].is_null());
+    assert!(cluster.secret("vpn-peer-configs").is_empty());
+    let secret = cluster.delete("Secret", "laptop-peer");
+    assert_eq!(secret["metadata"]["ownerReferences"][0]["uid"], old["metadata"]["uid"]);
+
+    cluster.settle();
+    assert_eq!(cluster.reason(PEER, "laptop"), "Programmed");
+    assert_ne!(cluster.get(PEER, "laptop")["spec"]["publicKey"], old["spec"]["publicKey"]);
+}
+
+#[test]
+fn a_peer_that_is_made_again_keeps_a_key_that_is_restored_or_that_its_spec_names() {
+    for is_restored in [true, false] {
+        let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+        let (config, spec) = (cluster.config("laptop"), cluster.get(PEER, "laptop")["spec"].take());
+        match is_restored {
+            true => recreate_laptop(&mut cluster, 3600, json!({})),
+            false => recreate_laptop(&mut cluster, 0, spec),
+        }
+        assert_eq!(
+            (cluster.reason(PEER, "laptop"), cluster.config("laptop")),
+            ("Programmed".into(), config)
+        );
+    }
+}

@@ -37,7 +37,7 @@ fn what_a_gateway_refuses_or_warns_of_is_in_the_status() {
     cluster.add_peer("unnamed", json!({}));
     cluster.settle();
     cluster.assert_status(PEER, "laptop", "GatewayError", "on one: its route is the node's");
-    assert_eq!(cluster.reason(PEER, "unnamed"), "WaitingForGateway");
+    assert_eq!(cluster.condition(PEER, "unnamed", "Ready")["reason"], "WaitingForGateway");
     assert_eq!(cluster.condition(NETWORK, "vpn", "Degraded")["reason"], "ForwardingBlocked");
 
     cluster.agents.get_mut("one").unwrap().served.error = Some("the port is in use".to_owned());
@@ -196,4 +196,29 @@ fn the_configs_of_peers_that_keep_coming_are_written_in_batches() {
     cluster.settle();
     let writes = cluster.server.requests[first..].iter().filter(|r| r.ends_with("peer-configs"));
     assert_eq!((writes.count(), cluster.secret("vpn-peer-configs").len()), (3, 70));
+}
+
+#[test]
+fn a_generation_is_ready_only_when_every_gateway_in_use_has_applied_it() {
+    for (mode, needs_both) in [("ActiveStandby", false), ("ActiveActive", true)] {
+        for stuck in ["one", "two"] {
+            let mut cluster =
+                Cluster::serving(json!({"gatewayMode": mode, "peerIsolation": true}), &["laptop"]);
+            cluster.start_gateway("two");
+            cluster.settle();
+            cluster.agents.get_mut(stuck).unwrap().is_stuck = true;
+            let rules = json!({"egressNetworkPolicies": [{"action": "Reject"}]});
+            cluster.edit(NETWORK, "vpn", rules.clone());
+            cluster.edit(PEER, "laptop", rules);
+            let are_ready = |cluster: &Cluster| {
+                [(NETWORK, "vpn"), (PEER, "laptop")]
+                    .map(|(kind, name)| cluster.reason(kind, name) == "Programmed")
+            };
+            assert_eq!(are_ready(&cluster), [stuck == "two" && !needs_both; 2], "{mode}, {stuck}");
+
+            cluster.agents.get_mut(stuck).unwrap().is_stuck = false;
+            cluster.settle();
+            assert_eq!(are_ready(&cluster), [true; 2]);
+        }
+    }
 }

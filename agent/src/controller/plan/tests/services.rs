@@ -64,14 +64,14 @@ fn no_config_names_a_port_that_the_service_is_yet_to_be_given() {
 }
 
 #[test]
-fn a_service_that_cannot_be_written_holds_up_the_networks_status_and_no_peer() {
+fn a_service_that_cannot_be_written_is_in_the_networks_status_and_holds_up_no_peer() {
     let mut cluster = Cluster::serving(json!({}), &[]);
     cluster.fault(Kind::Service, "vpn-svc", Fault::Status(500));
     cluster.add_peer("laptop", json!({}));
     cluster.edit(NETWORK, "vpn", json!({"serviceAnnotations": {"a": "1"}}));
     assert_eq!(
         [cluster.reason(NETWORK, "vpn"), cluster.reason(PEER, "laptop")],
-        ["", "Programmed"]
+        ["WriteFailing", "Programmed"]
     );
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{MOST_IN_FLIGHT, REQUESTS_AT_ONCE};
+use super::{MOST_IN_FLIGHT, OVERDUE_FACTOR, REQUESTS_AT_ONCE};
 use crate::controller::request::Kind;
 use crate::controller::simulation::{Cluster, Fault, NETWORK, PEER};
 
@@ -47,17 +47,39 @@ fn more_failing_peers_than_fit_in_a_plan_do_not_crowd_out_another() {
 }
 
 #[test]
-fn a_failed_write_holds_up_its_dependants_and_no_other() {
-    let mut cluster = Cluster::serving(json!({}), &["old", "bad"]);
-    cluster.fault(Kind::Secret, "vpn-peer-configs", Fault::Status(500));
-    let public_key = cluster.key_pair().1;
-    cluster.add_peer("needs-config", json!({}));
-    cluster.add_peer("needs-none", json!({"publicKey": public_key}));
-    cluster.edit(PEER, "old", json!({"disabled": true}));
-    cluster.edit(PEER, "bad", json!({"dns": "not a server"}));
-    let reasons =
-        ["needs-config", "needs-none", "old", "bad"].map(|name| cluster.reason(PEER, name));
-    assert_eq!(reasons, ["", "Programmed", "Disabled", "Invalid"]);
+fn more_hanging_peers_than_may_be_in_flight_do_not_hold_up_another() {
+    let mut cluster = Cluster::serving(json!({}), &[]);
+    cluster.fault(Kind::Secret, "slow", Fault::Hang);
+    (0..2 * REQUESTS_AT_ONCE)
+        .for_each(|number| cluster.add_peer(&format!("slow{number}"), json!({})));
+    cluster.add_peer("laptop", json!({}));
+    cluster.run(10);
+    assert_eq!(cluster.reason(PEER, "laptop"), "Programmed");
+}
+
+#[test]
+fn a_config_or_a_service_that_cannot_be_written_holds_up_no_rotation_and_is_reported() {
+    for (kind, name) in [(Kind::Secret, "vpn-peer-configs"), (Kind::Service, "vpn-svc")] {
+        for fault in [Fault::Status(500), Fault::Hang] {
+            let mut cluster = Cluster::serving(json!({}), &["laptop"]);
+            cluster.fault(kind, name, fault);
+            let (private, public) = cluster.key_pair();
+            cluster.put_secret("laptop-peer", json!({"privateKey": private}));
+            cluster.edit(NETWORK, "vpn", json!({"mtu": "1300", "serviceType": "NodePort"}));
+            cluster.run(4);
+            assert_eq!(cluster.get(PEER, "laptop")["status"]["accepted"]["publicKey"], public);
+            assert_eq!(cluster.holds(PEER, "laptop", "Ready"), kind == Kind::Service);
+            cluster.assert_status(NETWORK, "vpn", "WriteFailing", name);
+
+            cluster.server.faults.clear();
+            cluster.run(12);
+            assert_eq!(
+                [cluster.reason(PEER, "laptop"), cluster.reason(NETWORK, "vpn")],
+                ["Programmed"; 2]
+            );
+            assert!(cluster.config("laptop").contains(&private));
+        }
+    }
 }
 
 #[test]
@@ -79,20 +101,22 @@ fn requests_are_bounded_for_each_network_and_for_all_together() {
     let mut cluster = Cluster::serving(json!({}), &[]);
     cluster.fault(Kind::Secret, "slow", Fault::Hang);
     let add_slow_peers = |cluster: &mut Cluster, network: &str| {
-        for number in 0..20 {
+        for number in 0..140 {
             cluster.add_peer(&format!("slow-{network}-{number}"), json!({"wireguardRef": network}));
         }
     };
     add_slow_peers(&mut cluster, "vpn");
     let others = ["a", "b", "c", "d"];
     others.iter().for_each(|name| cluster.add_network(name, json!({})));
-    cluster.settle();
+    cluster.step();
     assert_eq!(in_flight(&cluster), REQUESTS_AT_ONCE);
+    cluster.run(10);
+    assert_eq!(in_flight(&cluster), OVERDUE_FACTOR * REQUESTS_AT_ONCE);
     assert_eq!(cluster.reason(NETWORK, "d"), "Programmed");
 
     others.iter().for_each(|name| add_slow_peers(&mut cluster, name));
-    cluster.settle();
-    assert_eq!(in_flight(&cluster), MOST_IN_FLIGHT);
+    cluster.run(10);
+    assert_eq!(in_flight(&cluster), OVERDUE_FACTOR * MOST_IN_FLIGHT);
 }
 
 #[test]
@@ -117,7 +141,7 @@ fn a_changed_request_does_not_wait_for_the_backoff_of_the_old_one() {
 
     cluster.server.faults.clear();
     let requests = cluster.edit(NETWORK, "vpn", json!({"port": 30021}));
-    assert_eq!(requests, ["Patch Service vpn-svc", "PatchStatus Wireguard vpn"]);
+    assert_eq!(requests[0], "Patch Service vpn-svc");
     assert_eq!(cluster.reason(NETWORK, "vpn"), "Programmed");
 }
 

@@ -169,6 +169,7 @@ fn each_drop_reason_has_its_level_and_its_fix() {
             Counter::NoFreePort => (Broken, "quota", "reuse connections"),
             Counter::ClosedAddress => (Warning, "closed", "another address"),
             Counter::ClosedRange => (Broken, "closed", "--closed-ranges"),
+            Counter::PolicyInbound => (Warning, "policy", "accepts the sender"),
             Counter::Isolated => (Warning, "isolation", "spec.peerIsolation"),
             Counter::OtherNetwork => (Warning, "isolation", "one network"),
             Counter::UnsupportedProtocol => (Broken, "protocol", "spec.masquerade.exclude"),

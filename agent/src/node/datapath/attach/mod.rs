@@ -6,18 +6,20 @@ mod records;
 mod state;
 mod tcx;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
+use aya::maps::Map;
 use aya::programs::SchedClassifier;
+use aya::programs::links::FdLink;
 use aya::util::KernelVersion;
 use rtnetlink::Handle;
 
-use self::records::Attached;
+use self::records::{Attached, program_path};
 use self::state::{Found, next_state, was_attached};
 pub use self::state::{HookState, Hooks};
 use crate::node::topology::{Link, Topology};
@@ -29,6 +31,9 @@ pub struct Attacher {
     has_tcx: bool,
     /// The hooks that this process has attached to, or tried to.
     hooks: Hooks,
+    /// The tcx links. A link ends with its last pin or handle, so these keep policy in force while
+    /// the pins are gone.
+    links: BTreeMap<(u32, Program), FdLink>,
 }
 
 impl Attacher {
@@ -41,7 +46,7 @@ impl Attacher {
         {
             loaded(&mut ebpf, program)?;
         }
-        Ok(Self { ebpf, folder, has_tcx, hooks: Hooks::new() })
+        Ok(Self { ebpf, folder, has_tcx, hooks: Hooks::new(), links: BTreeMap::new() })
     }
 
     /// Attaches the `wanted` programs, then detaches all others of ours. With `read_back` it also
@@ -71,11 +76,13 @@ impl Attacher {
                     }
                     next_state(before.as_ref(), found, Instant::now())
                 }
-                Err(error) if link.is_ours() => return Err(error),
-                // A pod's device can be deleted at any moment, which must not hold up the others.
+                // A device can be deleted at any moment, which must not hold up the others.
                 Err(error) => {
                     let is_new_failure = !matches!(before, Some(HookState::Failed(_)));
-                    if is_new_failure && nix::net::if_::if_indextoname(*index).is_ok() {
+                    if is_new_failure
+                        && !link.is_ours()
+                        && nix::net::if_::if_indextoname(*index).is_ok()
+                    {
                         tracing::error!(
                             "{error:#}; peers' packets are not translated on that device"
                         );
@@ -86,7 +93,38 @@ impl Attacher {
             self.hooks.insert(*hook, state);
         }
         self.hooks.retain(|hook, _| wanted.contains(hook));
+        self.links.retain(|hook, _| wanted.contains(hook));
         detach_except(&self.folder, handle, topology, wanted).await
+    }
+
+    /// Records the attached programs again whose files are missing. Returns how many that were.
+    pub fn restore_pins(&mut self) -> Result<usize> {
+        let mut restored = 0;
+        for (hook @ (device, program), state) in &mut self.hooks {
+            let path = program_path(&self.folder, *device, *program);
+            if !was_attached(Some(state)) || path.exists() {
+                continue;
+            }
+            match self.links.remove(hook) {
+                Some(link) => _ = self.links.insert(*hook, link.pin(path)?.into()),
+                None if self.has_tcx => continue,
+                None => fs::create_dir_all(path)?,
+            }
+            (*state, restored) = (HookState::Repaired(Instant::now()), restored + 1);
+        }
+        Ok(restored)
+    }
+
+    /// Why one of our programs is not on the device, if one is not.
+    pub fn failure_on(&self, device: u32) -> Option<&str> {
+        self.hooks.iter().find_map(|((index, _), state)| match state {
+            HookState::Failed(cause) if *index == device => Some(cause.as_str()),
+            _ => None,
+        })
+    }
+
+    pub fn maps(&self) -> impl Iterator<Item = (&str, &Map)> {
+        self.ebpf.maps()
     }
 
     pub fn hooks(&self) -> Hooks {
@@ -101,10 +139,12 @@ impl Attacher {
         was_attached: bool,
     ) -> Result<Found> {
         let (classifier, folder) = (loaded(&mut self.ebpf, program)?, &self.folder);
-        match self.has_tcx {
-            true => tcx::attach(classifier, folder, link, program),
-            false => clsact::attach(classifier, handle, folder, link, program, was_attached).await,
+        if !self.has_tcx {
+            return clsact::attach(classifier, handle, folder, link, program, was_attached).await;
         }
+        let (found, attached) = tcx::attach(classifier, folder, link, program)?;
+        self.links.insert((link.index, program), attached);
+        Ok(found)
     }
 }
 

@@ -14,23 +14,24 @@ use crate::node::datapath::syscall::tcx_programs;
 use crate::node::topology::Link;
 use crate::node::uplinks::Program;
 
-/// Makes `classifier` the first program on the hook, and pins its link in `folder`.
+/// Makes `classifier` the first program on the hook, and pins its link in `folder`. The returned
+/// handle keeps the program attached if someone removes the pin.
 pub fn attach(
     classifier: &mut SchedClassifier,
     folder: &Path,
     device: &Link,
     program: Program,
-) -> Result<Found> {
+) -> Result<(Found, FdLink)> {
     let path = program_path(folder, device.index, program);
     // Updating a pinned link replaces its program atomically. It fails if the link's device is gone,
     // and changes nothing if the link has this program already.
     if let Ok(pinned) = PinnedLink::from_pin(&path)
         && let Ok(id) = classifier.attach_to_link(FdLink::from(pinned).try_into()?)
     {
-        classifier.take_link(id)?;
+        let link = FdLink::try_from(classifier.take_link(id)?)?;
         let order = tcx_programs(device.index, program.is_ingress())?;
         if order.first() == Some(&classifier.info()?.id()) {
-            return Ok(Found::InPlace);
+            return Ok((Found::InPlace, link));
         }
         // Another program is in front. A hook accepts each program only once, so load a second copy
         // and attach that first. The old link is removed after it, which leaves no gap.
@@ -41,6 +42,5 @@ pub fn attach(
     let id = classifier.attach_with_options(&device.name, program.direction(), first)?;
     let link = FdLink::try_from(classifier.take_link(id)?)?;
     fs::remove_file(&path).ok();
-    link.pin(path)?;
-    Ok(Found::Missing)
+    Ok((Found::Missing, link.pin(path)?.into()))
 }

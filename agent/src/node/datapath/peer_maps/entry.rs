@@ -1,6 +1,6 @@
 //! What the maps should hold for a peer, and which entries they should no longer hold.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 
@@ -97,12 +97,10 @@ pub fn entry_for<A: Address>(
     entry
 }
 
-/// The `present` keys that no peer of `networks` has, or that have passed to another peer. An entry
-/// of an `untouched` device stays, unless a peer of `networks` needs its key.
+/// The `present` keys that no peer of `networks` has, or that have passed to another peer.
 pub fn stale_keys(
     present: impl Iterator<Item = (PeerKey, CommonEntry)>,
     networks: &[&BoundNetwork],
-    untouched: &BTreeSet<u32>,
 ) -> Vec<PeerKey> {
     let mut wanted = HashMap::new();
     for bound in networks {
@@ -111,11 +109,7 @@ pub fn stale_keys(
             wanted.extend(PeerKey::all(bound, member).map(|key| (key, id)));
         }
     }
-    let is_stale = |(key, entry): &(PeerKey, CommonEntry)| match wanted.get(key) {
-        Some(id) => *id != entry.id,
-        None => !untouched.contains(&entry.device),
-    };
-    present.filter(is_stale).map(|(key, _)| key).collect()
+    present.filter(|(key, entry)| wanted.get(key) != Some(&entry.id)).map(|(key, _)| key).collect()
 }
 
 pub fn with_gateway<A, B: Default>(entry: &PeerEntry<A>, gateway: B) -> PeerEntry<B> {
@@ -129,6 +123,8 @@ fn flags<const N: usize>(all: [(u32, bool); N]) -> u32 {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use wgnode_abi::{V4, V6};
     use wgnode_core::alias::Alias;
 

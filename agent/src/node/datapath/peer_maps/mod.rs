@@ -5,12 +5,13 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
 use wgnode_core::desired::Member;
 
+pub use self::entry::CommonEntry;
 use self::entry::{NodeSettings, PeerKey, describe, stale_keys};
 use self::tables::PeerTables;
 use super::conntrack::ConntrackCleanup;
@@ -46,14 +47,10 @@ impl PeerMaps {
         })
     }
 
-    /// Writes every peer of `networks`, and removes all others but those on `untouched` devices.
-    pub fn apply(
-        &mut self,
-        networks: &[&BoundNetwork],
-        untouched: &BTreeSet<u32>,
-    ) -> Result<BlockedPeers> {
+    /// Writes every peer of `networks`, and removes all others.
+    pub fn apply(&mut self, networks: &[&BoundNetwork]) -> Result<BlockedPeers> {
         // Removals come first, since the new peers may need the room.
-        for key in stale_keys(self.tables.entries(), networks, untouched) {
+        for key in stale_keys(self.tables.entries(), networks) {
             self.release(key)?;
         }
         self.slots.keep_only(&self.tables.entries().map(|(_, entry)| entry.id).collect())?;
@@ -95,13 +92,36 @@ impl PeerMaps {
         })
     }
 
+    /// Whether the maps have this very peer under all of its addresses and routes.
+    pub fn has(&self, bound: &BoundNetwork, member: &Member) -> bool {
+        let id = bound.admitted.network.id_of(member);
+        PeerKey::all(bound, member).all(|key| self.tables.holder(key) == Some(id))
+    }
+
+    /// An entry of each peer, by its id.
+    pub fn entries(&self) -> HashMap<u64, CommonEntry> {
+        self.tables.entries().map(|(_, entry)| (entry.id, entry)).collect()
+    }
+
+    pub fn remove_all(&mut self, ids: &HashSet<u64>) -> Result<()> {
+        ids.iter().try_for_each(|id| self.slots.free(*id))?;
+        let held = self.tables.entries().filter(|(_, entry)| ids.contains(&entry.id));
+        let keys: Vec<PeerKey> = held.map(|(key, _)| key).collect();
+        keys.into_iter().try_for_each(|key| self.release(key))
+    }
+
+    /// Undoes what someone else has changed in the maps. Returns how many entries that were.
+    pub fn repair(&mut self) -> Result<usize> {
+        Ok(self.policies.repair()? + self.slots.repair()? + self.tables.repair()?)
+    }
+
     /// Writes the peer's policy, limits and entries, in that order, so that an entry never refers to
     /// something missing. The error is the cause to report for the peer.
     fn write(&mut self, bound: &BoundNetwork, member: &Member) -> Result<(), String> {
         let no_room = |error: anyhow::Error| {
             format!("the node has no room for more peers or routes: {error}")
         };
-        let policy = self.policies.install(bound.admitted.network.rules_for(member))?;
+        let policy = self.policies.install(bound.admitted.network.policy_of(member))?;
         let keys: Vec<PeerKey> = PeerKey::all(bound, member).collect();
         let (mut entry, limits) = describe(bound, member, &keys, policy, self.settings);
         entry.slot = self.slots.set(limits).map_err(no_room)?;

@@ -40,6 +40,11 @@ impl PeerTables {
         self.v4.set(key, common, bound, member).and(self.v6.set(key, common, bound, member))
     }
 
+    pub fn repair(&mut self) -> Result<usize> {
+        let Self { v4, v6 } = self;
+        Ok(v4.peers.repair()? + v4.sites.repair()? + v6.peers.repair()? + v6.sites.repair()?)
+    }
+
     pub fn remove(&mut self, key: PeerKey) -> Result<()> {
         self.v4.remove(key).and(self.v6.remove(key))
     }

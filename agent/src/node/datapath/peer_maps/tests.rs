@@ -63,7 +63,7 @@ impl Pinned {
 }
 
 fn apply(maps: &mut PeerMaps, network: &BoundNetwork) -> BlockedPeers {
-    maps.apply(&[network], &BTreeSet::new()).unwrap()
+    maps.apply(&[network]).unwrap()
 }
 
 fn alice() -> Member {
@@ -104,17 +104,6 @@ fn removed_peers_leave_no_entry_no_slot_and_no_policy() {
     apply(&mut maps, &bound(5, "", &[alice()]));
     assert_eq!((pinned.sizes(), pinned.policy.entries().len()), ([1, 0, 1], 0));
     assert_eq!(pinned.peer_at("10.8.0.2").unwrap().policy, UNRESTRICTED);
-}
-
-#[test]
-fn an_untouched_devices_peers_stay_unless_another_network_needs_their_address() {
-    let pinned = Pinned::new();
-    apply(&mut pinned.open(), &bound(5, RULES, &[alice(), office()]));
-    let (office, policy) = (pinned.peer_at("10.8.0.3"), pinned.policy.entries());
-    let other = bound(6, "", &[member("bob", &["10.8.0.2"])]);
-    pinned.open().apply(&[&other], &BTreeSet::from([5])).unwrap();
-    assert_eq!((pinned.peer_at("10.8.0.3"), pinned.policy.entries()), (office, policy));
-    assert_eq!((pinned.peer_at("10.8.0.2").unwrap().device, pinned.sizes()), (6, [2, 1, 2]));
 }
 
 #[test]
