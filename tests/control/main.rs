@@ -1,6 +1,7 @@
 //! The controller and native agents against a real API server, under the RBAC of `deploy/`.
 
 mod basics;
+mod closed;
 mod commands;
 mod configs;
 mod failover;

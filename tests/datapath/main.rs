@@ -1,6 +1,7 @@
 //! The shipped eBPF programs in a real kernel, with real sockets at both ends of a real tunnel.
 
 mod attach;
+mod closed;
 mod direct;
 mod limits;
 mod maps;

@@ -1,5 +1,6 @@
 //! The kernel's WireGuard. On a kernel that has none, these fail.
 
+mod closed;
 mod upgrade;
 
 use std::collections::BTreeSet;

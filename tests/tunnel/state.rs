@@ -4,9 +4,10 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use wgnode_lab::disk::SmallDisk;
 use wgnode_lab::manifest::{key, peer, secret};
 use wgnode_lab::site::{self, SERVER, Site};
+use wgnode_tests::eventually;
 
 #[test]
 fn the_userspace_device_listens_after_each_of_many_new_server_keys() -> Result<()> {
@@ -43,34 +44,40 @@ fn a_kill_at_any_moment_loses_no_key_that_was_handed_out() -> Result<()> {
 }
 
 #[test]
-fn a_full_disk_and_a_half_written_manifest_change_nothing_and_say_so() -> Result<()> {
+fn a_full_disk_and_a_half_written_manifest_delay_new_access_and_no_revocation() -> Result<()> {
     let manifest = site::network("") + &peer("alice", "");
     let mut site = Site::new(&manifest)?;
+    site.wgnode.write("carol.yaml", &peer("carol", ""))?;
     let disk = site.wgnode.state_dir();
-    fs::create_dir(&disk)?;
-    mount(Some("tmpfs"), &disk, Some("tmpfs"), MsFlags::empty(), Some("size=64k"))?;
-    let mut scenario = || {
-        site.wgnode.start()?;
-        let (alice, before, daemon) =
-            (site.connect("alice")?, fs::read(disk.join("state.json"))?, site.wgnode.daemon()?);
-        site.wgnode.write("vpn.yaml", &manifest[..manifest.len() - 9])?;
-        daemon.wait_for("what was last read from there stays in force", Duration::from_secs(30))?;
+    let _mount = SmallDisk::mount(&disk)?;
+    site.wgnode.start()?;
+    let (alice, carol) = (site.connect("alice")?, site.connect("carol")?);
+    let (before, daemon) = (fs::read(disk.join("state.json"))?, site.wgnode.daemon()?);
+    site.wgnode.write("vpn.yaml", &manifest[..manifest.len() - 9])?;
+    daemon.wait_for("what was last read from there stays in force", Duration::from_secs(30))?;
 
-        assert!(fs::write(disk.join("ballast"), [0; 1 << 16]).is_err());
-        site.wgnode.write("vpn.yaml", &(manifest.clone() + &peer("bob", "")))?;
-        daemon.wait_for("state.json: No space left on device", Duration::from_secs(30))?;
-        assert!(
-            fs::read(disk.join("state.json"))? == before
-                && site.wgnode.config("bob").is_err()
-                && alice.pings(SERVER[0])
-        );
+    assert!(fs::write(disk.join("ballast"), vec![0; 2 << 20]).is_err() && carol.pings(SERVER[0]));
+    site.wgnode.write("carol.yaml", &peer("bob", ""))?;
+    daemon.wait_for("state.json: No space left on device", Duration::from_secs(30))?;
+    assert!(fs::read(disk.join("state.json"))? == before && site.wgnode.config("bob").is_err());
+    assert_eq!([&alice, &carol].map(|client| client.pings(SERVER[0])), [true, false]);
 
-        fs::remove_file(disk.join("ballast"))?;
-        daemon.wait_for("2 peers", Duration::from_secs(30))?;
-        assert!(site.connect("bob")?.pings(SERVER[0]));
-        Ok(())
-    };
-    let outcome = scenario();
-    umount2(&disk, MntFlags::MNT_DETACH)?;
-    outcome
+    fs::remove_file(disk.join("ballast"))?;
+    daemon.wait_for("reloaded: ", Duration::from_secs(30))?;
+    eventually("bob's config", || Ok(site.wgnode.config("bob").is_ok()))?;
+    assert!(site.connect("bob")?.pings(SERVER[0]));
+    Ok(())
+}
+
+#[test]
+fn a_state_folder_that_is_removed_comes_back_with_the_same_keys() -> Result<()> {
+    let mut site = Site::start(&(site::network("") + &peer("alice", "")))?;
+    let config = site.wgnode.config("alice")?;
+    fs::remove_dir_all(site.wgnode.state_dir())?;
+    let restored = "state.json was removed or changed, and is restored";
+    site.wgnode.daemon()?.wait_for(restored, Duration::from_secs(30))?;
+    eventually("the control socket", || Ok(site.wgnode.json("status")?["gateways"].is_array()))?;
+    site.wgnode.restart("")?;
+    assert_eq!(site.wgnode.config("alice")?, config);
+    Ok(())
 }

@@ -62,7 +62,6 @@ impl Heartbeat {
                     );
                 }
                 is_failing = renewed.is_err();
-                telemetry::note_renewal(!is_failing);
             }
             let next = started + if is_failing { RETRY_AFTER } else { RENEW_EVERY };
             sleep(MIN_WRITE_INTERVAL).await;

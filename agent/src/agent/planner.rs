@@ -160,9 +160,15 @@ pub fn partial_inputs(cache: &AgentCache, last_good: &LastGood) -> Inputs {
         true => cache.wireguards.values().cloned().collect(),
         false => last_good.networks().collect(),
     };
-    let networks = wireguards.into_iter().map(|wireguard| NetworkInput {
-        peers: cache.peers_of(&wireguard.id()),
-        ..network_input(wireguard, last_good)
+    let networks = wireguards.into_iter().map(|wireguard| {
+        let peers = cache.peers_of(&wireguard.id());
+        let input = network_input(wireguard, last_good);
+        // A remembered network has no spec, and so none that the controller could have accepted.
+        NetworkInput {
+            peers,
+            is_accepted: input.is_accepted && cache.wireguards.has_listed(),
+            ..input
+        }
     });
     let services =
         if cache.services.has_listed() { services(cache) } else { last_good.services().clone() };

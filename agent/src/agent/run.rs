@@ -113,14 +113,13 @@ impl Agent {
         let (mut last_error, mut has_warned) = (None, false);
         let (watchdog, mut revoke_at) = (Watchdog::for_passes(), Instant::now() + REVOKE_EVERY);
         while !is_done(&self.cache) {
-            watchdog.stop();
+            watchdog.finish(last_error.is_none());
             let change = tokio::select! {
                 () = self.gateway.needs_resync() => None,
                 change = self.changes.next() => change,
                 () = sleep_until(revoke_at.into()), if self.planner.is_none() => None,
             };
-            // The first pass may take long, and the agent is not ready or chosen before its end.
-            self.planner.iter().for_each(|_| watchdog.start());
+            watchdog.start();
             let (started, needs_resync) = (Instant::now(), change.is_none());
             let waiting = std::iter::from_fn(|| self.changes.next().now_or_never().flatten());
             if !self.cache.peers.has_listed() {
@@ -234,7 +233,15 @@ impl Agent {
             telemetry::set_ready();
         }
         let keys_in_use = |network: &_, peer| self.gateway.keys_in_use(network, peer);
-        let report = Some(planner.report(&self.cache, self.gateway.report(), keys_in_use));
+        let mut report = planner.report(&self.cache, self.gateway.report(), keys_in_use);
+        // Keys or a rule's Service may have changed unseen, so no network is known to be enforced.
+        if let Some(stale) = telemetry::stale_watch() {
+            report
+                .networks
+                .values_mut()
+                .for_each(|served| _ = served.error.get_or_insert(stale.clone()));
+        }
+        let report = Some(report);
         self.reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
     }
 

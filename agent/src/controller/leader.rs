@@ -13,7 +13,6 @@ use super::election::Candidate;
 use super::options::Options;
 use crate::kube::client::{Requests, status_code};
 use crate::kube::install::{ANNOTATION, CONTROLLER_LEASE, InstallSettings};
-use crate::telemetry::note_renewal;
 
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
@@ -60,9 +59,7 @@ impl Leader {
                 sleep(RENEW_EVERY).await;
                 self.try_to_lead().await
             };
-            let renewed = timeout_at(deadline, renewal).await;
-            note_renewal(matches!(renewed, Ok(Ok(true))));
-            if let Ok(Ok(false)) | Err(_) = renewed {
+            if let Ok(Ok(false)) | Err(_) = timeout_at(deadline, renewal).await {
                 return;
             }
         }

@@ -15,7 +15,7 @@ use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::client::{Kind, PAGE_SIZE, REQUEST_TIMEOUT, version, within};
-use crate::telemetry::Watchdog;
+use crate::telemetry::{Watchdog, note_answer};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How long past its end a watch may stay open, and the deadline of the requests between two watches.
@@ -59,7 +59,7 @@ impl Selection {
 
 /// The events of listings and watches, for ever. A failure is logged once, and tried again.
 pub fn watch<K: Kind>(api: Api<K>, selection: Selection) -> BoxStream<'static, Event<K>> {
-    let watchdog = (!selection.is_optional).then(|| Watchdog::for_watch(&K::plural(&())));
+    let watchdog = Watchdog::for_watch(&K::plural(&()), selection.is_optional);
     let watch = Watch { api, selection, state: State::Unlisted, version: 0, watchdog, failures: 0 };
     futures::stream::unfold(watch, async |mut watch| Some((watch.next().await, watch))).boxed()
 }
@@ -70,7 +70,7 @@ struct Watch<K> {
     state: State<K>,
     /// The newest `resourceVersion` that the API server has shown since the last listing began.
     version: u64,
-    watchdog: Option<Watchdog>,
+    watchdog: Watchdog,
     /// The failures since a watch last worked.
     failures: u32,
 }
@@ -91,7 +91,7 @@ impl<K: Kind> Watch<K> {
                 Err(error) => {
                     (self.state, self.failures) =
                         (State::Unlisted, self.failures.saturating_add(1));
-                    self.watchdog.iter().for_each(Watchdog::start);
+                    self.watchdog.start();
                     match self.failures {
                         1 => tracing::warn!(
                             "cannot watch {}, and will keep trying: {error:#}",
@@ -107,17 +107,20 @@ impl<K: Kind> Watch<K> {
     async fn step(&mut self) -> Result<Option<Event<K>>> {
         match &mut self.state {
             State::Unlisted => {
-                self.watchdog.iter().for_each(Watchdog::start);
+                self.watchdog.start();
                 self.list(None).await.map(|()| Some(Event::Init))
             }
             State::Listing { page, next_page } => match page.next() {
                 Some(object) => Ok(Some(Event::InitApply(object))),
                 None if let Some(token) = next_page.take() => {
+                    // A long listing is progress, unless it has had to start over.
+                    self.watchdog.finish(self.failures == 0);
+                    self.watchdog.start();
                     self.list(Some(token)).await.map(|()| None)
                 }
                 None => {
                     self.state = State::Listed;
-                    self.watchdog.iter().for_each(Watchdog::stop);
+                    self.watchdog.finish(true);
                     Ok(Some(Event::InitDone))
                 }
             },
@@ -138,6 +141,7 @@ impl<K: Kind> Watch<K> {
         let params =
             ListParams { continue_token, ..self.selection.params.clone() }.limit(PAGE_SIZE);
         let list = within(REQUEST_TIMEOUT, self.api.list(&params)).await?;
+        note_answer();
         self.version = parse(list.metadata.resource_version.as_deref())?;
         let next_page = list.metadata.continue_.filter(|token| !token.is_empty());
         self.state = State::Listing { page: list.items.into_iter(), next_page };
@@ -184,6 +188,7 @@ impl<K: Kind> Watch<K> {
         // A server that ends each watch at once must not cause a busy loop.
         tokio::time::sleep_until(started + RETRY).await;
         let list = within(GRACE, self.api.list(&self.selection.params.clone().limit(1))).await?;
+        note_answer();
         self.ensure_not_behind(parse(list.metadata.resource_version.as_deref())?)?;
         (self.state, self.failures) = (State::Listed, 0);
         Ok(())

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use wgnode_api::manifest::{MAX_BYTES, Manifest};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+pub const EMPTIED: &str =
+    "the file is empty; to remove its objects, delete it or leave a comment in it";
 
 /// The objects of each file.
 pub type Manifests = BTreeMap<PathBuf, Manifest>;
@@ -56,9 +58,24 @@ impl Files {
         &self.manifests
     }
 
-    /// Whether the file may exist, and has never been read.
-    pub fn is_unread(&self, path: &Path) -> bool {
-        !self.manifests.contains_key(path) && may_exist(&self.loaded, path)
+    /// Whether it is known what has become of the objects that the file at this absolute path once
+    /// held: it has been read, or is gone from a folder that still has manifests. An empty file or
+    /// folder may be an accident, and a path that is no longer given may be a typing mistake.
+    pub fn accounts_for(&self, origin: &Path) -> bool {
+        if self.loaded.keys().any(|path| absolute(path) == origin) {
+            return !self.is_empty(origin)
+                && self.manifests.keys().any(|path| absolute(path) == origin);
+        }
+        let is_given = |folder| self.paths.iter().any(|path| absolute(path) == folder);
+        let has_files =
+            |folder| self.manifests.keys().any(|path| absolute(path).parent() == Some(folder));
+        origin.parent().is_some_and(|folder| is_given(folder) && has_files(folder))
+    }
+
+    /// Whether the file at this absolute path is a regular one of no bytes.
+    pub fn is_empty(&self, origin: &Path) -> bool {
+        let mut empty = self.loaded.iter().filter(|(_, found)| matches!(found, Ok((1.., 0, ..))));
+        empty.any(|(path, _)| absolute(path) == origin)
     }
 
     /// Reads the files that have changed and were the same at the last poll, so that none is read
@@ -118,6 +135,11 @@ fn may_exist(snapshot: &Snapshot, path: &Path) -> bool {
     snapshot.contains_key(path) || folder.is_some_and(Result::is_err)
 }
 
+/// The path as it is if the working folder is gone.
+pub fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
+}
+
 /// The path without control characters, which could forge a log line.
 pub fn printable(path: &Path) -> String {
     path.to_string_lossy().replace(char::is_control, "?")
@@ -155,7 +177,7 @@ fn read(path: &Path, had_objects: bool) -> Result<Manifest> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).context("reading")?;
     if bytes.is_empty() && had_objects {
-        bail!("the file is empty; to remove its objects, delete it or leave a comment in it");
+        bail!(EMPTIED);
     }
     Ok(Manifest::parse(&bytes)?)
 }

@@ -22,8 +22,6 @@ use super::state::{State, StateDir};
 use crate::node::LAST_GOOD_FILE;
 use crate::stored_file::Remembered;
 
-const ORIGINS_FILE: &str = "origins.json";
-
 pub struct Source {
     pub files: Files,
     dir: StateDir,
@@ -45,7 +43,7 @@ impl Source {
             state: Arc::clone(dir.stored()),
             dir,
             last_good: Remembered::open(state_dir.join(LAST_GOOD_FILE)),
-            origins: Remembered::open(state_dir.join(ORIGINS_FILE)),
+            origins: Origins::open(state_dir),
             bounds,
             logged: HashSet::new(),
         })
@@ -128,7 +126,7 @@ impl Source {
     /// keys of the peers that may be in the unread files.
     pub fn partial_inputs(&self) -> (Inputs, BTreeSet<(ObjectId, PublicKey)>) {
         let present = Origins::of(self.files.manifests()).names(|_| true);
-        let accounted_for = self.origins.value.names(|path| !self.files.is_unread(path));
+        let accounted_for = self.origins.value.names(|path| self.files.accounts_for(path));
 
         let unread =
             |id: &&ObjectId| !present.networks.contains(id) && !accounted_for.networks.contains(id);
@@ -310,5 +308,31 @@ mod tests {
             (members(&inputs), spared),
             (vec!["kept"], [(id("vpn"), unread.public_key)].into())
         );
+    }
+
+    #[test]
+    fn a_start_with_a_mistyped_path_or_an_emptied_file_or_folder_revokes_nobody() {
+        let (root, state) = (tempdir().unwrap(), tempdir().unwrap());
+        let (folder, file) = (root.path().join("etc"), root.path().join("etc/vpn.yaml"));
+        fs::create_dir(&folder).unwrap();
+        fs::write(&file, network("vpn", "") + &peer("alice", "") + &secret("alice-peer", 1))
+            .unwrap();
+        let files = |path: &Path| Files::open(vec![path.to_owned()]).0;
+        let mut source = Source::open(files(&folder), state.path(), Bounds::default()).unwrap();
+        serve(&mut source).1.unwrap();
+        let mut spared = |path: &Path| {
+            source.files = files(path);
+            (
+                source.partial_inputs().1.len(),
+                source.origins.value.emptied_secrets(&source.files).len(),
+            )
+        };
+        assert_eq!(spared(&root.path().join("ect")), (1, 0));
+        fs::write(&file, "").unwrap();
+        assert_eq!(spared(&folder), (1, 1));
+        fs::remove_file(&file).unwrap();
+        assert_eq!(spared(&folder), (1, 0));
+        fs::write(folder.join("other.yaml"), network("vpn", "")).unwrap();
+        assert_eq!(spared(&folder), (0, 0));
     }
 }

@@ -10,6 +10,7 @@ use wgnode_core::bounds::Bounds;
 use wgnode_core::desired::device_name;
 
 use super::files::Files;
+use super::origins::Origins;
 use super::source::Source;
 use super::state::State;
 use crate::inspect::{self, Paths};
@@ -22,15 +23,21 @@ const POLL_INTERVAL: Duration = Duration::from_millis(150);
 
 pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) -> Result<()> {
     let mut stop = Stop::listen()?;
-    let (files, errors) = Files::open(manifests);
+    let (files, mut errors) = Files::open(manifests);
+    errors.extend(Origins::open(&paths.state_dir).value.emptied_secrets(&files));
+    if errors.is_empty()
+        && files.manifests().values().all(|manifest| manifest.wireguards.is_empty())
+    {
+        errors.push(
+            "the manifests hold no Wireguard; to remove what is running, use `wgnode down`"
+                .to_owned(),
+        );
+    }
     if !errors.is_empty() {
         if let Err(error) = revoke_before_exit(files, paths, options).await {
             tracing::warn!("{error:#}; the tunnels of an earlier run stay as they are");
         }
         bail!(errors.join("\n"));
-    }
-    if files.manifests().values().all(|manifest| manifest.wireguards.is_empty()) {
-        bail!("the manifests hold no Wireguard; to remove what is running, use `wgnode down`");
     }
     node::require_privileges()?;
 
@@ -116,16 +123,18 @@ async fn follow(mut source: Source, gateway: &mut Gateway) {
     let mut polls = tokio::time::interval(POLL_INTERVAL);
     polls.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let (mut is_stale, mut last_error) = (!source.is_stored(), String::new());
-    let watchdog = Watchdog::for_passes();
+    let (watchdog, mut has_applied) = (Watchdog::for_passes(), true);
     loop {
-        watchdog.stop();
         let is_poll = tokio::select! {
             () = gateway.needs_resync() => false,
             _ = polls.tick() => true,
         };
         watchdog.start();
         if is_poll {
-            let Some(errors) = source.files.poll() else { continue };
+            let Some(errors) = source.files.poll() else {
+                watchdog.finish(has_applied);
+                continue;
+            };
             for error in errors {
                 tracing::error!("{error}; what was last read from there stays in force");
             }
@@ -136,6 +145,8 @@ async fn follow(mut source: Source, gateway: &mut Gateway) {
         let stored = if is_stale { reload(&mut source, gateway).await } else { source.store() };
         is_stale &= stored.is_err();
         let applied = gateway.apply().await;
+        has_applied = applied.is_ok();
+        watchdog.finish(has_applied);
         source.remember();
         let pass = if was_stale { Pass::Full } else { Pass::Check };
         telemetry::note_pass(pass, started, applied.is_ok() && stored.is_ok());

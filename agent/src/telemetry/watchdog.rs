@@ -8,9 +8,12 @@ use std::time::{Duration, Instant};
 const LONGEST_PASS: Duration = Duration::from_secs(30);
 /// Three attempts at a listing.
 const LONGEST_STALE: Duration = Duration::from_secs(60);
+/// A working API server answers more often than this: every process renews a watch every 10 s.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 
 static ALL: Mutex<Vec<Weak<Mutex<Wait>>>> = Mutex::new(Vec::new());
-static API_WORKS_SINCE: Mutex<Option<Instant>> = Mutex::new(None);
+/// The first and the last of the API server's answers since its last silence.
+static ANSWERS: Mutex<Option<(Instant, Instant)>> = Mutex::new(None);
 
 /// It counts for as long as it exists.
 pub struct Watchdog(Arc<Mutex<Wait>>);
@@ -22,8 +25,7 @@ struct Wait {
 
 enum Subject {
     Pass,
-    /// The plural of the watched kind.
-    Watch(String),
+    Watch { plural: String, is_optional: bool },
 }
 
 impl Watchdog {
@@ -31,8 +33,9 @@ impl Watchdog {
         Self::new(Subject::Pass)
     }
 
-    pub fn for_watch(plural: &str) -> Self {
-        Self::new(Subject::Watch(plural.to_owned()))
+    /// An optional watch shows in [`stale_watch`] alone, since a restart would only lose its cache.
+    pub fn for_watch(plural: &str, is_optional: bool) -> Self {
+        Self::new(Subject::Watch { plural: plural.to_owned(), is_optional })
     }
 
     fn new(subject: Subject) -> Self {
@@ -48,8 +51,9 @@ impl Watchdog {
         lock(&self.0).since.get_or_insert_with(Instant::now);
     }
 
-    pub fn stop(&self) {
-        lock(&self.0).since = None;
+    /// Ends the wait if the work has succeeded. Work that keeps failing is no progress either.
+    pub fn finish(&self, has_succeeded: bool) {
+        lock(&self.0).since.take_if(|_| has_succeeded);
     }
 }
 
@@ -60,23 +64,42 @@ impl Wait {
         let since = self.since?;
         match &self.subject {
             Subject::Pass => (now > since + LONGEST_PASS)
-                .then(|| format!("a reconcile has run for over {LONGEST_PASS:?}")),
-            Subject::Watch(plural) => (now > since.max(api_works_since?) + LONGEST_STALE)
+                .then(|| format!("no reconcile has succeeded for over {LONGEST_PASS:?}")),
+            Subject::Watch { plural, .. } => (now > since.max(api_works_since?) + LONGEST_STALE)
                 .then(|| format!("{plural} could not be listed for over {LONGEST_STALE:?}")),
         }
     }
 }
 
-/// Records whether this process's last renewal of its Lease has worked.
-pub fn note_renewal(has_succeeded: bool) {
-    let mut since = lock(&API_WORKS_SINCE);
-    *since = since.or(Some(Instant::now())).filter(|_| has_succeeded);
+/// Records that the API server has answered a list.
+pub fn note_answer() {
+    let now = Instant::now();
+    let first = api_works_since(now).unwrap_or(now);
+    *lock(&ANSWERS) = Some((first, now));
+}
+
+fn api_works_since(now: Instant) -> Option<Instant> {
+    lock(&ANSWERS).filter(|(_, last)| now < *last + LONGEST_SILENCE).map(|(first, _)| first)
 }
 
 /// Why this process makes no progress, if it makes none.
 pub fn stall() -> Option<String> {
-    let (api_works_since, now) = (*lock(&API_WORKS_SINCE), Instant::now());
-    lock(&ALL).iter().find_map(|wait| lock(&*wait.upgrade()?).stall(api_works_since, now))
+    first_stall(false)
+}
+
+/// Which optional watch is far behind, if one is.
+pub fn stale_watch() -> Option<String> {
+    first_stall(true)
+}
+
+fn first_stall(among_optional: bool) -> Option<String> {
+    let now = Instant::now();
+    let api_works_since = api_works_since(now);
+    lock(&ALL).iter().filter_map(Weak::upgrade).find_map(|wait| {
+        let wait = lock(&wait);
+        let is_optional = matches!(wait.subject, Subject::Watch { is_optional: true, .. });
+        wait.stall(api_works_since, now).filter(|_| is_optional == among_optional)
+    })
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -91,7 +114,7 @@ mod tests {
     fn a_long_pass_is_a_stall_and_a_stale_watch_only_while_the_api_server_works() {
         let start = Instant::now();
         let at = |seconds: u64| start + Duration::from_secs(seconds);
-        let watch = || Subject::Watch("wireguardpeers".to_owned());
+        let watch = || Subject::Watch { plural: "wireguardpeers".to_owned(), is_optional: false };
         for (subject, since, api_works_since, now, is_stalled) in [
             (Subject::Pass, Some(0), None, 29, false),
             (Subject::Pass, Some(0), None, 31, true),

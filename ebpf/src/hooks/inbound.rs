@@ -81,8 +81,8 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     let is_from_a_peer = is_tunnel(from);
     let Some(peer) = peer_at(&packet.tuple.destination) else {
         // A blocked peer is missing from the maps but still on the WireGuard device, so drop what
-        // other peers send to it.
-        return if is_from_a_peer { Err(Counter::PeerGone) } else { Ok(Action::Pass) };
+        // is forwarded to it. The node's own packets include multicast, which is no peer's.
+        return if from != 0 { Err(Counter::PeerGone) } else { Ok(Action::Pass) };
     };
     *slot = peer.slot;
     if is_from_a_peer && from != peer.device {
@@ -91,8 +91,7 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     if is_from_a_peer && peer.has(flag::ISOLATED) {
         return Err(Counter::Isolated);
     }
-    // Another peer's packet has passed that peer's own policy.
-    if !is_from_a_peer && peer.policy != UNRESTRICTED && !may_be_answered(&packet, peer) {
+    if peer.policy != UNRESTRICTED && !may_be_answered(&packet, peer) {
         return Err(Counter::PolicyInbound);
     }
     limit::police(peer, Way::Inbound, skb.len())?;

@@ -5,6 +5,7 @@
 
 pub mod client;
 pub mod cluster;
+pub mod disk;
 pub mod image;
 pub mod manifest;
 pub mod netns;

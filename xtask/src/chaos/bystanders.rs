@@ -49,6 +49,15 @@ impl Bystanders {
         self.users.insert(network, (user, None));
     }
 
+    pub fn user(&self, network: &str) -> &User {
+        &self.users[network].0
+    }
+
+    /// Returns when a datagram that was sent after this call has been answered.
+    pub fn await_round_trip(&self, network: &str) -> Result<()> {
+        self.users[network].1.as_ref().context("the bystander is not sending")?.advance(2)
+    }
+
     /// Stops counting the losses of this network's client until the next [`Self::check`].
     pub fn allow_loss(&mut self, network: &str) -> Result<()> {
         let probe = self.users.get_mut(network).and_then(|(_, probe)| probe.take());

@@ -76,14 +76,20 @@ impl Checker {
     }
 
     fn compare(&mut self, testbed: &Testbed, node: &str, resources: &Resources) -> Result<()> {
-        let script =
-            "kill -0 $(cat pid); wg show all dump; echo --; ip route; echo --; echo bpf/links/*";
-        let shown = testbed.gateways.run_on(node, script)?;
+        testbed.gateways.ensure_running(node)?;
+        // Userspace devices of one name share a socket for `wg`, so only traffic shows their peers.
+        let is_in_kernel = testbed.gateways.guest().is_ok();
+        let dump = if is_in_kernel { "wg show all dump" } else { ":" };
+        let script = format!("{dump}; echo --; ip route; echo --; ls bpf/links");
+        let shown = testbed.gateways.run_on(node, &script)?;
         let [dump, routes, links] = shown.split("--\n").collect::<Vec<_>>()[..] else {
             anyhow::bail!("the node printed {shown:?}");
         };
         let (found, wanted) = (devices(dump), resources.devices());
-        ensure!(found == wanted, "the kernel has {found:#?}, and the resources say {wanted:#?}");
+        ensure!(
+            !is_in_kernel || found == wanted,
+            "the kernel has {found:#?}, and the resources say {wanted:#?}"
+        );
 
         // Expect one route for each pool or its alias, and one for each prefix behind a peer.
         let sites = wanted.values().flat_map(|peers| peers.values()).map(|all| all.len() - 1);
@@ -116,6 +122,8 @@ impl Resources {
                 "{name} has the status {status}"
             );
         }
+        let is_filled_in = |peer: &Value| !text(&peer["spec"]["publicKey"]).is_empty();
+        ensure!(peers.iter().all(is_filled_in), "a peer's spec is yet to be filled in");
         for peer in peers.iter().filter(|peer| !is_disabled(peer)) {
             let configs = secrets.get(text(&peer["status"]["configSecret"]));
             let config = configs.and_then(|configs| configs.get(name(peer)));

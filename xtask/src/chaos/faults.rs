@@ -1,22 +1,21 @@
-//! The kinds of fault, and the order in which a run injects them.
+//! The faults that hit the cluster one at a time.
 
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use serde_json::{Value, json};
-use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PATIENCE, PEER, text};
+use serde_json::json;
+use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PEER, text};
 use wgnode_lab::manifest::key;
-use wgnode_lab::wait;
 
 use super::gateways::NODES;
-use super::testbed::{NETWORKS, REVOKED_PEER, Testbed};
+use super::testbed::{NETWORKS, Testbed};
 
 pub struct Fault {
     pub name: &'static str,
     /// The relative frequency of this kind. Kinds that take long have a low weight.
-    weight: usize,
+    pub weight: usize,
     pub cause: fn(&mut Testbed, &mut Rng) -> Result<()>,
 }
 
@@ -28,28 +27,13 @@ const fn fault(
     Fault { name, weight, cause }
 }
 
-pub const ALL: [Fault; 16] = [
+pub const ON_ANY_KERNEL: [Fault; 7] = [
     fault(24, "peers come, change and go", |testbed, rng| churn(testbed.objects(), rng)),
-    fault(5, "a peer is revoked", revoke),
-    fault(4, "a controller is killed during churn", kill_controller),
-    fault(2, "an agent is killed during churn", kill_agent),
-    fault(2, "an agent is replaced during churn", replace_agent),
+    fault(2, "a controller is killed during churn", kill_controller),
     fault(1, "the API server restarts", |testbed, rng| {
         interrupt_api_server(testbed, rng, |_, _| Ok(()))
     }),
-    fault(1, "an agent starts while the API server is down", start_agent_during_outage),
     fault(1, "history is compacted under the watches", compact),
-    fault(5, "a device is deleted", |testbed, rng| {
-        run_on_device(testbed, rng, "ip link del $device")
-    }),
-    fault(10, "a device's routes are deleted", |testbed, rng| {
-        run_on_device(testbed, rng, "ip route flush dev $device")
-    }),
-    fault(10, "a device is set down", |testbed, rng| {
-        run_on_device(testbed, rng, "ip link set $device down")
-    }),
-    fault(4, "a peer is replaced by an unknown one with `wg set`", swap_peer),
-    fault(4, "the programs are detached", detach),
     fault(9, "a key's Secret is lost and restored", lose_key),
     fault(9, "a Secret of configs is deleted", |testbed, rng| {
         testbed
@@ -60,13 +44,22 @@ pub const ALL: [Fault; 16] = [
     fault(9, "the gateways' copy of the keys is deleted", delete_copy),
 ];
 
-/// Every kind once in random order, and then random kinds by weight.
-pub fn sequence(mut rng: Rng) -> impl Iterator<Item = &'static Fault> {
-    let mut first: Vec<_> = ALL.iter().collect();
-    rng.shuffle(&mut first);
-    let weighted: Vec<_> = ALL.iter().flat_map(|fault| vec![fault; fault.weight]).collect();
-    first.into_iter().chain(std::iter::repeat_with(move || pick(&mut rng, &weighted)))
-}
+/// A userspace device ends with its agent, and `wg` cannot tell those of two nodes on one machine apart.
+pub const WITH_KERNEL_WIREGUARD: [Fault; 7] = [
+    fault(4, "an agent is killed during churn", kill_agent),
+    fault(4, "an agent is replaced during churn", replace_agent),
+    fault(2, "an agent starts while the API server is down", start_agent_during_outage),
+    fault(10, "a device is deleted", |testbed, rng| {
+        run_on_device(testbed, rng, "ip link del $device")
+    }),
+    fault(20, "a device's routes are deleted", |testbed, rng| {
+        run_on_device(testbed, rng, "ip route flush dev $device")
+    }),
+    fault(20, "a device is set down", |testbed, rng| {
+        run_on_device(testbed, rng, "ip link set $device down")
+    }),
+    fault(8, "a peer is replaced by an unknown one with `wg set`", swap_peer),
+];
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
@@ -86,7 +79,12 @@ fn churn(objects: Objects<'_>, rng: &mut Rng) -> Result<()> {
         });
         match (objects.find(PEER, &name)?, action) {
             (None, _) => objects.add_peer(&name, spec)?,
-            (Some(_), 0) => objects.delete(PEER, &name)?,
+            // The lab has no garbage collector, for which a new peer of this name would wait.
+            (Some(_), 0) => {
+                objects.until("Secret", &format!("{name}-peer"), |_| true)?;
+                objects.delete(PEER, &name)?;
+                objects.delete("Secret", &format!("{name}-peer"))?
+            }
             (Some(_), _) => objects.edit(PEER, &name, spec)?,
         };
     }
@@ -107,22 +105,6 @@ fn during_churn(
     })
 }
 
-fn revoke(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
-    let (objects, revoked) = (testbed.objects(), &testbed.revoked);
-    revoked.reconnect()?;
-    let [revocation, restoration] = match rng.bool() {
-        true => [true, false].map(|disabled| json!({"disabled": disabled})),
-        false => [json!("2020-01-01T00:00:00Z"), Value::Null].map(|at| json!({"expiresAt": at})),
-    };
-    objects.edit(PEER, REVOKED_PEER, revocation)?;
-    wait::until("the revoked peer to lose access", PATIENCE, || {
-        Ok((!revoked.client.pings(revoked.server)).then_some(()))
-    })?;
-    revoked.client.configure(&revoked.config)?;
-    ensure!(!revoked.client.pings(revoked.server), "the revoked peer got in with a new handshake");
-    objects.edit(PEER, REVOKED_PEER, restoration).map(drop)
-}
-
 fn kill_controller(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let number = rng.usize(..testbed.controllers.len());
     during_churn(testbed, rng, || testbed.controllers[number].kill())?;
@@ -134,14 +116,14 @@ fn kill_controller(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
 fn kill_agent(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let (node, _) = pick(rng, &NODES);
     testbed.allow_loss(node, &NETWORKS)?;
-    during_churn(testbed, rng, || testbed.gateways.stop_agent(node, "KILL"))?;
-    testbed.gateways.start_agent(node, "ready")
+    during_churn(testbed, rng, || testbed.gateways.guest()?.stop_agent(node, "KILL"))?;
+    testbed.gateways.guest()?.start_agent(node, "ready")
 }
 
 fn replace_agent(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
     let (node, _) = pick(rng, &NODES);
-    during_churn(testbed, rng, || testbed.gateways.stop_agent(node, "TERM"))?;
-    testbed.gateways.start_agent(node, "ready")
+    during_churn(testbed, rng, || testbed.gateways.guest()?.stop_agent(node, "TERM"))?;
+    testbed.gateways.guest()?.start_agent(node, "ready")
 }
 
 fn interrupt_api_server(
@@ -169,14 +151,14 @@ fn start_agent_during_outage(testbed: &mut Testbed, rng: &mut Rng) -> Result<()>
         networks.iter().any(|n| n["metadata"]["name"] == *name && n["status"]["gateway"] == node)
     });
     interrupt_api_server(testbed, rng, |testbed, _| {
-        testbed.gateways.stop_agent(node, "KILL")?;
-        testbed.gateways.start_agent(node, "WARN")?;
+        testbed.gateways.guest()?.stop_agent(node, "KILL")?;
+        testbed.gateways.guest()?.start_agent(node, "WARN")?;
         // No client may have lost a packet so far. Once the API server is back, the other agent may
         // renew its Lease first and cause a failover, so loss is allowed from here on.
         testbed.bystanders.check()?;
         hit.iter().try_for_each(|network| testbed.bystanders.allow_loss(network))
     })?;
-    testbed.gateways.until_logged(node, "ready")
+    testbed.gateways.guest()?.until_logged(node, "ready")
 }
 
 /// Runs `script` on a random gateway, with `$device` set to the device of a random network.
@@ -195,12 +177,6 @@ fn swap_peer(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
         key(rng.u32(..))
     );
     run_on_device(testbed, rng, &script)
-}
-
-fn detach(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {
-    let (node, _) = pick(rng, &NODES);
-    testbed.allow_loss(node, &NETWORKS)?;
-    testbed.gateways.run_on(node, "rm bpf/links/*").map(drop)
 }
 
 fn lose_key(testbed: &mut Testbed, rng: &mut Rng) -> Result<()> {

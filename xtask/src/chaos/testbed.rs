@@ -3,10 +3,11 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
-use serde_json::json;
-use wgnode_lab::client::Client;
+use serde_json::{Value, json};
+use wgnode_lab::client::{Client, key_pair};
 use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PEER, text};
 use wgnode_lab::cluster::{Api, ControlPlane, lan_address};
 use wgnode_lab::netns::Netns;
@@ -14,29 +15,34 @@ use wgnode_lab::process::Daemon;
 use wgnode_lab::traffic::Servers;
 
 use super::bystanders::{Bystanders, User};
-use super::gateways::Gateways;
+use super::gateways::{GatewayKernel, Gateways};
+use super::pairs::{Deployment, VICTIM, VICTIM_ADDRESS};
+use super::victim::Victim;
 
+/// The victim belongs to the first.
 pub const NETWORKS: [&str; 2] = ["east", "west"];
-/// The peer that is revoked again and again. It belongs to the first network.
-pub const REVOKED_PEER: &str = "revoked";
 /// The server has no route to any pool, so it answers only masqueraded packets.
 const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 
 pub struct Testbed {
     pub bystanders: Bystanders,
-    pub revoked: User,
+    victim: Victim,
+    victim_key: String,
     pub gateways: Gateways,
     pub controllers: Vec<Daemon>,
     /// The host on which kube-proxy runs, and to which the clients connect.
     pub proxy_host: Netns,
     controller_config: PathBuf,
-    _others: (Daemon, Servers, Netns),
+    /// Makes requests with the controller's rights.
+    pub controller_api: Api,
+    proxy: Daemon,
+    _servers: Servers,
     api: Api,
     pub plane: ControlPlane,
 }
 
 impl Testbed {
-    pub fn start() -> Result<Self> {
+    pub fn start(kernel: GatewayKernel) -> Result<Self> {
         let plane = ControlPlane::start()?;
         plane.install()?;
         let api = Api::open(&plane, plane.kubeconfig())?;
@@ -47,14 +53,15 @@ impl Testbed {
         let proxy = plane.proxy_on(&proxy_host, "entrance")?;
         let server = plane.attach_host("server", 4)?;
         server.add_address("lo", &format!("{SERVER}/32"))?;
-        let servers = Servers::on(&server, SERVER)?;
-        let gateways = Gateways::start(&plane, &format!("{SERVER} via {}", lan_address(4)))?;
+        let _servers = Servers::on(&server, SERVER)?;
+        let gateways =
+            Gateways::start(kernel, &plane, &format!("{SERVER} via {}", lan_address(4)))?;
         let controller_config = plane.kubeconfig_for(INSTALL, "wgnode-controller")?;
         let controllers =
             vec![controller(&plane, &controller_config)?, controller(&plane, &controller_config)?];
 
-        let connect = |name: &str, network: &str, last_octet| {
-            objects.add_peer(name, json!({"wireguardRef": network}))?;
+        let connect = |name: &str, spec: Value, last_octet| {
+            objects.add_peer(name, spec)?;
             objects.until_ready(PEER, name)?;
             let config = objects.config(name)?;
             let client = Client::connect(&plane.attach_host(name, last_octet)?, &config)?;
@@ -64,18 +71,25 @@ impl Testbed {
         for (network, last_octet) in NETWORKS.into_iter().zip(5..) {
             let spec = json!({"serviceType": "NodePort", "externalAddress": lan_address(3)});
             objects.add_network(network, spec)?;
-            bystanders.add(network, connect(&format!("{network}-user"), network, last_octet)?);
+            let spec =
+                json!({"wireguardRef": network, "egressNetworkPolicies": [{"action": "Accept"}]});
+            bystanders.add(network, connect(&format!("{network}-user"), spec, last_octet)?);
         }
-        let revoked = connect(REVOKED_PEER, NETWORKS[0], 7)?;
-        let _others = (proxy, servers, server);
+        let (private_key, victim_key) = key_pair()?;
+        objects.put_secret(&format!("{VICTIM}-peer"), json!({"privateKey": private_key}))?;
+        let victim = Victim { user: connect(VICTIM, victim_spec(&victim_key), 7)?, server };
+        let controller_api = Api::open(&plane, &controller_config)?;
         Ok(Self {
             bystanders,
-            revoked,
+            victim,
+            victim_key,
             gateways,
             controllers,
             proxy_host,
             controller_config,
-            _others,
+            controller_api,
+            proxy,
+            _servers,
             api,
             plane,
         })
@@ -87,6 +101,13 @@ impl Testbed {
 
     pub fn new_controller(&self) -> Result<Daemon> {
         controller(&self.plane, &self.controller_config)
+    }
+
+    /// kube-proxy resumes its watches at versions that a restored etcd has yet to reach.
+    pub fn restart_proxy(&mut self) -> Result<()> {
+        self.proxy.kill()?;
+        self.proxy = self.plane.proxy_on(&self.proxy_host, "entrance")?;
+        Ok(())
     }
 
     /// Call before a fault on `node`: allows packet loss for those of `networks` that it serves.
@@ -103,6 +124,48 @@ impl Testbed {
         let controllers = self.controllers.iter().map(|controller| controller.report() + "\n");
         controllers.chain([self.gateways.logs()]).collect()
     }
+}
+
+impl Deployment for Testbed {
+    fn victim(&self) -> &Victim {
+        &self.victim
+    }
+
+    fn edit_victim(&self, field: &str, value: Value) -> Result<()> {
+        self.objects().edit(PEER, VICTIM, json!({field: value})).map(drop)
+    }
+
+    fn delete_victim(&self) -> Result<()> {
+        self.objects().delete(PEER, VICTIM).map(drop)
+    }
+
+    fn restore_victim(&self) -> Result<()> {
+        let (objects, spec) = (self.objects(), victim_spec(&self.victim_key));
+        match objects.find(PEER, VICTIM)? {
+            Some(_) => objects.edit(PEER, VICTIM, spec).map(drop),
+            None => objects.add_peer(VICTIM, spec).map(drop),
+        }
+    }
+
+    fn put_default_rules(&self, rules: Value) -> Result<()> {
+        self.objects().edit(NETWORK, NETWORKS[0], json!({"egressNetworkPolicies": rules})).map(drop)
+    }
+
+    fn await_round_trip(&self) -> Result<()> {
+        self.bystanders.await_round_trip(NETWORKS[0])
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_secs(if self.gateways.guest().is_ok() { 25 } else { 5 })
+    }
+}
+
+/// As a merge patch, it also undoes each revocation.
+fn victim_spec(public_key: &str) -> Value {
+    json!({
+        "wireguardRef": NETWORKS[0], "publicKey": public_key, "address": VICTIM_ADDRESS,
+        "disabled": null, "expiresAt": null, "egressNetworkPolicies": null,
+    })
 }
 
 fn controller(plane: &ControlPlane, kubeconfig: &std::path::Path) -> Result<Daemon> {

@@ -149,9 +149,13 @@ impl<'a> Suite<'a> {
     }
 }
 
-/// Injects each kind of fault once. Each counts as one test.
+/// Injects each kind of fault once with the kernel's WireGuard, and more pairs on the host's kernel.
+/// Each counts as one test.
 fn chaos(wgnode: &Path) -> Result<Outcome> {
-    let arguments = ["chaos", "--seed=1", &format!("--faults={KINDS}")];
-    privileged::run_again(wgnode, arguments.map(Into::into))?;
-    Ok(Outcome { passed: KINDS as u32, ..Outcome::default() })
+    const ON_HOST: usize = 60;
+    for (kernel, count) in [("6.12", KINDS), ("host", ON_HOST)] {
+        let arguments = ["chaos", "--seed=1", "--on", kernel, &format!("--faults={count}")];
+        privileged::run_again(wgnode, arguments.map(Into::into))?;
+    }
+    Ok(Outcome { passed: (KINDS + ON_HOST) as u32, ..Outcome::default() })
 }

@@ -155,12 +155,16 @@ fn key_pair<'a>(
 /// device's. A key that has left the Secrets can come back only by a user's write.
 fn earlier_keys(input: &Input<'_>, peer: &WireguardPeer, current: PublicKey) -> Vec<String> {
     let Some(record) = &peer.status.accepted else { return Vec::new() };
+    let default = KeyRef { secret: peer_secret_name(peer.name()), entry: PRIVATE_KEY.into() };
+    let places = [KeyRef::of(peer), (default, false)];
+    // A named Secret that is missing may come back as it was.
+    let is_missing = places[0].1 && (input.secrets)(&places[0].0.secret).is_none();
     let is_stored = |key: PublicKey| {
-        let default = KeyRef { secret: peer_secret_name(peer.name()), entry: PRIVATE_KEY.into() };
-        [KeyRef::of(peer).0, default].iter().any(|KeyRef { secret, entry }| {
-            let stored = (input.secrets)(secret).and_then(|secret| secret.get(entry)?.ok());
-            stored.is_some_and(|stored| stored.public_key() == key)
-        })
+        is_missing
+            || places.iter().any(|(KeyRef { secret, entry }, _)| {
+                let stored = (input.secrets)(secret).and_then(|secret| secret.get(entry)?.ok());
+                stored.is_some_and(|stored| stored.public_key() == key)
+            })
     };
     let earlier = record.replaced_keys.iter().chain([&record.public_key]);
     earlier

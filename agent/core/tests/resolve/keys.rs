@@ -44,6 +44,19 @@ fn clearing_the_public_key_does_not_bring_back_the_key_that_it_replaced() {
 }
 
 #[test]
+fn a_secret_that_was_missing_for_a_while_does_not_bring_back_a_replaced_key() {
+    let mut store = store();
+    store.peers[0].spec.private_key_ref.secret_key_ref.name = "laptop-peer".to_owned();
+    set_public_key(&mut store, Some("new"));
+    assert_eq!(served(&mut store), Ok("new"));
+    store.secrets.remove("laptop-peer");
+    assert_eq!(served(&mut store), Ok("new"));
+    store.put("laptop-peer", PRIVATE_KEY, key_of("laptop-peer"));
+    set_public_key(&mut store, None);
+    assert!(served(&mut store).unwrap_err().contains("holds a key that was replaced"));
+}
+
+#[test]
 fn dropping_the_reference_to_a_secret_does_not_bring_back_the_key_that_it_replaced() {
     let mut store = store();
     store.put("own", PRIVATE_KEY, key_of("new"));

@@ -17,7 +17,7 @@ use wgnode_core::settings::NetworkSettings;
 use super::findings::Findings;
 use super::network::Network;
 use crate::admin::checks::is_local_node_port;
-use crate::kube::client::{Requests, list};
+use crate::kube::client::{REQUEST_TIMEOUT, Requests, list};
 use crate::kube::names;
 use crate::kube::services::{selector, udp_port};
 
@@ -48,7 +48,8 @@ async fn list_monitors(requests: &Requests, kind: &str) -> Result<Vec<DynamicObj
     let resource =
         ApiResource::from_gvk(&GroupVersionKind::gvk("monitoring.coreos.com", "v1", kind));
     let api = Api::<DynamicObject>::all_with(requests.0.clone(), &resource);
-    match api.list(&ListParams::default()).await {
+    let listed = tokio::time::timeout(REQUEST_TIMEOUT, api.list(&ListParams::default())).await;
+    match listed.ok().context("the API server did not answer")? {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(Vec::new()),
         listed => Ok(listed.with_context(|| format!("listing {}", resource.plural))?.items),
     }

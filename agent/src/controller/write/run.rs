@@ -39,7 +39,7 @@ pub async fn run<R: Reconciler>(
     let mut has_synced = false;
     let watchdog = Watchdog::for_passes();
     loop {
-        watchdog.stop();
+        watchdog.finish(true);
         let mut answers = Vec::new();
         tokio::select! {
             Some(change) = changes.recv() => scheduler.observe(change, Now::read()),

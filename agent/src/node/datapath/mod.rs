@@ -49,11 +49,15 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/wgnode.bpf.
 /// Reading large maps back takes long, so the next check waits this many times as long.
 const REPAIR_SPACING: u32 = 100;
 const LONGEST_SPACING: Duration = Duration::from_secs(30);
+/// Pinning fails while someone is still removing the folder. Policy holds meanwhile, so traffic is
+/// stopped only once it has failed for this long.
+const UNPINNED_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Datapath {
     pins: Pins,
     loaded: Loaded,
     next_repair: Instant,
+    unpinned_since: Option<Instant>,
     uplinks_error: Option<String>,
 }
 
@@ -74,9 +78,13 @@ impl Datapath {
     pub fn open(dir: &Path, options: &Options) -> Result<Self> {
         let pins = Pins::create(dir)?;
         match Loaded::new(&pins, options) {
-            Ok(loaded) => {
-                Ok(Self { pins, loaded, next_repair: Instant::now(), uplinks_error: None })
-            }
+            Ok(loaded) => Ok(Self {
+                pins,
+                loaded,
+                next_repair: Instant::now(),
+                unpinned_since: None,
+                uplinks_error: None,
+            }),
             Err(error) => {
                 if pins.is_new() {
                     pins.remove().ok();
@@ -99,7 +107,14 @@ impl Datapath {
         closed_ranges: &[IpNetwork],
         read_back: bool,
     ) -> Result<BlockedPeers> {
-        self.restore_pins()?;
+        match self.restore_pins() {
+            Ok(()) => self.unpinned_since = None,
+            Err(error) => {
+                if self.unpinned_since.get_or_insert_with(Instant::now).elapsed() > UNPINNED_GRACE {
+                    return Err(error);
+                }
+            }
+        }
         if read_back {
             self.repair_maps()?;
         }

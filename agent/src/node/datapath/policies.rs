@@ -10,11 +10,14 @@ use wgnode_core::policy::{Rule, compile_all};
 use super::pins::Pins;
 use super::table::{PrefixTable, Table};
 
+/// A compiled policy's first table, or why it could not be installed.
+type Root = Result<u64, String>;
+
 pub struct Policies {
     map: PrefixTable<PolicyKey, u64>,
     /// For each policy, its root table or the error, and whether a peer has asked for it since
     /// the last [`Self::prune`].
-    installed: HashMap<Vec<Vec<Rule>>, (Result<u64, String>, bool)>,
+    installed: HashMap<Vec<Vec<Rule>>, (Root, bool)>,
     /// The roots at the last [`Self::prune`]. Cleared by a write, so that the next one is not skipped.
     in_use: BTreeSet<u64>,
 }

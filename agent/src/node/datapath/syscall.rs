@@ -1,8 +1,11 @@
 //! Commands of `bpf(2)` that aya lacks, or offers only to `CAP_SYS_ADMIN`.
 
+use std::ffi::CString;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use aya::Pod;
 use aya::maps::IterableMap;
@@ -12,6 +15,8 @@ pub const NO_EXIST: u64 = 1;
 
 // From linux/bpf.h.
 const PROG_LOAD: i32 = 5;
+const OBJ_PIN: i32 = 6;
+const OBJ_GET: i32 = 7;
 const PROG_QUERY: i32 = 16;
 const MAP_LOOKUP_BATCH: i32 = 24;
 const PROG_TYPE_SCHED_CLS: u32 = 3;
@@ -108,6 +113,30 @@ pub fn tcx_programs(device: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
     unsafe { bpf(PROG_QUERY, &mut query) }?;
     ids.truncate(query.count as usize);
     Ok(ids)
+}
+
+/// Opens a pinned object.
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    // SAFETY: this command returns a new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(pin_command(OBJ_GET, path, 0)? as i32) })
+}
+
+/// Pins an object. aya closes a link that it fails to pin, which would detach its program.
+pub fn pin(object: &OwnedFd, path: &Path) -> io::Result<()> {
+    pin_command(OBJ_PIN, path, object.as_raw_fd()).map(drop)
+}
+
+fn pin_command(command: i32, path: &Path, object: i32) -> io::Result<i64> {
+    #[repr(C)]
+    struct Pin {
+        path: u64,
+        object: i32,
+        flags: u32,
+    }
+
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path outlives the call.
+    unsafe { bpf(command, &mut Pin { path: path.as_ptr() as u64, object, flags: 0 }) }
 }
 
 pub fn load_trivial_classifier() -> io::Result<()> {

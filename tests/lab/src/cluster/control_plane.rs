@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -28,6 +29,7 @@ pub struct ControlPlane {
     api_server: Mutex<Option<Daemon>>,
     /// The other components, in the order in which to stop them.
     daemons: Vec<Daemon>,
+    etcd: Mutex<Option<Daemon>>,
     netns: Netns,
     kubectl: PathBuf,
     kubeconfig: PathBuf,
@@ -49,8 +51,9 @@ impl ControlPlane {
         let kubeconfig = credentials::kubeconfig(folder.path(), "admin", "default", &token)?;
         write_audit_policy(folder.path())?;
         let kubectl = KUBERNETES.program("kubectl")?;
-        let mut plane = Self {
+        let plane = Self {
             api_server: Mutex::default(),
+            etcd: Mutex::default(),
             daemons: Vec::new(),
             netns,
             kubectl,
@@ -58,7 +61,7 @@ impl ControlPlane {
             folder,
         };
 
-        plane.spawn("etcd", "--data-dir etcd --unsafe-no-fsync --logger zap --log-level warn")?;
+        plane.start_etcd()?;
         plane.start_api_server()?;
         Ok(plane)
     }
@@ -116,7 +119,7 @@ impl ControlPlane {
 
     /// Kills the API server. etcd keeps its data.
     pub fn stop_api_server(&self) -> Result<()> {
-        self.api_server().take().map_or(Ok(()), |server| server.kill())
+        lock(&self.api_server).take().map_or(Ok(()), |server| server.kill())
     }
 
     /// Starts the API server, and waits until it is ready.
@@ -133,7 +136,7 @@ impl ControlPlane {
              --allow-privileged --kubelet-preferred-address-types InternalIP
              --audit-policy-file audit.json --audit-log-path audit.log --audit-log-maxsize 4096"
         );
-        *self.api_server() = Some(self.component("kube-apiserver", &flags)?);
+        *lock(&self.api_server) = Some(self.component("kube-apiserver", &flags)?);
         wait::while_alive(
             "the API server",
             START_TIMEOUT,
@@ -143,6 +146,33 @@ impl ControlPlane {
                 self.kubectl(&["get", "service", "kubernetes"]).map(|_| Some(()))
             },
         )
+    }
+
+    /// Copies etcd's files, for [`Self::restore_etcd`].
+    pub fn back_up_etcd(&self) -> Result<()> {
+        let etcd = lock(&self.etcd);
+        let signal = |signal| etcd.iter().try_for_each(|etcd| etcd.signal(signal));
+        signal(Signal::SIGSTOP)?;
+        let copied = process::run(
+            Command::new("cp").args(["-a", "etcd", "backup"]).current_dir(self.folder()),
+        );
+        signal(Signal::SIGCONT).and(copied.map(drop))
+    }
+
+    /// Restarts etcd from the backup, so that resource versions go backwards.
+    pub fn restore_etcd(&self) -> Result<()> {
+        self.stop_api_server()?;
+        lock(&self.etcd).take().map_or(Ok(()), |etcd| etcd.kill())?;
+        std::fs::remove_dir_all(self.folder().join("etcd"))?;
+        std::fs::rename(self.folder().join("backup"), self.folder().join("etcd"))?;
+        self.start_etcd()?;
+        self.start_api_server()
+    }
+
+    fn start_etcd(&self) -> Result<()> {
+        let flags = "--data-dir etcd --unsafe-no-fsync --logger zap --log-level warn";
+        *lock(&self.etcd) = Some(self.component("etcd", flags)?);
+        Ok(())
     }
 
     /// Compacts etcd's history, so that no watch can resume from an earlier resource version.
@@ -256,14 +286,15 @@ impl ControlPlane {
         Daemon::spawn(program, command)
     }
 
-    fn api_server(&self) -> MutexGuard<'_, Option<Daemon>> {
-        self.api_server.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Fails if a component has exited.
     pub(super) fn ensure_running(&self) -> Result<()> {
-        self.daemons.iter().chain(&*self.api_server()).try_for_each(Daemon::ensure_running)
+        let (etcd, api_server) = (lock(&self.etcd), lock(&self.api_server));
+        self.daemons.iter().chain(&*etcd).chain(&*api_server).try_for_each(Daemon::ensure_running)
     }
+}
+
+fn lock(daemon: &Mutex<Option<Daemon>>) -> MutexGuard<'_, Option<Daemon>> {
+    daemon.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Makes the API server log the requests of service accounts, for `Audit` to read.

@@ -1,4 +1,4 @@
-//! Two gateway nodes: network namespaces in one emulated kernel, on the cluster's LAN.
+//! Gateway nodes with the kernel's WireGuard: network namespaces in one emulated kernel.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,25 +9,23 @@ use wgnode_lab::cluster::{ControlPlane, lan_address};
 use wgnode_lab::paths;
 use wgnode_lab::vm::Vm;
 
-/// Each node's name, and the last octet of its address.
-pub const NODES: [(&str, u8); 2] = [("one", 11), ("two", 12)];
 const TIMEOUT: Duration = Duration::from_secs(180);
 
-pub struct Gateways {
+pub struct GuestGateways {
     guest: Vm,
     kubeconfig: PathBuf,
 }
 
-impl Gateways {
-    /// Boots the guest and starts both agents. `route` is the `ip route` to the server.
-    pub fn start(plane: &ControlPlane, route: &str) -> Result<Self> {
+impl GuestGateways {
+    pub fn start(plane: &ControlPlane, nodes: &[(&str, u8)], route: &str) -> Result<Self> {
         let kubeconfig = plane.kubeconfig_for(INSTALL, "wgnode-agent")?;
         let gateways = Self { guest: plane.attach_guest()?, kubeconfig };
         gateways.run("ip link add lan up type bridge; ip link set eth0 master lan up")?;
-        for (node, last_octet) in NODES {
+        for &(node, last_octet) in nodes {
             plane.register(node, last_octet, true)?;
             gateways.run(&format!(
                 "ip netns add {node}; mkdir -p /run/{node}/bpf; mount -t bpf bpf /run/{node}/bpf
+                 mkdir /run/{node}/state; mount -t tmpfs -o size=1m state /run/{node}/state
                  ip link add {node} up master lan type veth peer name eth0 netns {node}"
             ))?;
             let address = lan_address(last_octet);
@@ -47,7 +45,7 @@ impl Gateways {
         self.guest.run(&format!("set -e\n{script}"), TIMEOUT)
     }
 
-    /// Runs a script on the node, in the folder that holds its agent's `bpf`, `log` and `pid`.
+    /// The script's folder also holds the agent's `log` and `pid`.
     pub fn run_on(&self, node: &str, script: &str) -> Result<String> {
         self.run(&format!(
             "cd /run/{node}; exec nsenter --net=/run/netns/{node} sh -e <<'END'\n{script}\nEND"
@@ -80,11 +78,8 @@ impl Gateways {
         self.run_on(node, &script).map(drop)
     }
 
-    pub fn logs(&self) -> String {
-        let log = |(node, _)| {
-            let log = self.run_on(node, "cat older log | tail -n 40");
-            format!("--- agent {node} ---\n{}", log.unwrap_or_else(|error| error.to_string()))
-        };
-        NODES.map(log).concat()
+    pub fn log(&self, node: &str) -> String {
+        let log = self.run_on(node, "cat older log | tail -n 40");
+        format!("--- agent {node} ---\n{}", log.unwrap_or_else(|error| error.to_string()))
     }
 }

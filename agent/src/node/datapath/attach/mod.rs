@@ -7,6 +7,7 @@ mod state;
 mod tcx;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{fs, io};
@@ -15,13 +16,13 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::Map;
 use aya::programs::SchedClassifier;
-use aya::programs::links::FdLink;
 use aya::util::KernelVersion;
 use rtnetlink::Handle;
 
 use self::records::{Attached, program_path};
 use self::state::{Found, next_state, was_attached};
 pub use self::state::{HookState, Hooks};
+use super::syscall::pin;
 use crate::node::topology::{Link, Topology};
 use crate::node::uplinks::Program;
 
@@ -33,7 +34,7 @@ pub struct Attacher {
     hooks: Hooks,
     /// The tcx links. A link ends with its last pin or handle, so these keep policy in force while
     /// the pins are gone.
-    links: BTreeMap<(u32, Program), FdLink>,
+    links: BTreeMap<(u32, Program), Option<OwnedFd>>,
 }
 
 impl Attacher {
@@ -102,15 +103,16 @@ impl Attacher {
         let mut restored = 0;
         for (hook @ (device, program), state) in &mut self.hooks {
             let path = program_path(&self.folder, *device, *program);
-            if !was_attached(Some(state)) || path.exists() {
-                continue;
+            match self.links.get(hook) {
+                _ if path.exists() => continue,
+                Some(Some(link)) => pin(link, &path)?,
+                None if !self.has_tcx && was_attached(Some(state)) => fs::create_dir_all(path)?,
+                _ => continue,
             }
-            match self.links.remove(hook) {
-                Some(link) => _ = self.links.insert(*hook, link.pin(path)?.into()),
-                None if self.has_tcx => continue,
-                None => fs::create_dir_all(path)?,
+            if was_attached(Some(state)) {
+                *state = HookState::Repaired(Instant::now());
             }
-            (*state, restored) = (HookState::Repaired(Instant::now()), restored + 1);
+            restored += 1;
         }
         Ok(restored)
     }
@@ -142,9 +144,8 @@ impl Attacher {
         if !self.has_tcx {
             return clsact::attach(classifier, handle, folder, link, program, was_attached).await;
         }
-        let (found, attached) = tcx::attach(classifier, folder, link, program)?;
-        self.links.insert((link.index, program), attached);
-        Ok(found)
+        let held = self.links.entry((link.index, program)).or_default();
+        tcx::attach(classifier, folder, link, program, held)
     }
 }
 
@@ -161,10 +162,7 @@ fn loaded(ebpf: &mut Ebpf, program: Program) -> Result<&mut SchedClassifier> {
 }
 
 pub async fn detach_all(folder: &Path, handle: &Handle, topology: &Topology) -> Result<()> {
-    match folder.exists() {
-        true => detach_except(folder, handle, topology, &BTreeSet::new()).await,
-        false => Ok(()),
-    }
+    detach_except(folder, handle, topology, &BTreeSet::new()).await
 }
 
 async fn detach_except(
@@ -173,7 +171,11 @@ async fn detach_except(
     topology: &Topology,
     wanted: &BTreeSet<(u32, Program)>,
 ) -> Result<()> {
-    let names = fs::read_dir(folder)?
+    let files = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        files => files?,
+    };
+    let names = files
         .map(|file| Ok(file?.file_name().to_string_lossy().into_owned()))
         .collect::<io::Result<Vec<_>>>()?;
     for record in records::unwanted(names, wanted) {
