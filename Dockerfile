@@ -1,11 +1,9 @@
-# The same image as `cargo xtask image`, for any architecture that the base images have.
-FROM rust:1.95-bookworm AS build
+# The same steps as `cargo xtask image`. An amd64 machine builds for both architectures.
+FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
+ARG TARGETARCH
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --package wgnode \
- && install -D target/release/wgnode /image/usr/local/bin/wgnode \
- && install -D -m 644 LICENSE /image/usr/share/doc/wgnode/LICENSE \
- && ldd target/release/wgnode | grep -o '/[^ ]*' | xargs -I{} install -D {} /image{}
+RUN cargo xtask image --arch "$TARGETARCH" --unpack /image
 
 FROM scratch
 COPY --from=build /image /

@@ -12,6 +12,18 @@ metadata:
     pod-security.kubernetes.io/enforce: privileged
 ---
 apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: wgnode-critical-pods
+  namespace: wgnode-system
+  labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
+spec:
+  hard: {pods: "10k"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+---
+apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: wgnode-agent
@@ -113,10 +125,9 @@ spec:
                   The UDP port that gateways listen on. The default is the first free one from
                   51820.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               allowedIPs:
                 description: What clients send through the tunnel, for peers that set none.
                 type: string
@@ -156,20 +167,20 @@ spec:
                         endPort:
                           description: The last port of a range that starts at port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         ip:
                           description: An address or a prefix.
+                          pattern: >-
+                            ^\s*(?<an_address_or_a_prefix_and_no_host_name>([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?)?\s*$
                           type: string
                         port:
                           description: A TCP or UDP port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         service:
                           description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                           properties:
@@ -196,18 +207,15 @@ spec:
                   The port that clients connect to, when something in front of the Service
                   changes it.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               gatewayMode:
                 description: |-
                   ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
                   ActiveActive needs peerIsolation, and no peer may have routes.
+                pattern: ^\s*(?<one_of>ActiveStandby|ActiveActive)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be ActiveStandby or ActiveActive
-                  rule: self.matches(r'^\s*(ActiveStandby|ActiveActive)?\s*$')
               ipv6Only:
                 description: Gives peers no IPv4 address. Needs peerCIDRv6.
                 type: boolean
@@ -261,10 +269,8 @@ spec:
                 type: object
               mtu:
                 description: The tunnel's MTU. Client configs name it only when it is set.
+                pattern: ^\s*(?<a_number_in_quotes>[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be a number in quotes, such as "1380"
-                  rule: self.matches(r'^\s*([0-9]+)?\s*$')
               nodeSelector:
                 additionalProperties:
                   type: string
@@ -272,33 +278,27 @@ spec:
                 type: object
               peerCIDR:
                 description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
+                pattern: ^\s*(?<an_IPv4_prefix>([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv4 prefix, such as 10.8.0.0/24
-                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$')
               peerCIDRv6:
                 description: The IPv6 pool. Without it peers have no IPv6 address.
+                pattern: ^\s*(?<an_IPv6_prefix>[0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv6 prefix, such as fd00::/64
-                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$')
               peerIsolation:
                 description: Keeps peers from reaching each other.
                 type: boolean
               persistentKeepalive:
                 description: Seconds between keepalives in client configs, for peers that set none.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               port:
                 description: The Service's node port. This is not the port that gateways listen on.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               serviceAnnotations:
                 additionalProperties:
                   type: string
@@ -306,10 +306,8 @@ spec:
                 type: object
               serviceType:
                 description: LoadBalancer (the default), NodePort or ClusterIP.
+                pattern: ^\s*(?<one_of>LoadBalancer|NodePort|ClusterIP)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be LoadBalancer, NodePort or ClusterIP
-                  rule: self.matches(r'^\s*(LoadBalancer|NodePort|ClusterIP)?\s*$')
               tolerations:
                 description: "Has no effect: set tolerations on the DaemonSet."
                 items:
@@ -661,16 +659,12 @@ spec:
             properties:
               address:
                 description: The peer's IPv4 address. When empty, the lowest free one is written here.
+                pattern: ^\s*(?<an_IPv4_address_with_no_prefix_length>([0-9]+[.]){3}[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv4 address with no prefix length
-                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+)?\s*$')
               addressV6:
                 description: The peer's IPv6 address. When empty, the lowest free one is written here.
+                pattern: ^\s*(?<an_IPv6_address_with_no_prefix_length>[0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv6 address with no prefix length
-                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$')
               allowedIPs:
                 description: >-
                   What the client sends through the tunnel. It does not change what the gateway
@@ -726,20 +720,20 @@ spec:
                         endPort:
                           description: The last port of a range that starts at port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         ip:
                           description: An address or a prefix.
+                          pattern: >-
+                            ^\s*(?<an_address_or_a_prefix_and_no_host_name>([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?)?\s*$
                           type: string
                         port:
                           description: A TCP or UDP port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         service:
                           description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                           properties:
@@ -757,17 +751,14 @@ spec:
                 description: >-
                   When the peer is removed from the gateways, in RFC 3339. Each gateway uses its
                   own clock.
+                pattern: ^\s*(?<an_RFC_3339_time>[0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an RFC 3339 time, such as 2030-01-31T17:00:00Z
-                  rule: self.matches(r'^\s*([0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$')
               persistentKeepalive:
                 description: Seconds between keepalives in this peer's config. 0 turns them off.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               privateKeyRef:
                 description: >-
                   Where the private key is. When neither key is given, one is made in the Secret
@@ -795,10 +786,8 @@ spec:
                 type: object
               publicKey:
                 description: The peer's public key. Set it alone to keep the private key out of the cluster.
+                pattern: ^\s*(?<a_WireGuard_key>[A-Za-z0-9+/]{43}=)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: "must be a WireGuard key: 44 characters of base64"
-                  rule: self.matches(r'^\s*([A-Za-z0-9+/]{43}=)?\s*$')
               routes:
                 description: >-
                   IPv4 prefixes of a site behind the peer. Gateways route them into the peer's
@@ -886,7 +875,7 @@ spec:
                     type: string
                 type: object
               conditions:
-                description: Ready; and Stalled, Degraded and ConfigOutdated where they apply.
+                description: Ready; and Stalled, Degraded, ConfigOutdated and ConfigChanged where they apply.
                 items:
                   properties:
                     lastTransitionTime:
@@ -924,6 +913,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              configChecksums:
+                description: >-
+                  Checksums of the lines of the config that the client is taken to hold, for
+                  ConfigChanged.
+                type: string
               configSecret:
                 description: The Secret that holds the peer's client config, under the peer's name.
                 type: string
@@ -962,6 +956,10 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
+  # For `trace` and `doctor`, to see whether a Service has an endpoint.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   # To keep pools and routes from overlapping the cluster's own addresses.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -1146,6 +1144,8 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            # SELinux denies an ordinary container the BPF file system. Other nodes ignore this.
+            seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
               add: [NET_ADMIN, BPF, PERFMON]
@@ -1153,7 +1153,7 @@ spec:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net/tun}
-            # Holds only the control socket, so that wgnode's commands also work on the node itself.
+            # Holds the last good policy, and the control socket, by which commands work on the node.
             - {name: state, mountPath: /var/lib/wgnode}
       volumes:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}

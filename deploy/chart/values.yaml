@@ -11,6 +11,10 @@ installCRDs: true
 protectCRDs: true
 # Renders the release's namespace too, for tools that apply the output of `helm template`.
 createNamespace: false
+# Lets the cluster assign the controller's and the tunnels' user, and gives the agent the SCC privileged.
+openshift: false
+# GKE admits pods of the system priority classes only in a namespace that has a quota for them.
+priorityQuota: true
 # text or json
 logFormat: text
 

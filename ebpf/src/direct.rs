@@ -168,7 +168,8 @@ fn request_approval<A: Family>(flow: Tuple<A>, device: u32, packets: u32) {
 }
 
 /// Keeps the compiler from reordering stores: another CPU must not see an offload as valid before
-/// its other fields are written.
+/// its other fields are written. An arm64 processor may still reorder them. Then one packet of this
+/// accepted flow uses the flow's previous route, or is lost, and none gets past a policy.
 #[inline(always)]
 fn fence() {
     core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::Release);

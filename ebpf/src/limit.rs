@@ -64,17 +64,27 @@ fn spend(until: &mut u64, time: u64, burst: u64, now: u64) -> bool {
     true
 }
 
-/// Fails if the peer in `slot` (the node, for slot 0) has used up its flow quota.
+/// How many flows count against the quota of the peer in `slot`, or of the node for slot 0.
+#[inline(always)]
+pub fn flows_of(slot: u32) -> u64 {
+    match (METERS.get(slot), ENDED.get(slot)) {
+        (Some(meter), Some(ended)) => meter.opened.saturating_sub(*ended),
+        _ => 0,
+    }
+}
+
+/// Fails if the slot has used up its flow quota.
 #[inline(always)]
 pub fn check_flow_quota(slot: u32) -> Result<(), Counter> {
-    match (LIMITS.get(slot), METERS.get(slot), ENDED.get(slot)) {
-        (Some(limits), Some(meter), Some(ended))
-            if meter.opened.saturating_sub(*ended) >= limits.flows =>
-        {
-            Err(Counter::OverQuota)
-        }
+    match LIMITS.get(slot) {
+        Some(limits) if flows_of(slot) >= limits.flows => Err(Counter::OverQuota),
         _ => Ok(()),
     }
+}
+
+#[inline(always)]
+pub fn has_half_of_quota(slot: u32) -> bool {
+    LIMITS.get(slot).is_some_and(|limits| 2 * flows_of(slot) < limits.flows)
 }
 
 #[inline(always)]

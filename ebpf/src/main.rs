@@ -18,6 +18,7 @@ mod peers;
 mod policy;
 mod reject;
 mod skb;
+mod source;
 
 use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::classifier;

@@ -9,7 +9,9 @@ use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::offload::{Approval, Offload};
 use wgnode_abi::peer::{Meter, PeerLimits, RangeKey};
 use wgnode_abi::policy::PolicyKey;
-use wgnode_abi::{Alias, Counter, DropKey, Drops, PeerEntry, Uplink, V4, V6, maps as size};
+use wgnode_abi::{
+    Alias, Counter, DropKey, Drops, PeerEntry, SourceKey, Uplink, V4, V6, maps as size,
+};
 
 pub const ACTIVITY_BITS: u32 = 14;
 pub const VERDICT_CACHE_BITS: u32 = 10;
@@ -34,13 +36,26 @@ pub struct CachedVerdict<A> {
     pub destination: A,
 }
 
-/// The translated address for the later fragments of a packet.
+/// The translated address for the later fragments of a packet. It is unspecified while some of them
+/// are held, and the first has yet to come.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct FragmentAddress<A> {
     pub address: A,
     /// When the entry expires, in seconds.
     pub until: u32,
+}
+
+pub const HELD_FRAGMENTS: u32 = 256;
+pub const LONGEST_HELD: usize = 2048;
+
+/// A copy of a fragment that arrived before the first of its packet.
+#[repr(C)]
+pub struct HeldFragment {
+    /// A hash of what the packet's fragments share, or 0 in a free cell.
+    pub packet: u32,
+    pub length: u32,
+    pub bytes: [u8; LONGEST_HELD],
 }
 
 /// The maps that exist once for each address family.
@@ -50,6 +65,7 @@ pub trait Tables: Sized + 'static {
     fn ranges() -> &'static LpmTrie<RangeKey<Self>, u32>;
     fn aliases() -> &'static HashMap<u32, Alias<Self>>;
     fn uplinks() -> &'static HashMap<u32, Uplink<Self>>;
+    fn sources() -> &'static LpmTrie<SourceKey<Self>, Self>;
     /// Not an LRU map: that would evict live flows, or a flow without its port.
     fn flows() -> &'static HashMap<Tuple<Self>, Flow<Self>>;
     fn ports() -> &'static HashMap<Tuple<Self>, Owner<Self>>;
@@ -89,6 +105,8 @@ macro_rules! tables {
                 HashMap::pinned(size::UPLINKS, ON_DEMAND));
             table!(uplinks, concat!("uplinks", $v, "_1"), HashMap<u32, Uplink<$a>>,
                 HashMap::pinned(size::UPLINKS, ON_DEMAND));
+            table!(sources, concat!("sources", $v, "_1"), LpmTrie<SourceKey<$a>, $a>,
+                LpmTrie::pinned(size::SOURCES, ON_DEMAND));
             table!(flows, concat!("flows", $v, "_1"), HashMap<Tuple<$a>, Flow<$a>>,
                 HashMap::pinned(size::FLOWS, $flow_flags));
             table!(ports, concat!("ports", $v, "_1"), HashMap<Tuple<$a>, Owner<$a>>,
@@ -138,6 +156,14 @@ pub static DROPS: HashMap<DropKey, Drops> = HashMap::pinned(size::DROPS, ON_DEMA
 
 #[map(name = "activity")]
 pub static ACTIVITY: Array<Activity> = Array::with_max_entries(1 << ACTIVITY_BITS, 0);
+
+/// A ring, in which a new fragment replaces the oldest.
+#[map(name = "held")]
+pub static HELD: Array<HeldFragment> = Array::with_max_entries(HELD_FRAGMENTS, 0);
+
+/// How many fragments have been held.
+#[map(name = "held_count")]
+pub static HELD_COUNT: Array<u32> = Array::with_max_entries(1, 0);
 
 #[map(name = "counters_1")]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::pinned(Counter::SLOTS, 0);

@@ -1,7 +1,7 @@
 //! The NAT's flow table: looks flows up, creates them, and tracks their state.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use wgnode_abi::flow::{self, Flow, NODE, Owner, PORTS, Tuple, Way};
+use wgnode_abi::flow::{self, CLOSED_FIRST, Flow, MANY_FLOWS, NODE, Owner, PORTS, Tuple, Way};
 use wgnode_abi::{Counter, SECOND};
 
 use crate::limit;
@@ -11,7 +11,9 @@ use crate::skb::{self, Repeat};
 
 /// How many ports to try. With 90% of the ports towards a destination in use, one new flow in a
 /// thousand finds none.
-const PROBES: u32 = 64;
+const PROBES: u64 = 64;
+/// How many more to try then, which may be ports that the server has in TIME_WAIT.
+const LAST_RESORT_PROBES: u64 = 16;
 const ENOMEM: i32 = -12;
 const EEXIST: i32 = -17;
 
@@ -72,9 +74,12 @@ pub fn open<A: Family>(
     // The node keeps its port if it can. A peer's socket gets the same port towards every
     // destination if it can, which NAT traversal needs (RFC 4787, REQ-1).
     let socket = maps::hash(peer as u32 ^ u32::from(key.source_port), key.source.words());
-    let preferred = if peer == NODE { key.source_port } else { port_from(socket >> 8) };
-    let mut search = Search { reply: key.reply_to(*address, preferred), owner, result: EEXIST };
-    skb::repeat(PROBES, &mut search, probe::<A>);
+    let preferred =
+        if peer == NODE { key.source_port } else { flow::port_in_window(peer, socket >> 8) };
+    let window_of = if limit::flows_of(slot) < MANY_FLOWS { NODE } else { peer };
+    let reply = key.reply_to(*address, preferred);
+    let mut search = Search { reply, owner, result: EEXIST, window_of };
+    skb::repeat((PROBES + LAST_RESORT_PROBES) as u32, &mut search, probe::<A>);
     match search.result {
         0 => {}
         EEXIST => return Err(Counter::NoFreePort),
@@ -82,7 +87,7 @@ pub fn open<A: Family>(
     }
     let (reply, port) = (&search.reply, search.reply.destination_port);
 
-    let inserted = insert(key, peer, slot, address, port);
+    let inserted = insert(key, peer, slot, (address, port), uplink);
     if inserted != 0 {
         A::ports().remove(reply).ok();
     }
@@ -98,18 +103,25 @@ pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64, slot: u32) -> Res
         replace(key, old);
     }
     limit::check_flow_quota(slot)?;
-    match insert(key, peer, slot, &key.source, key.source_port) {
+    match insert(key, peer, slot, (&key.source, key.source_port), 0) {
         0 | EEXIST => Ok(()),
         _ => Err(Counter::TableFull),
     }
 }
 
 #[inline(always)]
-fn insert<A: Family>(key: &Tuple<A>, peer: u64, slot: u32, address: &A, port: u16) -> i32 {
+fn insert<A: Family>(
+    key: &Tuple<A>,
+    peer: u64,
+    slot: u32,
+    (address, port): (&A, u16),
+    uplink: u32,
+) -> i32 {
     let Some(scratch) = entry(A::scratch().get_ptr_mut(0)) else { return ENOMEM };
     // The scratch value's other fields are never written, and stay zero.
     (scratch.peer, scratch.slot, scratch.address, scratch.port) = (peer, slot, *address, port);
-    scratch.sent_at = skb::now();
+    (scratch.sent_at, scratch.padding) =
+        (skb::now(), scratch.padding.combine(*address, |_, _| uplink));
     let result = errno(A::flows().insert(key, scratch, BPF_NOEXIST.into()));
     if result == 0 {
         limit::count_flow(slot);
@@ -130,16 +142,21 @@ struct Search<A> {
     reply: Tuple<A>,
     owner: Owner<A>,
     result: i32,
+    /// The peer to whose window the search is limited, or [`NODE`] for all ports.
+    window_of: u64,
 }
 
 #[expect(clippy::needless_borrows_for_generic_args, reason = "copies would take scarce stack")]
-extern "C" fn probe<A: Family>(_round: u64, search: &mut Search<A>) -> Repeat {
+extern "C" fn probe<A: Family>(round: u64, search: &mut Search<A>) -> Repeat {
     search.result = errno(A::ports().insert(&search.reply, &search.owner, BPF_NOEXIST.into()));
     if search.result != EEXIST {
         return Repeat::Stop;
     }
-    if !reclaim(&search.reply) {
-        search.reply.destination_port = port_from(skb::random());
+    if !reclaim(&search.reply, round >= PROBES) {
+        search.reply.destination_port = match search.window_of {
+            NODE => flow::any_port(skb::random()),
+            peer => flow::port_in_window(peer, skb::random()),
+        };
     }
     Repeat::Again
 }
@@ -161,22 +178,19 @@ fn close<A: Family>(key: &Tuple<A>, reply: &Tuple<A>) {
 
 /// Frees the port if its flow is finished. Returns whether the port is worth trying again.
 #[inline(always)]
-fn reclaim<A: Family>(reply: &Tuple<A>) -> bool {
+fn reclaim<A: Family>(reply: &Tuple<A>, is_last_resort: bool) -> bool {
     let Some(owner) = owner(reply) else { return true };
     let key = owner.flow(reply);
     let is_finished = flow(&key).is_some_and(|flow| {
+        let now = skb::now();
         flow.has_port_of(reply)
-            && flow.is_reclaimable(reply.protocol, reply.source_port, skb::now())
+            && flow.is_reclaimable(reply.protocol, reply.source_port, now)
+            && (is_last_resort || !flow.may_be_in_time_wait(now))
     });
     if is_finished {
         close(&key, reply);
     }
     is_finished
-}
-
-#[inline(always)]
-fn port_from(number: u32) -> u16 {
-    (PORTS.start + (number % u32::from(PORTS.end - PORTS.start)) as u16).to_be()
 }
 
 /// Updates the flow's times and TCP state for a packet on the kernel's path.
@@ -189,6 +203,9 @@ pub fn note<A: Family>(flow: &mut Flow<A>, way: Way, packet: &Packet<A>, now: u6
     // Sequence numbers are not checked, so a reset may be forged: it counts only until the next
     // packet from the same side.
     const { assert!(FIN == flow::FIN && RST == flow::RESET) };
+    let is_first_fin = packet.tcp_flags & !(flow.outbound_ended | flow.inbound_ended) & FIN != 0;
     let ended = way.pick(&mut flow.outbound_ended, &mut flow.inbound_ended);
-    *ended = *ended & FIN | packet.tcp_flags & (FIN | RST);
+    *ended = *ended & (FIN | CLOSED_FIRST)
+        | packet.tcp_flags & (FIN | RST)
+        | if is_first_fin { CLOSED_FIRST } else { 0 };
 }

@@ -6,7 +6,7 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::programs::TcContext;
 use wgnode_abi::Counter;
@@ -56,6 +56,14 @@ macro_rules! fields {
 #[inline(always)]
 fn changed(result: i64) -> Result<(), Counter> {
     if result == 0 { Ok(()) } else { Err(Counter::RewriteFailed) }
+}
+
+/// A length from 1 to `N`, a power of two. The mask is what shows the verifier those bounds.
+#[inline(always)]
+fn bounded<const N: usize>(length: u32) -> Option<u32> {
+    let last = length.wrapping_sub(1);
+    // SAFETY: a local variable. The volatile read keeps the compiler from dropping the mask.
+    (last < N as u32).then(|| (unsafe { (&raw const last).read_volatile() } & (N as u32 - 1)) + 1)
 }
 
 impl Skb {
@@ -146,6 +154,34 @@ impl Skb {
     pub fn resize(self, bytes: u32) -> Result<(), Counter> {
         // SAFETY: no pointer into the packet is held.
         changed(unsafe { helpers::bpf_skb_change_tail(self.0, bytes, 0) })
+    }
+
+    /// Copies the whole packet, and returns its length. `None` if it does not fit.
+    #[inline(always)]
+    pub fn copy_to<const N: usize>(self, to: &mut [u8; N]) -> Option<u32> {
+        let length = bounded::<N>(self.len())?;
+        // SAFETY: the helper checks the packet's bounds, and `to` has room.
+        let result = unsafe {
+            helpers::bpf_skb_load_bytes(self.0.cast(), 0, to.as_mut_ptr().cast(), length)
+        };
+        (result == 0).then_some(length)
+    }
+
+    /// Replaces the whole packet by the first `length` of `bytes`.
+    #[inline(always)]
+    pub fn replace_by<const N: usize>(self, bytes: &[u8; N], length: u32) -> Result<(), Counter> {
+        self.resize(length)?;
+        let length = bounded::<N>(length).ok_or(Counter::RewriteFailed)?;
+        let (from, flags) = (bytes.as_ptr().cast(), BPF_F_RECOMPUTE_CSUM.into());
+        // SAFETY: the helper checks the packet's bounds, and `bytes` has that many.
+        changed(unsafe { helpers::bpf_skb_store_bytes(self.0, 0, from, length, flags) })
+    }
+
+    /// Makes a copy of the packet arrive on the same device again.
+    #[inline(always)]
+    pub fn receive_again(self) {
+        // SAFETY: no pointer into the packet is held.
+        unsafe { helpers::bpf_clone_redirect(self.0, self.device(), BPF_F_INGRESS.into()) };
     }
 
     /// Sends the packet out of `device`, marked so that our egress hook there skips it.

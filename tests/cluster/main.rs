@@ -152,6 +152,15 @@ fn a_stock_client_reaches_a_pod_a_cluster_ip_and_an_outside_host() -> Result<()>
     assert_eq!(seen_by(CLUSTER_IP)?.trim(), "10.244.0.1");
     second.check(&cluster, &laptop)?;
 
+    // With IPVS, a ClusterIP is one of the node's own addresses.
+    cluster.use_ipvs()?;
+    assert_eq!(seen_by(CLUSTER_IP)?.trim(), "10.244.0.1");
+    second.check(&cluster, &laptop)?;
+    assert!(
+        cluster.node_run("cat /proc/net/ip_vs_conn")?.contains("0A080002"),
+        "10.8.0.2 used IPVS"
+    );
+
     // The Service leads to the gateway too: here by its node port.
     let node_port = get(&cluster, "-n wireguard-system service wg-svc", ".spec.ports[0].nodePort")?;
     client.configure(&config.replace(":51820", &format!(":{node_port}")))?;

@@ -13,7 +13,7 @@ use wgnode_tests::eventually;
 
 const NODE: &str = "doctor";
 const ALICE: &str = "doctor --peer alice";
-const BOB: &str = "doctor --peer bob";
+const BOB: &str = "doctor bob";
 
 /// Alice is connected, and Bob has never been.
 struct Lab {
@@ -175,7 +175,7 @@ fn a_peers_flows_drops_routes_and_handshakes_are_read_from_the_kernel() -> Resul
     let rules = "egressNetworkPolicies: [{action: Reject, to: {port: 9}}]";
     lab.edit("dns: 203.0.113.53", rules)?;
     lab.send_udp(9)?;
-    lab.finds(ALICE, "broken", "policy", "rejected by the peer's spec.egressNetworkPolicies[0]")?;
+    lab.finds(ALICE, "warning", "policy", "rejected by the peer's spec.egressNetworkPolicies[0]")?;
     lab.finds(ALICE, "broken", "dns", "203.0.113.53 cannot be reached")?;
 
     let old_config = wgnode.config("bob")?;
@@ -188,7 +188,12 @@ fn a_peers_flows_drops_routes_and_handshakes_are_read_from_the_kernel() -> Resul
 #[test]
 fn before_an_install_the_machine_itself_is_checked() -> Result<()> {
     let site = Site::new("")?;
-    assert!(site.wgnode.run("doctor --local")?.ends_with("0 broken, 0 warnings\n"));
+    for command in ["doctor --local", "doctor --preflight"] {
+        assert!(site.wgnode.run(command)?.ends_with("0 broken, 0 warnings\n"));
+    }
+    site.gateway.run("ip link add cilium_host type veth peer cilium_net")?;
+    assert!(site.wgnode.run("doctor --preflight")?.contains("bpf.lbExternalClusterIP"));
+    site.gateway.run("ip link del cilium_host")?;
     site.gateway.run("iptables -P FORWARD DROP")?;
     site.gateway.run("ip route add 10.8.0.0/24 dev lan")?;
     let _squatter = site.gateway.enter(|| Ok(UdpSocket::bind("0.0.0.0:51820")?))?;
@@ -203,5 +208,15 @@ fn before_an_install_the_machine_itself_is_checked() -> Result<()> {
         "{report}"
     );
     assert!(report["healthy"] == false && !site.wgnode.state_dir().exists());
+    Ok(())
+}
+
+#[test]
+fn doctor_looks_at_the_firewall_when_it_is_asked() -> Result<()> {
+    let lab = Lab::start("")?;
+    for (policy, findings) in [("DROP", 1), ("ACCEPT", 0), ("DROP", 1)] {
+        lab.site.gateway.run(&format!("iptables -P FORWARD {policy}"))?;
+        assert_eq!(lab.problems(NODE)?.len(), findings, "{policy}");
+    }
     Ok(())
 }

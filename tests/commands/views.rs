@@ -217,3 +217,14 @@ fn no_command_and_no_bundle_shows_a_secret() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn nothing_untrue_is_shown_of_a_peer_with_its_own_key_or_of_a_disabled_one() -> Result<()> {
+    let own = peer("own", &format!("publicKey: '{}'", wgnode_lab::manifest::key("own")));
+    let site = Site::start(&(site::network("") + &own + &peer("alice", "disabled: true")))?;
+    let refusal = site.wgnode.run("config own --qr").unwrap_err();
+    assert!(format!("{refusal:#}").contains("only the client has the private key"));
+    assert!(site.wgnode.run("status own")?.contains("never"));
+    assert!(!site.wgnode.run("status alice")?.contains("never"));
+    Ok(())
+}

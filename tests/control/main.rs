@@ -9,6 +9,7 @@ mod gateways;
 mod install;
 mod migration;
 mod peers;
+mod platforms;
 mod quiet;
 mod races;
 mod rotation;

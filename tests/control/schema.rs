@@ -10,19 +10,24 @@ use crate::site::*;
 fn mistakes() -> Vec<(&'static str, Value, &'static str)> {
     let rules = json!([{"to": {"port": 70000}}]);
     vec![
-        (NETWORK, json!({"mtu": "auto"}), "must be a number"),
-        (NETWORK, json!({"peerCIDR": "10.8.0.0"}), "must be an IPv4 prefix"),
-        (NETWORK, json!({"peerCIDRv6": "10.8.0.0/24"}), "must be an IPv6 prefix"),
-        (NETWORK, json!({"serviceType": "nodeport"}), "must be LoadBalancer, NodePort or"),
-        (NETWORK, json!({"port": 70000}), "must be from 0 to 65535"),
-        (NETWORK, json!({"externalPort": -1}), "must be from 0 to 65535"),
-        (NETWORK, json!({"agentListenPort": 70000}), "must be from 0 to 65535"),
-        (PEER, json!({"publicKey": "half a key"}), "must be a WireGuard key"),
-        (PEER, json!({"address": "10.8.0.2/32"}), "must be an IPv4 address with no prefix"),
-        (PEER, json!({"addressV6": "fd00::2/128"}), "must be an IPv6 address with no prefix"),
-        (PEER, json!({"expiresAt": "2030-01-31"}), "must be an RFC 3339 time"),
-        (PEER, json!({"persistentKeepalive": -1}), "must be from 0 to 65535"),
-        (PEER, json!({"egressNetworkPolicies": rules}), "must be from 0 to 65535"),
+        (NETWORK, json!({"mtu": "auto"}), "a_number_in_quotes"),
+        (NETWORK, json!({"peerCIDR": "10.8.0.0"}), "an_IPv4_prefix"),
+        (NETWORK, json!({"peerCIDRv6": "10.8.0.0/24"}), "an_IPv6_prefix"),
+        (NETWORK, json!({"serviceType": "nodeport"}), "LoadBalancer|NodePort"),
+        (NETWORK, json!({"port": 70000}), "less than or equal to 65535"),
+        (NETWORK, json!({"externalPort": -1}), "greater than or equal to 0"),
+        (NETWORK, json!({"agentListenPort": 70000}), "less than or equal to 65535"),
+        (PEER, json!({"publicKey": "half a key"}), "a_WireGuard_key"),
+        (PEER, json!({"address": "10.8.0.2/32"}), "an_IPv4_address_with_no_prefix"),
+        (PEER, json!({"addressV6": "fd00::2/128"}), "an_IPv6_address_with_no_prefix"),
+        (PEER, json!({"expiresAt": "2030-01-31"}), "an_RFC_3339_time"),
+        (
+            PEER,
+            json!({"egressNetworkPolicies": [{"to": {"ip": "db.example.com"}}]}),
+            "no_host_name",
+        ),
+        (PEER, json!({"persistentKeepalive": -1}), "greater than or equal to 0"),
+        (PEER, json!({"egressNetworkPolicies": rules}), "less than or equal to 65535"),
     ]
 }
 

@@ -59,7 +59,7 @@ fn other_tc_programs_keep_running_and_one_that_gets_in_front_is_noticed() -> Res
         |text| eventually(text, || Ok(site.wgnode.json("doctor")?.to_string().contains(text)));
     if KernelVersion::current()? < KernelVersion::new(6, 6, 0) {
         tc("filter add dev lan ingress prio 1 handle 5 bpf bytecode", passes_all)?;
-        return says("another filter runs before wgn_from_ether on lan");
+        return says("wgn_from_ether on lan was removed or displaced");
     }
     let mut foreign = Programs::load(&["wgn_from_ip"])?;
     site.gateway.enter(|| foreign.attach_first("wgn_from_ip", "lan"))?;

@@ -1,13 +1,16 @@
 //! The shipped eBPF programs in a real kernel, with real sockets at both ends of a real tunnel.
 
+mod addresses;
 mod attach;
 mod closed;
+mod cni;
 mod direct;
 mod limits;
 mod maps;
 mod nat;
 mod packets;
 mod policy;
+mod ports;
 mod topologies;
 mod uplinks;
 

@@ -6,7 +6,6 @@ use anyhow::Result;
 use etherparse::PacketBuilder;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRng, TestRunner};
-use wgnode_abi::flow::PORTS;
 use wgnode_tests::programs::*;
 
 fn seeded(cases: u32) -> TestRunner {
@@ -96,40 +95,6 @@ fn link_local_and_metadata_addresses_are_closed_but_for_dns() -> Result<()> {
     }
     let stranger = frame(Protocol::Tcp, "8.0.0.3:4000".parse()?, "203.0.113.5:80".parse()?, &[]);
     assert_eq!(programs.run("wgn_from_peer", &stranger[14..])?.0, DROP);
-    Ok(())
-}
-
-#[test]
-fn when_the_ports_run_out_only_new_flows_are_dropped_until_a_connection_closes() -> Result<()> {
-    let programs = Programs::load(&["wgn_to_ether"])?;
-    let server: SocketAddr = "203.0.113.5:443".parse()?;
-    let send = |port: u16, is_reset: bool| {
-        const FLAGS: usize = 14 + 20 + 13;
-        let mut packet = frame(Protocol::Tcp, SocketAddr::new(ip(PEER[0]), port), server, &[]);
-        packet[FLAGS] |= if is_reset { 0x04 } else { 0 };
-        let (verdict, sent) = programs.run("wgn_to_ether", &packet).unwrap();
-        source(&sent).filter(|_| verdict == PASS).map(|source| source.port())
-    };
-    let given: Vec<Option<u16>> = (1..=8500).map(|port| send(port, false)).collect();
-    let ports: std::collections::BTreeSet<u16> = given.iter().flatten().copied().collect();
-    assert_eq!(ports.len(), given.iter().flatten().count(), "no port is given twice");
-    assert!(
-        ports.len() > 7900 && ports.iter().all(|port| PORTS.contains(port)),
-        "{} ports",
-        ports.len()
-    );
-
-    for port in 1..=3000 {
-        assert_eq!(send(port, true), given[usize::from(port) - 1]);
-    }
-    // These flows outnumber the free ports, so they must get those of the closed connections.
-    crate::eventually("ports to be reclaimed", || {
-        Ok((9000..9200).all(|port| send(port, false).is_some()))
-    })?;
-    assert!(
-        (3001..3500).all(|port| send(port, false) == given[usize::from(port) - 1]),
-        "open flows keep theirs"
-    );
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
+use aya::util::KernelVersion;
 use wgnode_abi::Counter;
 use wgnode_lab::client::Client;
 use wgnode_lab::manifest::{self, peer};
@@ -23,13 +24,19 @@ fn a_pod_on_a_new_bridge_is_reached_and_a_changed_address_is_followed() -> Resul
     gateway.add_address("pods", "10.244.0.1/24")?;
     netns::link((gateway, "pod0", ""), (&pod, "eth0", "10.244.0.2/24"))?;
     gateway.run("ip link set pod0 master pods")?;
+    pod.run("ip route add default via 10.244.0.1")?;
     let _servers = Servers::start(&pod)?;
     let address = IpAddr::from([10, 244, 0, 2]);
     eventually("the pod to answer", || Ok(alice.pings(address)))?;
-    assert_eq!(traffic::seen_over_tcp(alice.host(), address)?.ip(), IpAddr::from([10, 244, 0, 1]));
-    let probe = Probe::start(alice.host(), address)?;
-    eventually("the flow to go direct", || Ok(maps::count(&site, Counter::Direct)? > 50))?;
-    assert_eq!(probe.finish()?.lost, 0);
+    // Without tcx, the pods' devices get none of our programs.
+    let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
+    let source = if has_tcx { IpAddr::from([10, 244, 0, 1]) } else { alice.addresses()[0] };
+    eventually("its source", || Ok(traffic::seen_over_tcp(alice.host(), address)?.ip() == source))?;
+    if has_tcx {
+        let probe = Probe::start(alice.host(), address)?;
+        eventually("the flow to go direct", || Ok(maps::count(&site, Counter::Direct)? > 50))?;
+        assert_eq!(probe.finish()?.lost, 0);
+    }
 
     let socket = udp(alice.host(), 0, (SERVER[0], WHO))?;
     assert_eq!(seen_over_udp(&socket)?.ip(), GATEWAY[0]);

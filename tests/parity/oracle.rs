@@ -1,19 +1,20 @@
 //! The same generated rules and traffic through iptables and through wgnode.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use socket2::{Domain, Socket, Type};
 use wgnode_lab::manifest::peer;
 use wgnode_lab::netns::Netns;
 use wgnode_lab::plain::PlainTunnel;
 use wgnode_lab::process::run_with_input;
 use wgnode_lab::site::{self, SERVER, Site};
-use wgnode_lab::traffic::{self, WHO, exchange, udp};
+use wgnode_lab::traffic::WHO;
+
+use crate::request::{Kind, send};
 
 const POLICIES: usize = 50;
 const PACKETS: usize = 200;
@@ -86,50 +87,6 @@ impl Rule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
-    Tcp,
-    Udp,
-    Fragments,
-    Ping,
-}
-
-/// What the client sees: an answer, with the source that the server saw, or an error.
-fn send(host: &Netns, kind: Kind, to: SocketAddr) -> Result<Option<IpAddr>, ErrorKind> {
-    let source = |text: &[u8]| {
-        Ok(Some(
-            String::from_utf8_lossy(text)
-                .split_whitespace()
-                .last()
-                .unwrap_or_default()
-                .parse::<SocketAddr>()?
-                .ip(),
-        ))
-    };
-    let attempt = || match kind {
-        Kind::Tcp => {
-            let (mut stream, mut page) = (traffic::tcp(host, to)?, Vec::new());
-            stream.write_all(b"?").and_then(|()| stream.read_to_end(&mut page))?;
-            source(&page)
-        }
-        Kind::Udp => source(&exchange(&udp(host, 0, to)?, b"?")?),
-        Kind::Fragments => source(&exchange(&udp(host, 0, to)?, &[1; 3000])?),
-        Kind::Ping => {
-            let (protocol, request) = if to.is_ipv4() { (1, 8) } else { (58, 128) };
-            let socket: UdpSocket = host
-                .enter(|| {
-                    Ok(Socket::new(Domain::for_address(to), Type::DGRAM, Some(protocol.into()))?)
-                })?
-                .into();
-            socket.connect(to).and_then(|()| socket.set_read_timeout(Some(traffic::patience())))?;
-            anyhow::Ok(exchange(&socket, &[request, 0, 0, 0, 0, 0, 0, 1]).map(|_| None)?)
-        }
-    };
-    attempt().map_err(|error| {
-        error.downcast_ref::<std::io::Error>().map_or(ErrorKind::Other, std::io::Error::kind)
-    })
-}
-
 fn prepare(site: &Site, client: &Netns) -> Result<()> {
     for (family, tool) in ["iptables", "ip6tables"].into_iter().enumerate() {
         let (prefix, server) =
@@ -175,10 +132,7 @@ fn ten_thousand_verdicts_equal_those_of_iptables_and_trace_predicts_them() -> Re
             run_with_input(&mut theirs.gateway.command(tool), &table)?;
         }
         for number in 0..PACKETS {
-            let (kind, family) = (
-                [Kind::Tcp, Kind::Udp, Kind::Fragments, Kind::Ping][random.usize(..4)],
-                random.usize(..2),
-            );
+            let (kind, family) = (Kind::draw(&mut random), random.usize(..2));
             let to = SocketAddr::new(address(&mut random, family).parse()?, port(&mut random));
             let seen = send(alice.host(), kind, to);
             assert_eq!(seen, send(plain.client.host(), kind, to), "{kind:?} to {to} under {spec}");
@@ -188,7 +142,7 @@ fn ten_thousand_verdicts_equal_those_of_iptables_and_trace_predicts_them() -> Re
             );
             *tally.entry((kind, family, seen.is_ok())).or_insert(0) += 1;
             if number % 20 == 0 {
-                let protocol = ["tcp", "udp", "udp", "icmp"][kind as usize];
+                let protocol = kind.protocol();
                 let trace = ours.wgnode.json(&format!("trace alice {to} --protocol {protocol}"))?;
                 assert_eq!(
                     trace["verdict"],

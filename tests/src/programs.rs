@@ -19,6 +19,7 @@ const DEVICE: u32 = 1;
 /// A test run reads bytes 12 and 13 as an EtherType even where a program expects no link header.
 /// In an IP header they fall in the source, so these addresses have the right EtherType there.
 pub const PEER: [&str; 2] = ["8.0.0.2", "fd00:0:86dd::2"];
+pub const OTHER_PEER: [&str; 2] = ["8.0.0.4", "fd00:0:86dd::4"];
 pub const NODE: [&str; 2] = ["192.0.2.1", "2001:db8::1"];
 
 pub fn ip(text: &str) -> IpAddr {
@@ -44,7 +45,9 @@ impl Programs {
         let mut programs = Self(loaded?);
         names.iter().try_for_each(|name| anyhow::Ok(programs.program(name)?.load()?))?;
         let mut limits: Array<_, PeerLimits> = programs.0.map_mut("terms_1").unwrap().try_into()?;
-        limits.set(1, PeerLimits { flows: u64::MAX, ..PeerLimits::default() }, 0)?;
+        for slot in [1, 2] {
+            limits.set(slot, PeerLimits { flows: u64::MAX, ..PeerLimits::default() }, 0)?;
+        }
         programs.add_peer_and_uplink::<V4>(0)?;
         programs.add_peer_and_uplink::<V6>(1)?;
         Ok(programs)
@@ -70,6 +73,7 @@ impl Programs {
         let mut peers: HashMap<_, A, PeerEntry<A>> =
             self.0.map_mut(&format!("peers{}_1", A::VERSION)).unwrap().try_into()?;
         peers.insert(address(PEER[family]), peer, 0)?;
+        peers.insert(address(OTHER_PEER[family]), PeerEntry { id: 2, slot: 2, ..peer }, 0)?;
         let mut uplinks: HashMap<_, u32, Uplink<A>> =
             self.0.map_mut(&format!("uplinks{}_1", A::VERSION)).unwrap().try_into()?;
         Ok(uplinks.insert(

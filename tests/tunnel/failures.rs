@@ -71,8 +71,13 @@ fn without_root_bpf_or_its_port_wgnode_says_so_and_leaves_nothing() -> Result<()
     assert!(!site.wgnode.state_dir().exists());
 
     // This failure comes after the device has been created, so the device must be removed again.
-    site.gateway.sysctl("net.ipv6.conf.default.disable_ipv6", "1")?;
-    assert_says(&error_output(up())?, &["default/vpn", "adding the address fd00:8::1/64"]);
+    let mut read_only = site.gateway.command("timeout");
+    let script = r#"mount --bind -o ro /proc/sys /proc/sys; exec "$0" up -f manifests --state-dir state --bpf-dir bpf"#;
+    read_only
+        .args(["60", "unshare", "--mount", "sh", "-ec", script])
+        .arg(wgnode_lab::paths::wgnode()?)
+        .current_dir(folder);
+    assert_says(&error_output(read_only)?, &["default/vpn", "IPv4 forwarding is off"]);
     assert_untouched(&site)?;
 
     let _port_holder = site.gateway.enter(|| Ok(UdpSocket::bind("0.0.0.0:51820")?))?;

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use wgnode_lab::{paths, process};
+use wgnode_lab::{paths, process, tools};
 
 /// A program that Cargo built.
 #[derive(Debug)]
@@ -36,6 +36,14 @@ pub fn command(arguments: &str) -> Command {
         }
     }
     command
+}
+
+/// [`command`] for a target whose standard library is compiled from source, as far as `crates` says.
+pub fn with_library(arguments: &str, crates: &str) -> Result<Command> {
+    let mut command = command(&format!("{arguments} -Z build-std={crates}"));
+    // `-Z build-std` is unstable; the second variable is its only way to use another rust-src.
+    command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", tools::rust_library()?);
+    Ok(command)
 }
 
 /// The folder in which Cargo keeps what it downloads.

@@ -1,5 +1,6 @@
 //! Development commands, run as `cargo xtask COMMAND`. Each installs what it needs.
 
+mod arm64;
 mod bench;
 mod cargo;
 mod chaos;
@@ -53,7 +54,7 @@ enum Task {
     BuildEbpf(ebpf::Args),
     /// Render the chart into deploy/wgnode.yaml
     Manifest,
-    /// Write a container image archive of the release build
+    /// Write container image archives of the release build, for amd64 and arm64
     Image(image::Args),
     /// Run a command as root in an emulated kernel that has WireGuard
     Vm(vm::Args),

@@ -13,7 +13,7 @@ use crate::privileged;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The guest's kernel: 6.1 or 6.12
+    /// The guest's kernel: 6.1, 6.12 or arm64
     #[arg(long, default_value = "6.12")]
     kernel: Kernel,
     /// How many processors the guest has

@@ -159,7 +159,10 @@ pub struct PeerStatus {
     pub observed_generation: Option<i64>,
     /// The Secret that holds the peer's client config, under the peer's name.
     pub config_secret: Option<String>,
-    /// Ready; and Stalled, Degraded and ConfigOutdated where they apply.
+    /// Checksums of the lines of the config that the client is taken to hold, for ConfigChanged.
+    #[serde(skip_serializing_if = "is_default")]
+    pub config_checksums: String,
+    /// Ready; and Stalled, Degraded, ConfigOutdated and ConfigChanged where they apply.
     #[schemars(with = "Vec<ConditionSchema>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -199,3 +202,7 @@ pub struct PeerRecord {
 
 /// The condition of a peer whose keys were rotated, until it connects with the new ones.
 pub const CONFIG_OUTDATED: &str = "ConfigOutdated";
+/// The condition of a peer whose config has changed in more than its keys, until it is delivered.
+pub const CONFIG_CHANGED: &str = "ConfigChanged";
+/// The annotation by which a user says which config the client has.
+pub const CONFIG_DELIVERED: &str = "vpn.wireguard-operator.io/config-delivered";

@@ -254,6 +254,15 @@ impl Network {
         }
     }
 
+    /// The Services that the peer's rules name, each with whether its rule accepts.
+    pub fn named_services(&self, member: &Member) -> impl Iterator<Item = (ObjectId, bool)> {
+        let rules = self.written_lists(member).flat_map(|(_, rules)| rules);
+        let named: Vec<_> = rules
+            .filter_map(|rule| Some((rule.service(&self.id)?, !rule.rejects_a_service())))
+            .collect();
+        named.into_iter()
+    }
+
     /// The lists of rules that apply to the peer, each with whose it is.
     pub fn written_lists<'a>(
         &'a self,

@@ -5,5 +5,6 @@ mod checks;
 mod fixtures;
 pub mod lookup;
 pub mod migrate;
+mod platform;
 pub mod remote;
 pub mod snapshot;

@@ -46,7 +46,8 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
         config.cluster_url.host().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
     let requests = Requests(Client::try_from(config)?);
     let gateway = Gateway::open(&paths.bpf_dir, options.gateway.clone())?;
-    let _inspector = crate::inspect::serve(paths, gateway.snapshots(), &options.node);
+    let _inspector =
+        crate::inspect::serve(paths, gateway.snapshots(), &options.node, Some(requests.clone()));
 
     let (reports, to_publish) = watch::channel(None);
     let heartbeat = Heartbeat::new(requests.clone(), &options);
@@ -177,7 +178,7 @@ impl Agent {
                 let last_report = self.heartbeat.last_report().await;
                 let mut planner = NodePlanner::new(&self.options.namespace, last_report);
                 planner.api_server = self.api_server;
-                planner.main_address = node::main_address().await.ok().flatten();
+                planner.main_address = node::main_address().ok().flatten();
                 planner
             }
         };

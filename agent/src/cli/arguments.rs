@@ -141,6 +141,9 @@ pub(super) enum Command {
         /// wgnode's own container image; a network with spec.tunnel runs its UDP relay from it
         #[arg(long)]
         image: Option<String>,
+        /// Name no user in a tunnel's pod, since the cluster assigns one, as OpenShift does
+        #[arg(long)]
+        cluster_assigns_users: bool,
         #[command(flatten)]
         bounds: node::BoundsOptions,
     },

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use qrcode::render::unicode::Dense1x2;
 use qrcode::{EcLevel, QrCode};
 
@@ -55,6 +55,11 @@ pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
         }
     };
     if config.contains(wgnode_core::config::PLACEHOLDER) {
+        ensure!(
+            !options.qr,
+            "only the client has the private key of {}, and an app cannot import a config without it",
+            peer.name
+        );
         eprintln!(
             "note: only the public key of {} is known here; fill in its PrivateKey",
             peer.name

@@ -75,11 +75,12 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             };
             agent::run(options, &paths(install.metrics_address)).await?;
         }
-        Command::Controller { install, image, bounds } => {
+        Command::Controller { install, image, cluster_assigns_users, bounds } => {
             tokio::spawn(telemetry::serve(install.metrics_address, None));
             let options = controller::Options {
                 namespace: install.namespace,
                 image,
+                assigns_users: cluster_assigns_users,
                 bounds: (&bounds).into(),
             };
             controller::run(options).await?;

@@ -29,7 +29,7 @@ impl Leader {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let nonce = getrandom::u32().map_err(|error| anyhow!("getting random bytes: {error}"))?;
         let candidate = Candidate::new(format!("{}-{nonce:08x}", host.trim()), Instant::now());
-        let Options { namespace, image, bounds } = options.clone();
+        let Options { namespace, image, bounds, .. } = options.clone();
         let lease = ObjectId::new(&namespace, CONTROLLER_LEASE);
         let settings = InstallSettings { namespace, bounds, allows_tunnels: image.is_some() };
         Ok(Self { requests, lease, candidate, settings })

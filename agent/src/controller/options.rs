@@ -8,5 +8,7 @@ pub struct Options {
     pub namespace: String,
     /// wgnode's own image, for the relay beside wstunnel. Without it `spec.tunnel` is refused.
     pub image: Option<String>,
+    /// Whether the cluster gives pods their user, as OpenShift does, and refuses one that names its own.
+    pub assigns_users: bool,
     pub bounds: Bounds,
 }

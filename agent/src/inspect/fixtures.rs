@@ -60,6 +60,7 @@ pub fn topology() -> Topology {
         links: vec![link(UPLINK, "eth0")],
         addresses: vec![address("192.0.2.1/24", UPLINK)],
         routes: vec![default, route("192.0.2.0/24", UPLINK)],
+        ..Topology::default()
     }
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use wgnode_api::ObjectId;
 
 use super::view::NodeView;
+use crate::kube::client::Requests;
 use crate::node::datapath::Maps;
 use crate::node::topology::{self, Topology};
 use crate::node::wireguard::Reader;
@@ -18,10 +19,16 @@ pub(super) struct Inspection {
     pub maps: Arc<Maps>,
     pub devices: BTreeMap<ObjectId, Reader>,
     pub netlink: rtnetlink::Handle,
+    /// `None` without a cluster.
+    pub requests: Option<Requests>,
 }
 
 impl Inspection {
-    pub async fn begin(node: String, snapshots: &SnapshotHandle) -> Result<Self> {
+    pub async fn begin(
+        node: String,
+        snapshots: &SnapshotHandle,
+        requests: Option<Requests>,
+    ) -> Result<Self> {
         let NodeSnapshot { options, desired, bound, report, devices, maps, hooks, blockers } =
             snapshots.take().await?;
         let netlink = topology::connect()?;
@@ -32,10 +39,10 @@ impl Inspection {
             report,
             hooks,
             blockers,
-            topology: Topology::read(&netlink).await?,
+            topology: Topology::read()?,
             max_flows: options.max_flows,
             flows_per_peer: options.flows_per_peer,
         };
-        Ok(Self { view, options, maps, devices, netlink })
+        Ok(Self { view, options, maps, devices, netlink, requests })
     }
 }

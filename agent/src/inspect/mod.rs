@@ -15,6 +15,7 @@ pub mod model;
 mod outline;
 mod question;
 mod server;
+mod services;
 mod socket;
 mod status;
 mod system;

@@ -15,6 +15,7 @@ use super::question::{PeerName, Question};
 use super::socket::Listener;
 use super::trace::{self, Packet};
 use super::{doctor, drops, flows, metrics, status, system};
+use crate::kube::client::Requests;
 use crate::node::{SnapshotHandle, node_facts};
 use crate::telemetry::{self, Listen};
 
@@ -28,8 +29,14 @@ pub struct Paths {
 }
 
 /// Answers questions and scrapes until the returned tasks are dropped.
-pub fn serve(paths: &Paths, snapshots: SnapshotHandle, node: &str) -> JoinSet<()> {
-    let (inspector, mut tasks) = (Inspector { snapshots, node: node.to_owned() }, JoinSet::new());
+pub fn serve(
+    paths: &Paths,
+    snapshots: SnapshotHandle,
+    node: &str,
+    requests: Option<Requests>,
+) -> JoinSet<()> {
+    let (inspector, mut tasks) =
+        (Inspector { snapshots, node: node.to_owned(), requests }, JoinSet::new());
     match Listener::open(&paths.state_dir) {
         Ok(listener) => {
             let inspector = inspector.clone();
@@ -48,6 +55,7 @@ pub fn serve(paths: &Paths, snapshots: SnapshotHandle, node: &str) -> JoinSet<()
 struct Inspector {
     snapshots: SnapshotHandle,
     node: String,
+    requests: Option<Requests>,
 }
 
 impl Inspector {
@@ -66,7 +74,7 @@ impl Inspector {
         self,
         work: impl AsyncFnOnce(Inspection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let inspection = Inspection::begin(self.node, &self.snapshots).await?;
+        let inspection = Inspection::begin(self.node, &self.snapshots, self.requests).await?;
         let runtime = tokio::runtime::Handle::current();
         tokio::task::spawn_blocking(move || runtime.block_on(work(inspection))).await?
     }

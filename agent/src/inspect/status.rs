@@ -16,7 +16,7 @@ use super::model::{
     GatewayStatus, NetworkStatus, Packets, PeerState, PeerStatus, ProgramStatus, TableUse,
 };
 use super::system;
-use super::view::{NodeView, Peer, routed_prefixes};
+use super::view::{NodeView, Peer};
 use crate::node::BoundNetwork;
 use crate::node::datapath::{HasMaps, HookState, Maps};
 use crate::node::wireguard::Sessions;
@@ -205,7 +205,8 @@ fn node_drift(
     let (admitted, network) = (&bound.admitted, &bound.admitted.network);
     let routed: HashSet<_> =
         view.topology.routes_on(bound.device).map(|route| route.destination).collect();
-    let mut drift: Vec<String> = routed_prefixes(bound)
+    let mut drift: Vec<String> = bound
+        .routed_prefixes()
         .filter(|prefix| !routed.contains(prefix))
         .map(|prefix| format!("the route to {prefix} is missing"))
         .collect();

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use ipnetwork::IpNetwork;
 use wgnode_api::ObjectId;
 use wgnode_core::desired::{Entry, Network};
 
@@ -93,10 +92,4 @@ impl NodeView {
         });
         peers.filter_map(with_id).collect()
     }
-}
-
-/// The prefixes that the node should route to the network's device.
-pub(super) fn routed_prefixes(bound: &BoundNetwork) -> impl Iterator<Item = IpNetwork> {
-    let pools = bound.admitted.ranges.iter().map(|range| range.prefix());
-    pools.chain(bound.admitted.routes.iter().copied())
 }

@@ -10,6 +10,8 @@ use wgnode_core::bounds::Bounds;
 
 pub const CONTROLLER_LEASE: &str = "wgnode-controller";
 pub const ANNOTATION: &str = "vpn.wireguard-operator.io/install-settings";
+pub const OUTDATED_CRD: &str = "its CRD is wireguard-operator's or an older release's; replace it with: \
+                                wgnode crds | kubectl apply --server-side --force-conflicts -f -";
 pub const NO_TUNNELS: &str = "spec.tunnel: the install settings allow no tunnels";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -22,8 +22,9 @@ pub async fn down(bpf_dir: &Path) -> Result<Removed> {
     let _lock = lock_namespace()?;
     let handle = topology::connect()?;
     let pins = Pins::existing(bpf_dir)?;
-    let topology = Topology::read(&handle).await?;
+    let topology = Topology::read()?;
     let devices = Devices::new(handle.clone()).keep_only(&BTreeSet::new(), &topology).await?;
+    super::return_routes::apply(&handle, &topology, &[]).await?;
     super::wireguard::remove_dead_sockets();
     let programs = pins.is_some();
     if let Some(pins) = pins {

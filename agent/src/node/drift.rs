@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use futures::StreamExt;
 use jiff::Timestamp;
 use rtnetlink::MulticastGroup::{
-    Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link,
+    Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link, Tc,
 };
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-/// WireGuard and tc send no change events, so their state is read back this often.
+/// WireGuard and tcx send no change events, so their state is read back this often.
 const READ_BACK_INTERVAL: Duration = Duration::from_secs(4);
 /// Link and route events come in bursts. This pause lets one pass handle a whole burst.
 const DEBOUNCE: Duration = Duration::from_millis(10);
@@ -24,7 +24,7 @@ pub struct DriftWatch {
 
 impl DriftWatch {
     pub fn new() -> Result<Self> {
-        let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule];
+        let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Tc];
         let (listener, keep_open, mut events) =
             rtnetlink::new_multicast_connection(&groups).context("opening rtnetlink")?;
         let changed = Arc::new(Notify::new());
@@ -39,7 +39,7 @@ impl DriftWatch {
         Ok(Self { changed, read_back_at: Instant::now() })
     }
 
-    /// Returns when a link, an address, a route or a rule has changed, or a read-back is due.
+    /// Returns when a link, an address, a route, a rule or a tc filter has changed, or a read-back is due.
     pub async fn wait(&self) {
         if timeout_at(self.read_back_at, self.changed.notified()).await.is_ok() {
             // The caller's `select!` may cancel this future during the pause. Put the notification

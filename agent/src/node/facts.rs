@@ -83,6 +83,7 @@ mod tests {
                 route("10.99.0.0/16", None, None),
                 route("172.16.0.0/24", Some(2), None),
             ],
+            ..Topology::default()
         };
         let pool = |text: &str| Pool::new(text.parse().unwrap()).unwrap();
         let alias = Alias { pool: pool("10.8.0.0/24"), range: pool("250.0.0.0/24") };

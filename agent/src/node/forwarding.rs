@@ -17,6 +17,12 @@ pub fn switch(family: Family) -> &'static Path {
     })
 }
 
+/// Whether the device can have IPv6 addresses. One whose MTU is below 1280 has no settings of its own.
+pub fn has_ipv6(device: &str) -> bool {
+    let setting = |device| fs::read_to_string(format!("{IPV6_DEVICES}/{device}/disable_ipv6"));
+    setting(device).or_else(|_| setting("default")).is_ok_and(|value| value.trim() == "0")
+}
+
 pub fn is_enabled(family: Family) -> Result<bool> {
     let state = fs::read_to_string(switch(family)).with_context(|| {
         format!("cannot read the {family} forwarding sysctl: is {family} disabled on this node?")

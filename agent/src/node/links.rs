@@ -14,7 +14,7 @@ use wgnode_core::assemble::Admitted;
 use wgnode_core::pool::canonical;
 
 use super::port::port_in_use;
-use super::topology::{ALIAS_PREFIX, Link, Topology, errno};
+use super::topology::{ALIAS_PREFIX, Link, MAIN_TABLE, Topology, errno};
 
 /// Returns `false` if the kernel has no WireGuard.
 pub async fn create_wireguard(handle: &Handle, name: &str) -> Result<bool> {
@@ -118,7 +118,7 @@ impl LinkDiff {
         let [implied_routes, present_routes] = [true, false].map(|is_implied| {
             let routes = topology.routes_on(link.index);
             let routes =
-                routes.filter(|route| route.in_main_table && route.is_implied == is_implied);
+                routes.filter(|route| route.table == MAIN_TABLE && route.is_implied == is_implied);
             routes.map(|route| route.destination).collect::<BTreeSet<_>>()
         });
         // The kernel adds a pool's route when its address is added or the link comes up. So a pool
@@ -155,7 +155,11 @@ mod tests {
         let addresses = addresses.iter().map(|text| address(DEVICE, text)).collect();
         let network = bound(DEVICE, "", &[member("office", &["10.8.0.2", "172.16.5.0/24"])]);
         let link = Link { is_up, ..link(DEVICE, None) };
-        LinkDiff::between(&Topology { links: vec![], addresses, routes }, &link, &network.admitted)
+        LinkDiff::between(
+            &Topology { links: vec![], addresses, routes, ..Topology::default() },
+            &link,
+            &network.admitted,
+        )
     }
 
     fn implied(pool: &str) -> Route {
@@ -181,7 +185,7 @@ mod tests {
 
     #[test]
     fn a_configured_device_needs_nothing_whatever_other_tables_and_devices_hold() {
-        let other_table = Route { in_main_table: false, ..route(DEVICE, "172.17.0.0/24") };
+        let other_table = Route { table: 9, ..route(DEVICE, "172.17.0.0/24") };
         let routes = vec![implied("10.8.0.0/24"), site(), other_table, route(2, "0.0.0.0/0")];
         assert_eq!(diff(true, &["10.8.0.1/24"], routes), LinkDiff::default());
     }

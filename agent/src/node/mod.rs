@@ -17,10 +17,13 @@ mod local_prefixes;
 mod lock;
 mod model;
 mod mtu;
+mod netlink;
 mod nfnetlink;
 mod options;
 mod port;
 mod privileges;
+mod return_routes;
+mod sources;
 #[cfg(test)]
 pub mod testing;
 pub mod topology;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnetwork::IpNetwork;
 use wgnode_api::ObjectId;
 use wgnode_core::assemble::Admitted;
 
@@ -17,6 +18,14 @@ pub struct BoundNetwork {
     /// The device's index.
     pub device: u32,
     pub mtu: u32,
+}
+
+impl BoundNetwork {
+    /// The prefixes that the node should route to the network's device.
+    pub fn routed_prefixes(&self) -> impl Iterator<Item = IpNetwork> + Clone {
+        let pools = self.admitted.ranges.iter().map(|range| range.prefix());
+        pools.chain(self.admitted.routes.iter().copied())
+    }
 }
 
 pub type Report = BTreeMap<ObjectId, NetworkReport>;

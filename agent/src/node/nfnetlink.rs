@@ -1,73 +1,35 @@
-//! A blocking netlink client for netfilter, which serves both conntrack and nftables. It hands out
-//! raw messages, so that a dump of thousands is neither decoded in full nor held in memory.
+//! The netlink client for netfilter, which serves both conntrack and nftables.
 
 use std::io;
 
-use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage,
-};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
+use netlink_sys::protocols::NETLINK_NETFILTER;
 
-/// The kernel puts at most this many bytes in one datagram of a dump.
-const BUFFER: usize = 32 << 10;
+use super::netlink::Netlink;
 
-#[derive(Default)]
-pub struct Netfilter {
-    socket: Option<Socket>,
-    buffer: Vec<u8>,
+pub struct Netfilter(Netlink);
+
+impl Default for Netfilter {
+    fn default() -> Self {
+        Self(Netlink::new(NETLINK_NETFILTER))
+    }
 }
 
 impl Netfilter {
-    /// Sends `request`, and calls `each` with every message of the answer, header included. A
-    /// request other than a dump must have exactly one answer: an object, an acknowledgement or an
-    /// error.
+    /// As [`Netlink::request`].
     pub fn request(
         &mut self,
         family: NetfilterProtoFamily,
         request: impl Into<NetfilterMessageInner>,
         flags: u16,
-        mut each: impl FnMut(&[u8]),
+        each: impl FnMut(&[u8]),
     ) -> io::Result<()> {
-        let mut message = NetlinkMessage::from(NetfilterMessage::new(
-            NetfilterHeader::new(family, 0, 0),
-            request,
-        ));
-        message.header.flags = NLM_F_REQUEST | flags;
-        message.finalize();
-        self.buffer.clear();
-        self.buffer.reserve(BUFFER);
-        self.buffer.resize(message.buffer_len(), 0);
-        message.serialize(&mut self.buffer);
-
-        // An early return drops the socket, so that a late answer is not taken for the next
-        // request's.
-        let socket = self.socket.take().map_or_else(|| Socket::new(NETLINK_NETFILTER), Ok)?;
-        socket.send_to(&self.buffer, &SocketAddr::new(0, 0), 0)?;
-        let code = 'answer: loop {
-            self.buffer.clear();
-            socket.recv(&mut self.buffer, 0)?;
-            let mut rest = &self.buffer[..];
-            while !rest.is_empty() {
-                let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-                if matches!(message.message_type(), NLMSG_ERROR | NLMSG_DONE) {
-                    break 'answer message
-                        .payload()
-                        .first_chunk()
-                        .copied()
-                        .map_or(0, i32::from_ne_bytes);
-                }
-                let length = message.length() as usize;
-                each(&rest[..length]);
-                if flags & NLM_F_DUMP != NLM_F_DUMP {
-                    break 'answer 0;
-                }
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            }
-        };
-        self.socket = Some(socket);
-        if code < 0 { Err(io::Error::from_raw_os_error(-code)) } else { Ok(()) }
+        self.0.request(
+            NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request).into(),
+            flags,
+            each,
+        )
     }
 }

@@ -16,7 +16,7 @@ use wgnode_core::settings::NetworkSettings;
 
 use super::Admitted;
 use super::model::BoundNetwork;
-use super::topology::{Address, Link, Route};
+use super::topology::{ALIAS_PREFIX, Address, Link, MAIN_TABLE, Route};
 
 pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -112,6 +112,11 @@ pub fn link(index: u32, kind: Option<InfoKind>) -> Link {
     }
 }
 
+/// One of wgnode's own devices.
+pub fn tunnel(index: u32) -> Link {
+    Link { alias: format!("{ALIAS_PREFIX}team/vpn"), ..link(index, Some(InfoKind::Wireguard)) }
+}
+
 pub fn address(link: u32, subnet: &str) -> Address {
     Address { link, subnet: prefix(subnet), is_primary: true }
 }
@@ -122,7 +127,7 @@ pub fn route(link: u32, destination: &str) -> Route {
         link: Some(link),
         router: None,
         source: None,
-        in_main_table: true,
+        table: MAIN_TABLE,
         metric: 0,
         is_implied: false,
     }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use aya::programs::TcAttachType;
+use ipnetwork::IpNetwork;
 use netlink_packet_route::link::{InfoKind, LinkLayerType};
 use wgnode_abi::{Address, Uplink};
 use wgnode_core::pool::Family;
@@ -51,14 +52,41 @@ impl Program {
     }
 }
 
-/// Every device with a route, which includes pods' devices. A device with only an address counts
-/// too, so that its programs are in place before its routes come back.
+/// Every device with a route, but those that [`is_left_to_the_cni`] selects. A device with only an
+/// address counts too, so that its programs are in place before its routes come back.
 pub fn uplinks(topology: &Topology) -> impl Iterator<Item = &Link> {
     let routed = topology.routes.iter().filter_map(|route| route.link);
     let used: BTreeSet<u32> = routed.chain(topology.addresses.iter().map(|a| a.link)).collect();
     topology.links.iter().filter(move |link| {
-        used.contains(&link.index) && !link.is_ours() && link.layer != LinkLayerType::Loopback
+        used.contains(&link.index)
+            && !link.is_ours()
+            && link.layer != LinkLayerType::Loopback
+            && !is_left_to_the_cni(topology, link)
     })
+}
+
+/// Whether the device leads only to this node's pods, and must have none of our programs. Those pods
+/// see peers' own addresses, and answer by their default route.
+///
+/// Cilium would take a masqueraded request and its restored reply for two flows. And a clsact qdisc
+/// on a pod's veth makes the bandwidth plugin fail, which tcx does not.
+pub fn is_left_to_the_cni(topology: &Topology, link: &Link) -> bool {
+    let is_veth = |link: &Link| link.kind == Some(InfoKind::Veth);
+    let is_host = |prefix: IpNetwork| prefix == IpNetwork::from(prefix.ip());
+    let mut routes = topology.routes_on(link.index);
+    match link.kind {
+        Some(InfoKind::Veth | InfoKind::Netkit) if link.name.starts_with("lxc") => true,
+        Some(InfoKind::Veth) if topology.lacks_tcx => {
+            routes.all(|route| route.router.is_none() && is_host(route.destination))
+                && topology.addresses_on(link.index).all(|address| is_host(address.subnet))
+        }
+        Some(InfoKind::Bridge) if topology.lacks_tcx => {
+            let mut ports =
+                topology.links.iter().filter(|port| port.controller == Some(link.index));
+            routes.all(|route| route.router.is_none()) && ports.all(is_veth)
+        }
+        _ => false,
+    }
 }
 
 /// The programs that each device should have, by device index.
@@ -121,22 +149,20 @@ mod tests {
 
     use super::Program::{FromEthernet, FromIp, FromPeer, ToEthernet, ToIp, ToPeer};
     use super::*;
-    use crate::node::testing::{address, link, route, v4};
-    use crate::node::topology::ALIAS_PREFIX;
+    use crate::node::testing::{address, link, route, tunnel, v4};
 
     /// Loopback, a network card with the default route, our tunnel, and `others`.
     fn node(others: Vec<Link>) -> Topology {
         let loopback = Link { layer: LinkLayerType::Loopback, ..link(1, None) };
-        let alias = format!("{ALIAS_PREFIX}team/vpn");
-        let tunnel = Link { alias, ..link(3, Some(InfoKind::Wireguard)) };
         Topology {
-            links: [vec![loopback, link(2, None), tunnel], others].concat(),
+            links: [vec![loopback, link(2, None), tunnel(3)], others].concat(),
             addresses: vec![
                 address(1, "203.0.113.9/32"),
                 address(2, "192.0.2.1/24"),
                 address(3, "10.8.0.1/24"),
             ],
             routes: vec![route(2, "0.0.0.0/0")],
+            ..Topology::default()
         }
     }
 
@@ -204,5 +230,26 @@ mod tests {
         for kind in [InfoKind::IpIp, InfoKind::Other("new".to_owned())] {
             assert!(!takes_redirects(&link(4, Some(kind))));
         }
+    }
+
+    #[test]
+    fn ciliums_pod_devices_get_no_programs_and_without_tcx_no_pods_device_does() {
+        let veth =
+            |index, name: &str| Link { name: name.to_owned(), ..link(index, Some(InfoKind::Veth)) };
+        let port = Link { controller: Some(7), ..veth(8, "veth8") };
+        let bridge = link(7, Some(InfoKind::Bridge));
+        let mut topology =
+            node(vec![veth(4, "lxc1"), veth(5, "cali1"), veth(6, "eth1"), bridge, port]);
+        let routes =
+            [(4, "10.244.0.4"), (5, "10.244.0.5"), (6, "198.51.100.0/24"), (7, "10.245.0.0/24")];
+        topology.routes.extend(routes.map(|(link, to)| route(link, to)));
+        assert!(uplinks(&topology).map(|link| link.index).eq([2, 5, 6, 7]));
+        topology.lacks_tcx = true;
+        assert!(uplinks(&topology).map(|link| link.index).eq([2, 6]));
+        topology.links.push(Link { controller: Some(7), ..link(9, None) });
+        assert!(
+            uplinks(&topology).map(|link| link.index).eq([2, 6, 7]),
+            "a network card is a port"
+        );
     }
 }

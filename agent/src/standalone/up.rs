@@ -48,7 +48,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
         Err(error) => {
             // Devices from an earlier run keep serving. If there are none, a failed start also
             // removes the programs and maps that it loaded.
-            if !node::device_names().await?.is_empty() {
+            if !node::device_names()?.is_empty() {
                 gateway.close().await
             } else {
                 gateway.down().await?
@@ -57,7 +57,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
         }
     };
     let name = nix::sys::utsname::uname()?.nodename().to_string_lossy().into_owned();
-    let _inspector = inspect::serve(paths, gateway.snapshots(), &name);
+    let _inspector = inspect::serve(paths, gateway.snapshots(), &name, None);
     telemetry::set_ready();
     announce("ready", &gateway);
     tokio::select! {
@@ -73,7 +73,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
 async fn revoke_before_exit(files: Files, paths: &Paths, options: node::Options) -> Result<()> {
     if !State::exists(&paths.state_dir)
         || node::require_privileges().is_err()
-        || node::device_names().await?.is_empty()
+        || node::device_names()?.is_empty()
     {
         return Ok(());
     }
@@ -93,8 +93,8 @@ async fn start(
     gateway: &mut Gateway,
 ) -> Result<Source> {
     let mut source = Source::open(files, &paths.state_dir, bounds)?;
-    let resolved = source.resolve(node::main_address().await?)?;
-    let devices = node::device_names().await?;
+    let resolved = source.resolve(node::main_address()?)?;
+    let devices = node::device_names()?;
     for network in
         source.networks_with_first_keys().filter(|_| gateway.was_running() || !devices.is_empty())
     {
@@ -163,7 +163,7 @@ async fn follow(mut source: Source, gateway: &mut Gateway) {
 
 /// Resolves the files, and gives the result to the gateway for its next pass.
 async fn reload(source: &mut Source, gateway: &mut Gateway) -> Result<()> {
-    let resolved = source.resolve(node::main_address().await?)?;
+    let resolved = source.resolve(node::main_address()?)?;
     let stored = source.store();
     gateway.set(source.servable(resolved));
     stored.map_err(|error| anyhow!("{error:#}; access is taken away, and new access waits"))

@@ -86,10 +86,9 @@ spec:
                   The UDP port that gateways listen on. The default is the first free one from
                   51820.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               allowedIPs:
                 description: What clients send through the tunnel, for peers that set none.
                 type: string
@@ -129,20 +128,20 @@ spec:
                         endPort:
                           description: The last port of a range that starts at port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         ip:
                           description: An address or a prefix.
+                          pattern: >-
+                            ^\s*(?<an_address_or_a_prefix_and_no_host_name>([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?)?\s*$
                           type: string
                         port:
                           description: A TCP or UDP port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         service:
                           description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                           properties:
@@ -169,18 +168,15 @@ spec:
                   The port that clients connect to, when something in front of the Service
                   changes it.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               gatewayMode:
                 description: |-
                   ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
                   ActiveActive needs peerIsolation, and no peer may have routes.
+                pattern: ^\s*(?<one_of>ActiveStandby|ActiveActive)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be ActiveStandby or ActiveActive
-                  rule: self.matches(r'^\s*(ActiveStandby|ActiveActive)?\s*$')
               ipv6Only:
                 description: Gives peers no IPv4 address. Needs peerCIDRv6.
                 type: boolean
@@ -234,10 +230,8 @@ spec:
                 type: object
               mtu:
                 description: The tunnel's MTU. Client configs name it only when it is set.
+                pattern: ^\s*(?<a_number_in_quotes>[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be a number in quotes, such as "1380"
-                  rule: self.matches(r'^\s*([0-9]+)?\s*$')
               nodeSelector:
                 additionalProperties:
                   type: string
@@ -245,33 +239,27 @@ spec:
                 type: object
               peerCIDR:
                 description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
+                pattern: ^\s*(?<an_IPv4_prefix>([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv4 prefix, such as 10.8.0.0/24
-                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$')
               peerCIDRv6:
                 description: The IPv6 pool. Without it peers have no IPv6 address.
+                pattern: ^\s*(?<an_IPv6_prefix>[0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv6 prefix, such as fd00::/64
-                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$')
               peerIsolation:
                 description: Keeps peers from reaching each other.
                 type: boolean
               persistentKeepalive:
                 description: Seconds between keepalives in client configs, for peers that set none.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               port:
                 description: The Service's node port. This is not the port that gateways listen on.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               serviceAnnotations:
                 additionalProperties:
                   type: string
@@ -279,10 +267,8 @@ spec:
                 type: object
               serviceType:
                 description: LoadBalancer (the default), NodePort or ClusterIP.
+                pattern: ^\s*(?<one_of>LoadBalancer|NodePort|ClusterIP)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be LoadBalancer, NodePort or ClusterIP
-                  rule: self.matches(r'^\s*(LoadBalancer|NodePort|ClusterIP)?\s*$')
               tolerations:
                 description: "Has no effect: set tolerations on the DaemonSet."
                 items:
@@ -634,16 +620,12 @@ spec:
             properties:
               address:
                 description: The peer's IPv4 address. When empty, the lowest free one is written here.
+                pattern: ^\s*(?<an_IPv4_address_with_no_prefix_length>([0-9]+[.]){3}[0-9]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv4 address with no prefix length
-                  rule: self.matches(r'^\s*(([0-9]+[.]){3}[0-9]+)?\s*$')
               addressV6:
                 description: The peer's IPv6 address. When empty, the lowest free one is written here.
+                pattern: ^\s*(?<an_IPv6_address_with_no_prefix_length>[0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an IPv6 address with no prefix length
-                  rule: self.matches(r'^\s*([0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$')
               allowedIPs:
                 description: >-
                   What the client sends through the tunnel. It does not change what the gateway
@@ -699,20 +681,20 @@ spec:
                         endPort:
                           description: The last port of a range that starts at port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         ip:
                           description: An address or a prefix.
+                          pattern: >-
+                            ^\s*(?<an_address_or_a_prefix_and_no_host_name>([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?)?\s*$
                           type: string
                         port:
                           description: A TCP or UDP port.
                           format: int32
+                          maximum: 65535
+                          minimum: 0
                           type: integer
-                          x-kubernetes-validations:
-                          - message: must be from 0 to 65535
-                            rule: self >= 0 && self <= 65535
                         service:
                           description: A Service to match in place of ip. The rule follows the Service's cluster IPs.
                           properties:
@@ -730,17 +712,14 @@ spec:
                 description: >-
                   When the peer is removed from the gateways, in RFC 3339. Each gateway uses its
                   own clock.
+                pattern: ^\s*(?<an_RFC_3339_time>[0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: must be an RFC 3339 time, such as 2030-01-31T17:00:00Z
-                  rule: self.matches(r'^\s*([0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$')
               persistentKeepalive:
                 description: Seconds between keepalives in this peer's config. 0 turns them off.
                 format: int32
+                maximum: 65535
+                minimum: 0
                 type: integer
-                x-kubernetes-validations:
-                - message: must be from 0 to 65535
-                  rule: self >= 0 && self <= 65535
               privateKeyRef:
                 description: >-
                   Where the private key is. When neither key is given, one is made in the Secret
@@ -768,10 +747,8 @@ spec:
                 type: object
               publicKey:
                 description: The peer's public key. Set it alone to keep the private key out of the cluster.
+                pattern: ^\s*(?<a_WireGuard_key>[A-Za-z0-9+/]{43}=)?\s*$
                 type: string
-                x-kubernetes-validations:
-                - message: "must be a WireGuard key: 44 characters of base64"
-                  rule: self.matches(r'^\s*([A-Za-z0-9+/]{43}=)?\s*$')
               routes:
                 description: >-
                   IPv4 prefixes of a site behind the peer. Gateways route them into the peer's
@@ -859,7 +836,7 @@ spec:
                     type: string
                 type: object
               conditions:
-                description: Ready; and Stalled, Degraded and ConfigOutdated where they apply.
+                description: Ready; and Stalled, Degraded, ConfigOutdated and ConfigChanged where they apply.
                 items:
                   properties:
                     lastTransitionTime:
@@ -897,6 +874,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              configChecksums:
+                description: >-
+                  Checksums of the lines of the config that the client is taken to hold, for
+                  ConfigChanged.
+                type: string
               configSecret:
                 description: The Secret that holds the peer's client config, under the peer's name.
                 type: string

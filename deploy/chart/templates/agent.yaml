@@ -60,6 +60,8 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            # SELinux denies an ordinary container the BPF file system. Other nodes ignore this.
+            seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
               add: [NET_ADMIN, BPF, PERFMON]
@@ -67,7 +69,7 @@ spec:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net/tun}
-            # Holds only the control socket, so that wgnode's commands also work on the node itself.
+            # Holds the last good policy, and the control socket, by which commands work on the node.
             - {name: state, mountPath: /var/lib/wgnode}
       volumes:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}

@@ -41,6 +41,9 @@ spec:
             {{- if .Values.tunnels }}
             - --image=$(IMAGE)
             {{- end }}
+            {{- if .Values.openshift }}
+            - --cluster-assigns-users
+            {{- end }}
             {{- include "wgnode.args" . | nindent 12 }}
           env:
             - {name: IMAGE, value: {{ include "wgnode.image" . | quote }}}
@@ -51,8 +54,10 @@ spec:
           resources: {{ toJson .Values.controller.resources }}
           securityContext:
             runAsNonRoot: true
+            {{- if not .Values.openshift }}
             runAsUser: 65532
             runAsGroup: 65532
+            {{- end }}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}

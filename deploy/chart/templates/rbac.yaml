@@ -21,6 +21,10 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
+  # For `trace` and `doctor`, to see whether a Service has an endpoint.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   # To keep pools and routes from overlapping the cluster's own addresses.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -61,6 +65,12 @@ rules:
     resources: [daemonsets]
     resourceNames: [wgnode-agent]
     verbs: [get, list, watch]
+  {{- if .Values.openshift }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -35,9 +35,29 @@ impl<A: Address> Alias<A> {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Uplink<A> {
-    /// The source address that masqueraded packets get on this device.
+    /// The source address that masqueraded packets get on this device, unless the map of sources
+    /// has another.
     pub address: A,
     /// 1 if the device can send a packet that has no route attached. A redirected packet has none.
     pub takes_redirects: u32,
     pub mtu: u32,
+}
+
+/// A prefix in the map of sources, whose values are the addresses that new flows get. The
+/// unspecified address means that they are not masqueraded. The prefix length counts the devices'
+/// bits too.
+///
+/// Under two zero devices, the map has each address of the node.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SourceKey<A> {
+    /// The device of the peer's network, since routing rules may differ between networks.
+    pub tunnel: u32,
+    pub uplink: u32,
+    pub destination: A,
+}
+
+impl<A> SourceKey<A> {
+    pub const DEVICE_BITS: u32 = 64;
+    pub const BITS: u32 = 8 * size_of::<Self>() as u32;
 }

@@ -12,15 +12,40 @@ use crate::time::SECOND;
 /// would not work: netfilter ignores `ip_local_reserved_ports`.
 pub const PORTS: Range<u16> = 12_000..20_000;
 
+/// A peer that has this many flows gets ports only from its own window, so that it cannot take all
+/// ports towards a destination.
+pub const MANY_FLOWS: u64 = 256;
+/// The windows lie within the first this many of [`PORTS`]. The rest are for peers with few flows.
+const WINDOWED_PORTS: u32 = 7000;
+pub const WINDOW: u32 = 5500;
+
+/// The port that `number` selects among all, in network order.
+#[inline(always)]
+pub fn any_port(number: u32) -> u16 {
+    (PORTS.start + (number % u32::from(PORTS.end - PORTS.start)) as u16).to_be()
+}
+
+/// The port that `number` selects in the peer's window, in network order.
+#[inline(always)]
+pub fn port_in_window(peer: u64, number: u32) -> u16 {
+    any_port(((peer >> 40) as u32 + number % WINDOW) % WINDOWED_PORTS)
+}
+
 /// The peer id of the node's own flows, which are tracked if their source port is in [`PORTS`].
 pub const NODE: u64 = 0;
 
 /// How long a closed TCP connection or an answered DNS query is safe from being reclaimed.
 pub const LINGER: u64 = 2 * SECOND;
 
-/// How long an unanswered DNS query is safe from being reclaimed. The client's resolver has given
-/// up by then (RFC 4787, REQ-5a).
-const DNS_TIMEOUT: u64 = 10 * SECOND;
+/// How long an unanswered flow or DNS query is safe from being reclaimed. A resolver has given up
+/// by then (RFC 4787, REQ-5a), and a client that tries again gets a new flow.
+const UNANSWERED: u64 = 10 * SECOND;
+/// The same for an echo and for a FIN that gets no answer.
+const ABANDONED: u64 = 30 * SECOND;
+/// The same for an idle UDP flow, which netfilter forgets after this time.
+const UDP_IDLE: u64 = 120 * SECOND;
+/// How long a Linux server that has closed first keeps the connection in TIME_WAIT, with a margin.
+const TIME_WAIT: u64 = 62 * SECOND;
 
 /// The idle timeout of an established TCP connection: 2 h 4 min (RFC 5382, REQ-5).
 pub const TCP_ESTABLISHED_SECONDS: u32 = 7440;
@@ -123,22 +148,31 @@ pub struct Flow<A> {
     pub slot: u32,
     /// The translated source port. `address` is the translated source address.
     pub port: u16,
-    /// The [`FIN`] and [`RESET`] flags that each side has sent.
+    /// The [`FIN`] and [`RESET`] flags that each side has sent, and [`CLOSED_FIRST`].
     pub outbound_ended: u8,
     pub inbound_ended: u8,
     pub address: A,
+    /// Each of its words is [`Self::uplink`].
     pub padding: A,
 }
 
 pub const FIN: u8 = 1;
+/// This side's FIN came before the other's.
+pub const CLOSED_FIRST: u8 = 2;
 pub const RESET: u8 = 4;
 
 impl<A: Address> Flow<A> {
-    /// Whether the flow keeps its source address. A peer's flow does so if it was opened from
-    /// outside, towards a site, and then holds no NAT port.
+    /// Whether the flow keeps its source address. A peer's flow does so if it was opened towards
+    /// the peer, and then holds no NAT port.
     #[inline(always)]
     pub fn is_untranslated(&self, key: &Tuple<A>) -> bool {
         self.address.same(&key.source)
+    }
+
+    /// The index of the uplink that the flow's source was chosen for. 0 in a flow of release 0.1.0.
+    #[inline(always)]
+    pub fn uplink(&self) -> u32 {
+        self.padding.words().first().copied().unwrap_or(0)
     }
 
     /// Whether `reply` is addressed to this flow's translated address and port.
@@ -165,13 +199,28 @@ impl<A: Address> Flow<A> {
     }
 
     /// Whether the flow is finished, and may be removed before it expires when ports, the table or
-    /// a quota run short. Otherwise short connections and DNS queries would use them up.
+    /// a quota run short. Otherwise short connections, DNS queries or an outage would use them up.
     #[inline(always)]
     pub fn is_reclaimable(&self, ip_protocol: u32, server_port: u16, now: u64) -> bool {
-        let is_dns = ip_protocol == u32::from(protocol::UDP) && server_port == 53u16.to_be();
-        let is_waiting = is_dns && self.answered_at < self.sent_at;
-        (is_dns || self.is_closed())
-            && self.last_seen() + if is_waiting { DNS_TIMEOUT } else { LINGER } < now
+        let is_waiting = self.answered_at < self.sent_at;
+        let idle = match ip_protocol as u8 {
+            _ if self.is_closed() => LINGER,
+            _ if !self.is_answered() => UNANSWERED,
+            protocol::UDP if server_port != 53u16.to_be() => UDP_IDLE,
+            protocol::UDP if is_waiting => UNANSWERED,
+            protocol::UDP => LINGER,
+            protocol::TCP if !is_waiting || self.outbound_ended & FIN == 0 => return false,
+            _ => ABANDONED,
+        };
+        self.last_seen() + idle < now
+    }
+
+    /// Whether the server may still have the connection in TIME_WAIT, where it can refuse a new one
+    /// from the same port. Such a port is reclaimed only as a last resort.
+    #[inline(always)]
+    pub fn may_be_in_time_wait(&self, now: u64) -> bool {
+        self.inbound_ended & (CLOSED_FIRST | RESET) == CLOSED_FIRST
+            && now < self.last_seen() + TIME_WAIT
     }
 
     #[deprecated(note = "renamed to `is_reclaimable`")]
@@ -222,7 +271,7 @@ mod tests {
     }
 
     #[test]
-    fn closed_connections_and_dns_queries_become_reclaimable_and_nothing_else_does() {
+    fn finished_and_unanswered_flows_become_reclaimable_and_open_connections_do_not() {
         for (protocol, port, flow, expected) in [
             (TCP, 80, flow(true, FIN, FIN), Some(3)),
             (TCP, 80, flow(true, 0, RESET), Some(3)),
@@ -230,12 +279,40 @@ mod tests {
             (TCP, 53, flow(true, 0, 0), None),
             (UDP, 53, flow(true, 0, 0), Some(3)),
             (UDP, 53, flow(false, 0, 0), Some(11)),
-            (UDP, 443, flow(true, 0, 0), None),
+            (UDP, 443, flow(true, 0, 0), Some(121)),
+            (UDP, 443, flow(false, 0, 0), Some(11)),
+            (TCP, 80, flow(false, 0, 0), Some(11)),
+            (TCP, 80, Flow { answered_at: 1, ..flow(true, FIN, 0) }, Some(31)),
+            (TCP, 80, Flow { answered_at: 1, ..flow(true, 0, 0) }, None),
+            (ICMP, 0, flow(true, 0, 0), Some(31)),
         ] {
-            let first_second = (0..100).find(|second| {
+            let first_second = (0..1000).find(|second| {
                 flow.is_reclaimable(protocol.into(), u16::to_be(port), START + second * SECOND)
             });
             assert_eq!(first_second, expected, "{protocol} to {port}: {flow:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_server_that_closed_first_holds_the_port_and_only_for_a_minute() {
+        let is_held = |flow: Flow<V4>, seconds| flow.may_be_in_time_wait(START + seconds * SECOND);
+        let server_first = flow(true, FIN | RESET, FIN | CLOSED_FIRST);
+        assert!(is_held(server_first, 60) && !is_held(server_first, 63));
+        assert!(!is_held(flow(true, FIN | CLOSED_FIRST, FIN), 3));
+        assert!(!is_held(flow(true, FIN, FIN | CLOSED_FIRST | RESET), 3));
+    }
+
+    #[test]
+    fn a_window_has_its_size_and_no_window_has_the_last_ports() {
+        for peer in [1, u64::MAX, 6999 << 40] {
+            let mut is_used = [false; 65_536];
+            (0..20_000)
+                .for_each(|n| is_used[usize::from(u16::from_be(port_in_window(peer, n)))] = true);
+            assert_eq!(
+                is_used[12_000..19_000].iter().filter(|used| **used).count(),
+                WINDOW as usize
+            );
+            assert_eq!(is_used.iter().filter(|used| **used).count(), WINDOW as usize);
         }
     }
 }

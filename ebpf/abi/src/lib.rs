@@ -19,7 +19,7 @@ mod time;
 
 pub use address::{Address, V4, V6};
 pub use counter::{Counter, DropKey, Drops};
-pub use device::{Alias, Uplink};
+pub use device::{Alias, SourceKey, Uplink};
 #[expect(deprecated)]
 pub use peer::Peer;
 pub use peer::PeerEntry;
@@ -31,6 +31,7 @@ pub mod maps {
     pub const SITES: u32 = 65_536;
     pub const UPLINKS: u32 = 4096;
     pub const RANGES: u32 = 65_536;
+    pub const SOURCES: u32 = 1 << 20;
     /// The default of `--max-flows`.
     pub const FLOWS: u32 = 131_072;
     pub const OFFLOADS: u32 = 32_768;
@@ -73,6 +74,7 @@ mod pod {
         Peer<A>,
         Alias<A>,
         Uplink<A>,
+        SourceKey<A>,
         peer::RangeKey<A>,
         flow::Tuple<A>,
         flow::Flow<A>,
@@ -96,6 +98,7 @@ mod tests {
     fn pinned_layouts_keep_their_sizes_and_have_no_padding() {
         assert_eq!([size_of::<PeerEntry<V4>>(), size_of::<PeerEntry<V6>>()], [48, 72]);
         assert_eq!([size_of::<Uplink<V4>>(), size_of::<Uplink<V6>>()], [12, 24]);
+        assert_eq!([size_of::<SourceKey<V4>>(), size_of::<SourceKey<V6>>()], [12, 24]);
         assert_eq!([size_of::<RangeKey<V4>>(), size_of::<RangeKey<V6>>()], [8, 20]);
         assert_eq!([size_of::<Tuple<V4>>(), size_of::<Tuple<V6>>()], [16, 40]);
         assert_eq!([size_of::<Owner<V4>>(), size_of::<Owner<V6>>()], [16, 28]);

@@ -33,7 +33,7 @@ pub mod flag {
     pub const GATEWAY_DNS: u32 = 1 << 1;
     /// The peer's network has an alias.
     pub const ALIASED: u32 = 1 << 2;
-    /// This entry is for a prefix behind the peer, to which others may open connections.
+    /// This entry is for a prefix behind the peer.
     pub const SITE: u32 = 1 << 3;
     /// The peer has a speed limit.
     pub const LIMITED: u32 = 1 << 4;

@@ -7,7 +7,7 @@ use crate::action::{Action, Outcome};
 use crate::packet::{End, Family, Packet};
 use crate::peers::peer_at;
 use crate::skb::Skb;
-use crate::{nat, policy};
+use crate::{nat, policy, source};
 
 /// Translates an error about a reply. It comes from the peer (`sender`) or from the node itself, as
 /// "fragmentation needed" does.
@@ -20,8 +20,12 @@ pub fn outbound<A: Family>(skb: Skb, error: &Packet<A>, sender: Option<&PeerEntr
     let flow = if is_valid { nat::flow(&quoted.tuple.reversed()) } else { None };
     // A peer, or a router behind it, may send errors only about that peer's own flows.
     let Some(flow) = flow.filter(|flow| sender.is_none_or(|peer| peer.id == flow.peer)) else {
-        let may_leave =
-            sender.is_none_or(|peer| policy::keeps_address(peer, &error.tuple.destination));
+        let to = &error.tuple.destination;
+        let may_leave = sender.is_none_or(|peer| {
+            policy::keeps_address(peer, to)
+                || source::towards(peer.device, skb.device(), to)
+                    .is_some_and(source::is_unspecified)
+        });
         return if may_leave { Ok(Action::Pass) } else { Err(Counter::NoFlow) };
     };
     if flow.peer == NODE && was_translated_above(skb, &quoted) {

@@ -7,7 +7,7 @@ use wgnode_abi::{Counter, PeerEntry, protocol};
 
 use super::{errors, fragments};
 use crate::action::{Action, Outcome};
-use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, SYN};
+use crate::packet::{ACK, End, FIN, Family, Fragment, Kind, Packet, RST, SYN};
 use crate::peers::{is_tunnel, peer_at};
 use crate::skb::{self, Skb};
 use crate::{alias, direct, limit, maps, nat, policy};
@@ -26,8 +26,10 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
         return Ok(Action::Redirect);
     }
     if packet.fragment == Fragment::Later {
-        if let Some(address) = fragments::lookup(&packet) {
-            packet.rewrite(skb, End::Destination, *address, 0)?;
+        match fragments::lookup(&packet) {
+            Some(address) if address.same(&packet.tuple.destination) => {}
+            Some(address) => packet.rewrite(skb, End::Destination, *address, 0)?,
+            None => fragments::hold(skb, &packet),
         }
         return Ok(Action::Pass);
     }
@@ -38,7 +40,7 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
     let owner = if nat::is_nat_port(reply.destination_port) { nat::owner(reply) } else { None };
     let flow = owner.as_ref().and_then(|owner| nat::answered(owner, reply));
     let (Some(owner), Some(flow)) = (owner, flow) else {
-        fragments::record(&packet, None);
+        fragments::record(&packet, &reply.destination);
         return Ok(Action::Pass);
     };
 
@@ -54,7 +56,10 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
         }
     }
     nat::note(flow, Way::Inbound, &packet, skb::now());
-    fragments::record(&packet, Some(&owner.address));
+    if fragments::record(&packet, &owner.address) && flow.peer != NODE {
+        fragments::release(skb, &packet);
+        return Ok(Action::Discard);
+    }
     if flow.peer != NODE || owner.port != reply.destination_port {
         packet.rewrite(skb, End::Destination, owner.address, owner.port)?;
     }
@@ -96,11 +101,11 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     }
     limit::police(peer, Way::Inbound, skb.len())?;
     packet.clamp_mss(skb, peer.mtu);
-    // The node's own packets (input device 0) need no flow and no offload: their replies never pass
-    // an uplink.
-    let is_from_outside = from != 0 && !is_from_a_peer;
-    if is_from_outside && peer.has(flag::SITE) {
-        to_site(&packet, peer)?;
+    // The peer's own packets keep an open TCP connection's flow alive.
+    let changes_state =
+        !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | FIN | RST) != 0;
+    if !is_from_a_peer && changes_state && packet.has_flow() {
+        track(&packet, peer)?;
     }
     if peer.has(flag::ALIASED)
         && let Some(alias) = alias::of::<A>(peer.device)
@@ -109,7 +114,8 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
         alias::swap(skb, &back)?;
         packet.tuple.destination = back.apply(packet.tuple.destination);
     }
-    if is_from_outside && peer.has(flag::DIRECT_PATH) {
+    // The node's own packets have no input device, and need no offload.
+    if from != 0 && !is_from_a_peer && peer.has(flag::DIRECT_PATH) {
         direct::note_accepted(skb, &packet, peer, Way::Inbound);
         direct::activate(skb, &packet, Way::Inbound);
     }
@@ -126,23 +132,31 @@ fn may_be_answered<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
     policy::accepts_answer_to(packet, &sender, peer.policy)
 }
 
-/// Tracks connections that are opened from outside to a site, so that their replies are not
-/// masqueraded.
+/// Tracks connections that are opened towards a peer, so that their replies are not masqueraded, and
+/// may reach the gateway's address.
 #[inline(never)]
-fn to_site<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Counter> {
-    let is_opening = match packet.kind {
-        Kind::Ports => !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | ACK) == SYN,
-        Kind::EchoRequest => true,
-        Kind::EchoReply => false,
-        _ => return Ok(()),
-    };
+fn track<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Counter> {
     let key = packet.tuple.reversed();
-    match nat::flow(&key).filter(|flow| flow.peer == peer.id) {
-        Some(flow) if flow.is_untranslated(&key) => {
-            nat::note(flow, Way::Inbound, packet, skb::now())
-        }
-        None if is_opening => nat::open_untranslated(&key, peer.id, peer.slot)?,
-        _ => {}
+    let mut flow = nat::flow(&key).filter(|flow| flow.peer == peer.id);
+    if flow.is_none() && is_opening(packet, peer) {
+        nat::open_untranslated(&key, peer.id, peer.slot)?;
+        flow = nat::flow(&key);
+    }
+    if let Some(flow) = flow.filter(|flow| flow.is_untranslated(&key)) {
+        nat::note(flow, Way::Inbound, packet, skb::now());
     }
     Ok(())
+}
+
+/// A Service's UDP reply looks like an opening, since kube-proxy has masqueraded its flow. So DNS is
+/// left out, and openings may use only half of a peer's quota. A site's servers get all of it.
+#[inline(always)]
+fn is_opening<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
+    let is_first = match packet.kind {
+        Kind::Ports => !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | ACK) == SYN,
+        kind => kind == Kind::EchoRequest,
+    };
+    is_first
+        && (peer.has(flag::SITE)
+            || packet.tuple.source_port != 53u16.to_be() && limit::has_half_of_quota(peer.slot))
 }

@@ -3,7 +3,7 @@
 use wgnode_abi::flow::{Flow, NODE, Way};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::UNRESTRICTED;
-use wgnode_abi::{Counter, PeerEntry, Uplink};
+use wgnode_abi::{Alias, Counter, PeerEntry, Uplink};
 
 use super::{errors, fragments};
 use crate::action::{Action, Outcome};
@@ -12,7 +12,7 @@ use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, RST, SYN};
 use crate::peers::{is_tunnel, peer_at};
 use crate::reject::reject;
 use crate::skb::{self, Skb};
-use crate::{alias, direct, drops, limit, nat, policy};
+use crate::{alias, direct, drops, limit, nat, policy, source};
 
 /// WireGuard ingress: takes the direct path, or else applies policy and the upload limit.
 #[inline(never)]
@@ -40,7 +40,10 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
         return Err(Counter::ClosedAddress);
     }
     let aliased = alias.map(|alias| alias.apply(packet.tuple.destination));
-    policy::guard(&packet, peer, aliased.as_ref().unwrap_or(&packet.tuple.destination))?;
+    let guard = policy::guard(&packet, peer, aliased.as_ref().unwrap_or(&packet.tuple.destination));
+    if guard.is_err() && !answers_the_gateway(&packet, peer, alias) {
+        guard?;
+    }
     if peer.policy != UNRESTRICTED && !policy::accepts(&packet, peer.policy) {
         drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
         return Ok(reject(skb, &packet, peer.slot));
@@ -55,6 +58,30 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
+}
+
+/// Whether the packet belongs to a flow that the node has opened from the gateway's address, which
+/// is otherwise closed.
+#[inline(never)]
+fn answers_the_gateway<A: Family>(
+    packet: &Packet<A>,
+    peer: &PeerEntry<A>,
+    alias: Option<&Alias<A>>,
+) -> bool {
+    let mut key = packet.tuple;
+    if packet.has_options
+        || packet.tcp_flags & (SYN | ACK) == SYN
+        || !key.destination.same(&peer.gateway)
+    {
+        return false;
+    }
+    if A::VERSION == 4
+        && let Some(alias) = alias
+    {
+        (key.source, key.destination) = (alias.apply(key.source), alias.apply(key.destination));
+    }
+    let flow = nat::flow(&key).filter(|flow| flow.peer == peer.id);
+    flow.map(|flow| nat::note(flow, Way::Outbound, packet, skb::now())).is_some()
 }
 
 /// Uplink egress: masquerades the packet if its source is still a peer's address, and activates the
@@ -87,7 +114,10 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     };
     match peer {
         Some(peer) => masquerade(skb, &mut packet, peer, uplink)?,
-        None if has_our_port && uplink.address.same(&packet.tuple.source) => {
+        None if has_our_port
+            && (uplink.address.same(&packet.tuple.source)
+                || source::is_the_nodes(&packet.tuple.source)) =>
+        {
             reserve_node_port(skb, &mut packet)?
         }
         None => {}
@@ -108,27 +138,37 @@ fn masquerade<A: Family>(
     packet.clamp_mss(skb, uplink.mtu);
     let key = &packet.tuple;
     let flow = if packet.has_flow() { nat::flow(key) } else { None };
-    // An existing flow keeps its translation, even if the masquerade settings have changed.
-    let flow = match flow.filter(|flow| flow.peer == peer.id) {
+    let flow = flow.filter(|flow| flow.peer == peer.id);
+    // An existing flow keeps its translation, even if routes or the masquerade settings have changed.
+    let flow = match flow {
         Some(flow) if flow.address.same(&uplink.address) || flow.is_untranslated(key) => flow,
+        Some(flow) if flow.uplink() == skb.device() && source::is_the_nodes(&flow.address) => flow,
         _ if packet.fragment == Fragment::Later
             && let Some(address) = fragments::lookup(packet) =>
         {
             return packet.rewrite(skb, End::Source, *address, 0);
         }
         _ if policy::keeps_address(peer, &key.destination) => return Ok(()),
-        _ if packet.fragment == Fragment::Later => {
-            return packet.rewrite(skb, End::Source, uplink.address, 0);
-        }
-        _ if packet.kind == Kind::Malformed => return Err(Counter::Malformed),
-        _ if !packet.has_flow() => return Err(Counter::UnsupportedProtocol),
-        _ if is_reply(packet) => return Err(Counter::NoFlow),
         _ => {
-            nat::open(key, peer.id, peer.slot, &uplink.address, skb.device())?;
-            nat::flow(key).ok_or(Counter::TableFull)?
+            let address = source::towards(peer.device, skb.device(), &key.destination)
+                .unwrap_or(&uplink.address);
+            match flow {
+                Some(flow) if flow.address.same(address) => flow,
+                _ if source::is_unspecified(address) => return Ok(()),
+                _ if packet.fragment == Fragment::Later => {
+                    return packet.rewrite(skb, End::Source, *address, 0);
+                }
+                _ if packet.kind == Kind::Malformed => return Err(Counter::Malformed),
+                _ if !packet.has_flow() => return Err(Counter::UnsupportedProtocol),
+                _ if is_reply(packet) => return Err(Counter::NoFlow),
+                _ => {
+                    nat::open(key, peer.id, peer.slot, address, skb.device())?;
+                    nat::flow(key).ok_or(Counter::TableFull)?
+                }
+            }
         }
     };
-    fragments::record(packet, Some(&flow.address));
+    fragments::record(packet, &flow.address);
     translate(skb, packet, flow)
 }
 
@@ -151,11 +191,15 @@ fn reserve_node_port<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), 
     if taken_on != 0 && taken_on != skb.device() {
         return Ok(());
     }
-    // If the flow cannot be recorded, the node's packet still passes, unchanged.
     if nat::flow(key).is_none() && (taken_on != 0 || limit::check_flow_quota(0).is_ok()) {
         nat::open(key, NODE, 0, &key.source, skb.device()).ok();
     }
-    nat::flow(key).map_or(Ok(()), |flow| translate(skb, packet, flow))
+    match nat::flow(key) {
+        Some(flow) => translate(skb, packet, flow),
+        // The answer would go to the peer that has the port.
+        None if taken_on != 0 => Err(Counter::NoFreePort),
+        None => Ok(()),
+    }
 }
 
 /// Rewrites the source to the flow's, and updates `packet.tuple` to match.

@@ -3,6 +3,7 @@
 //! Nothing here changes the machine's own network namespace, and nothing outlives the process that
 //! made it, however that process ends.
 
+pub mod architecture;
 pub mod client;
 pub mod cluster;
 pub mod disk;

@@ -22,6 +22,8 @@ pub struct Standalone {
     daemon: Option<Daemon>,
     /// Extra flags for `wgnode up`, used from its next start on.
     pub flags: String,
+    /// Makes wgnode see an old kernel's version, so that it attaches with clsact on any kernel.
+    pub lacks_tcx: bool,
 }
 
 impl Standalone {
@@ -34,6 +36,7 @@ impl Standalone {
             folder,
             daemon: None,
             flags: String::new(),
+            lacks_tcx: false,
         };
         std::fs::create_dir(this.manifests())?;
         this.write("vpn.yaml", manifest)?;
@@ -54,7 +57,11 @@ impl Standalone {
 
     /// `wgnode ARGUMENTS` on the host, with this instance's folders.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = self.host.command(&self.binary);
+        let mut command =
+            self.host.command(if self.lacks_tcx { "setarch".as_ref() } else { &*self.binary });
+        if self.lacks_tcx {
+            command.arg("--uname-2.6").arg(&self.binary);
+        }
         command.args(arguments.split_whitespace()).current_dir(self.folder.path());
         command.env("WGNODE_STATE_DIR", self.state_dir()).env("WGNODE_BPF_DIR", self.bpf_dir());
         command

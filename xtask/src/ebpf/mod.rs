@@ -83,9 +83,7 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     }
 
     let mut command =
-        cargo::command(&format!("{subcommand} {PACKAGE} --profile ebpf -Z build-std=core"));
-    // `-Z build-std` is unstable; the second variable is its only way to use another rust-src.
-    command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+        cargo::with_library(&format!("{subcommand} {PACKAGE} --profile ebpf"), "core")?;
     command.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).env("CARGO_INCREMENTAL", "0");
     command.env("RUSTC_WRAPPER", paths::workspace().join("xtask/src/ebpf/stable-rustc"));
     Ok(command)

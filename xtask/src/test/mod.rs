@@ -31,7 +31,7 @@ pub struct Args {
     /// The tiers to run [default: all]
     #[arg(value_name = "TIER")]
     tiers: Vec<Tier>,
-    /// Run only what runs on this kernel: host, 6.1 or 6.12
+    /// Run only what runs on this kernel: host, 6.1, 6.12 or arm64
     #[arg(long, value_name = "KERNEL")]
     on: Vec<Place>,
     /// Arguments for the test binaries, such as part of a test's name
@@ -115,6 +115,9 @@ fn run_tests(suite: &Suite, steps: &[Step]) -> Vec<Row> {
         rows.extend(native.into_iter().map(run));
         rows.extend(release.map(joined));
     });
+    if steps.iter().any(|step| step.is_on_arm64()) {
+        rows.push(Row::run("arm64 build", || suite.arm64().map(drop)));
+    }
     rows.extend(two_at_a_time(emulated, run));
     rows
 }

@@ -15,7 +15,7 @@ use super::tier::{Place, Step, Tier};
 use super::{harness, install};
 use crate::cargo::{self, Executable};
 use crate::chaos::KINDS;
-use crate::{image, privileged};
+use crate::{arm64, image, privileged};
 
 /// A test binary that takes more seconds than this has hung.
 const TIME_LIMIT: &str = "1200";
@@ -30,6 +30,7 @@ pub struct Suite<'a> {
     unit_tests: Vec<Executable>,
     wgnode: PathBuf,
     release: OnceLock<Result<Release, String>>,
+    arm64: OnceLock<Result<(PathBuf, Vec<Executable>), String>>,
     filter: &'a [String],
 }
 
@@ -53,8 +54,8 @@ impl<'a> Suite<'a> {
         tests.sort_by(|a, b| a.path.cmp(&b.path));
         let (system_tests, unit_tests) =
             tests.into_iter().partition(|test| test.package_folder == system_package);
-        let release = OnceLock::new();
-        Ok(Self { build, warnings, system_tests, unit_tests, wgnode, release, filter })
+        let (release, arm64) = Default::default();
+        Ok(Self { build, warnings, system_tests, unit_tests, wgnode, release, arm64, filter })
     }
 
     /// Fails if the build gave a warning. In a build that runs clippy, that is clippy's verdict.
@@ -74,6 +75,15 @@ impl<'a> Suite<'a> {
         };
         let release = self.release.get_or_init(|| build().map_err(|error| format!("{error:#}")));
         release.as_ref().map(|release| &*release.binary).map_err(|error| anyhow!("{error}"))
+    }
+
+    /// wgnode and the tests for arm64, built when they are first needed.
+    pub fn arm64(&self) -> Result<(&Path, &[Executable])> {
+        let build = || anyhow::Ok((arm64::release_binary()?, arm64::tests()?));
+        match self.arm64.get_or_init(|| build().map_err(|error| format!("{error:#}"))) {
+            Ok((wgnode, tests)) => Ok((wgnode, tests)),
+            Err(error) => Err(anyhow!("{error}")),
+        }
     }
 
     pub fn run(&self, step: Step) -> Outcome {
@@ -106,10 +116,14 @@ impl<'a> Suite<'a> {
 
     fn system(&self, step @ Step { tier, place }: Step) -> Result<Outcome> {
         let name = tier.to_string();
-        let test = self.system_tests.iter().find(|test| test.target == name);
+        let (wgnode, tests) = if step.is_on_arm64() {
+            self.arm64()?
+        } else {
+            (if step.needs_release() { self.release()? } else { &self.wgnode }, &*self.system_tests)
+        };
+        let test = tests.iter().find(|test| test.target == name);
         let test = test.with_context(|| format!("wgnode-tests has no test target named {name}"))?;
 
-        let wgnode = if step.needs_release() { self.release()? } else { &self.wgnode };
         let image = (tier == Tier::Cluster).then(|| image::build(wgnode)).transpose()?;
         let mut variables: Vec<(_, &OsStr)> = vec![
             ("WGNODE_BIN", wgnode.as_ref()),

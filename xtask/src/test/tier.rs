@@ -36,6 +36,8 @@ pub enum Tier {
     Chaos,
     /// The binary that `cargo install` gives
     Install,
+    /// datapath and tunnel on an emulated arm64 kernel. Runs only if it is named
+    Arm64,
 }
 
 /// The kernel that a test binary runs on.
@@ -60,8 +62,13 @@ pub fn plan(asked: &[Tier], on: &[Place]) -> Vec<Step> {
             || (!tier.needs_root() && asked.contains(&Tier::Quick))
     };
     let tiers = Tier::value_variants().iter().filter(is_asked);
+    let arm64 = Place::Guest(Kernel::Arm64);
+    let on_arm64 = [Tier::Datapath, Tier::Tunnel]
+        .into_iter()
+        .filter(|tier| asked.contains(&Tier::Arm64) || (on.contains(&arm64) && is_asked(&tier)));
     tiers
         .flat_map(|&tier| tier.places().into_iter().map(move |place| Step { tier, place }))
+        .chain(on_arm64.map(|tier| Step { tier, place: arm64 }))
         .filter(|step| on.is_empty() || on.contains(&step.place))
         .collect()
 }
@@ -74,7 +81,7 @@ impl Tier {
     fn places(self) -> Vec<Place> {
         let guests = Kernel::ALL.map(Place::Guest);
         match self {
-            Self::Quick => Vec::new(),
+            Self::Quick | Self::Arm64 => Vec::new(),
             Self::Datapath | Self::Tunnel => [Place::Host].into_iter().chain(guests).collect(),
             Self::Kernel => guests.to_vec(),
             _ => vec![Place::Host],
@@ -86,7 +93,12 @@ impl Step {
     /// Whether the step runs the release build. Under emulation, an unoptimised wgnode would take
     /// minutes to read a few thousand peers.
     pub fn needs_release(self) -> bool {
-        self.is_emulated() || self.tier == Tier::Install
+        (self.is_emulated() && !self.is_on_arm64()) || self.tier == Tier::Install
+    }
+
+    /// Whether the step runs programs that are built for arm64.
+    pub fn is_on_arm64(self) -> bool {
+        self.place == Place::Guest(Kernel::Arm64)
     }
 
     /// Whether the step runs an emulated machine, which keeps one of the host's cores busy.
@@ -97,7 +109,7 @@ impl Step {
     /// The tools that the step needs.
     pub fn tools(self) -> Vec<&'static Tool> {
         let groups: &[&'static [Tool]] = match self.tier {
-            Tier::Quick | Tier::Unit => &[],
+            Tier::Quick | Tier::Unit | Tier::Arm64 => &[],
             Tier::Lint => &[tools::EBPF, &[tools::HELM]],
             Tier::Datapath | Tier::Parity | Tier::Tunnel | Tier::Kernel => &[tools::NETWORK],
             Tier::Commands => &[tools::NETWORK, &[tools::PROMETHEUS]],
@@ -139,7 +151,7 @@ impl FromStr for Place {
     fn from_str(text: &str) -> anyhow::Result<Self> {
         match text {
             "host" => Ok(Self::Host),
-            _ => text.parse().map(Self::Guest).context("choose host, 6.1 or 6.12"),
+            _ => text.parse().map(Self::Guest).context("choose host, 6.1, 6.12 or arm64"),
         }
     }
 }
@@ -162,5 +174,13 @@ mod tests {
     fn naming_a_kernel_leaves_only_what_runs_on_it() {
         let on = [Place::Guest(Kernel::V6_1)];
         assert_eq!(names(&[], &on), ["datapath on 6.1", "tunnel on 6.1", "kernel on 6.1"]);
+    }
+
+    #[test]
+    fn arm64_runs_only_on_request() {
+        let on = [Place::Guest(Kernel::Arm64)];
+        assert!(!plan(&[], &[]).iter().any(|step| step.is_on_arm64()));
+        assert_eq!(names(&[Tier::Arm64], &[]), ["datapath on arm64", "tunnel on arm64"]);
+        assert_eq!(names(&[Tier::Tunnel], &on), ["tunnel on arm64"]);
     }
 }

@@ -3,6 +3,7 @@
 use wgnode_api::{NetworkRecord, Problem, WireguardPeer};
 
 use super::model::{Environment, Input, Outcome, Verdict};
+use super::warnings;
 use crate::fields;
 use crate::keys::{PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 use crate::settings::{DEFAULT_PORT, NetworkSettings};
@@ -55,6 +56,8 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
         ServerKey::Unavailable(verdict) => return (Outcome { verdict, ..outcome }, None),
     };
     outcome.record = Some(settings.record(public_key));
+    outcome.warnings =
+        warnings::of_config(&settings, settings.dns.as_ref(), settings.allowed_ips.as_ref());
     (outcome, Some(Accepted { settings, public_key, private_key }))
 }
 

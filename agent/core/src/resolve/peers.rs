@@ -11,6 +11,7 @@ use super::identity::{Identity, identify};
 use super::model::{Config, Input, Outcome, PeerOutcome, Verdict};
 use super::network::Accepted;
 use super::routes::PrefixClaims;
+use super::warnings;
 use crate::config::ClientConfig;
 use crate::keys::{PublicKey, SecretKey, fingerprint};
 use crate::pool::{Family, overlaps};
@@ -298,7 +299,15 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, candidate: Candidate<'
         verdict: Verdict::Accepted,
         record: Some(record),
         degraded: identity.degraded,
-        warnings: peer_warnings(&peer.spec),
+        warnings: [
+            peer_warnings(&peer.spec),
+            warnings::of_config(
+                &network.settings,
+                settings.dns.as_ref(),
+                settings.allowed_ips.as_ref(),
+            ),
+        ]
+        .concat(),
     };
     PeerOutcome {
         outcome,

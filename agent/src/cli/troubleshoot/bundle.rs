@@ -15,7 +15,7 @@ use super::common::Common;
 use super::doctor;
 use super::target::Access;
 use crate::inspect::{Question, describe_system};
-use crate::node::topology::{self, Topology};
+use crate::node::topology::Topology;
 
 pub async fn run(file: Option<PathBuf>, common: &Common, state_dir: &Path) -> Result<()> {
     // A bundle is needed most when things fail, so an error goes into the archive and does not end it.
@@ -34,7 +34,7 @@ pub async fn run(file: Option<PathBuf>, common: &Common, state_dir: &Path) -> Re
         .await
         .unwrap_or_default();
     if targets.is_empty() {
-        let system = describe_system(&Topology::read(&topology::connect()?).await?, None);
+        let system = describe_system(&Topology::read()?, None);
         files.extend(system.into_iter().map(|(name, text)| (format!("local/{name}"), text)));
     }
     for target in &targets {

@@ -9,21 +9,26 @@ use serde_json::json;
 use super::common::Common;
 use super::tables;
 use super::target::{Access, Target, agents};
+use crate::admin::lookup::Cluster;
 use crate::inspect::model::{Finding, Level};
 use crate::inspect::{Checks, PeerName, Question, Socket, check_before_install};
 use crate::kube::names::install_namespace;
 use crate::standalone::State;
 
-pub async fn run(
-    peer: Option<PeerName>,
-    is_local: bool,
-    common: &Common,
-    state_dir: &Path,
-) -> Result<ExitCode> {
-    let findings = findings(peer, is_local, common, state_dir).await?;
+/// The CNI's settings are in the cluster, and are checked if a kubeconfig leads there.
+pub async fn preflight() -> Result<Vec<Finding>> {
+    let mut checks = Checks::default();
+    check_before_install(&mut checks)?;
+    if let Ok(cluster) = Cluster::connect().await {
+        cluster.check_platform(&mut checks).await;
+    }
+    Ok(checks.findings)
+}
+
+pub fn show(findings: &[Finding], common: &Common) -> Result<ExitCode> {
     let is_healthy = findings.iter().all(|finding| finding.level != Level::Broken);
     common.show(&json!({"healthy": is_healthy, "findings": findings}), || {
-        tables::findings(&findings)
+        tables::findings(findings)
     })?;
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -48,6 +53,7 @@ pub async fn findings(
                 Some(peer) => Some(cluster.peer(peer).await?),
                 None => None,
             };
+            cluster.check_platform(&mut checks).await;
             cluster.check(common.namespace.as_deref(), object.as_ref(), &mut checks).await?;
             agents(&cluster, common, &mut peer).await.unwrap_or_else(|error| {
                 let fix = format!(
@@ -73,7 +79,7 @@ pub async fn findings(
                     "start `wgnode up`",
                 );
             }
-            check_before_install(&mut checks).await?;
+            check_before_install(&mut checks)?;
             Vec::new()
         }
     };

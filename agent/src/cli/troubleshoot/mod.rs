@@ -35,12 +35,18 @@ pub enum Command {
     },
     /// Check the gateways or one peer, and print each problem with its fix; exits with 1 if something is broken
     #[command(
-        after_help = "Examples:\n  sudo wgnode doctor --local\n  wgnode doctor --peer laptop -n vpn"
+        after_help = "Examples:\n  sudo wgnode doctor --preflight\n  wgnode doctor laptop -n vpn"
     )]
     Doctor {
         /// Check this peer, as NAME or NAMESPACE/NAME
+        #[arg(value_name = "PEER", conflicts_with = "peer")]
+        name: Option<String>,
+        /// The same as PEER
         #[arg(long)]
         peer: Option<String>,
+        /// Before an install: check whether this machine and its cluster's CNI will do, and what to set
+        #[arg(long, conflicts_with_all = ["name", "peer", "local", "node", "cluster"])]
+        preflight: bool,
         /// Check this machine and not the cluster; works before wgnode is installed
         #[arg(long, conflicts_with_all = ["node", "cluster"])]
         local: bool,
@@ -98,8 +104,13 @@ pub async fn run(command: Command, state_dir: &Path) -> Result<ExitCode> {
             let (targets, peer) = find_targets(&common, state_dir, peer.as_deref()).await?;
             live::status(&targets, peer, watch, &common).await?;
         }
-        Command::Doctor { peer, local, common } => {
-            return doctor::run(common.peer(peer.as_deref())?, local, &common, state_dir).await;
+        Command::Doctor { name, peer, preflight, local, common } => {
+            let peer = common.peer(name.or(peer).as_deref())?;
+            let findings = match preflight {
+                true => doctor::preflight().await?,
+                false => doctor::findings(peer, local, &common, state_dir).await?,
+            };
+            return doctor::show(&findings, &common);
         }
         Command::Trace { peer, to, protocol, common } => {
             return trace::run(&peer, &to, protocol, &common, state_dir).await;

@@ -148,7 +148,7 @@ fn network(status: &NetworkStatus) -> String {
                     .filter(|text| !text.is_empty()),
             ),
             or_dash(peer.endpoint),
-            peer.last_handshake.map_or("never".to_owned(), |time| {
+            peer.last_handshake.map_or(no_handshake(peer.state).to_owned(), |time| {
                 ago(Timestamp::now().duration_since(time).as_secs().max(0).unsigned_abs())
             }),
             traffic(peer.received_bytes, peer.received_bits_per_second),
@@ -254,6 +254,11 @@ pub fn findings(all: &[Finding]) -> String {
     }
     let of = |level| all.iter().filter(|finding| finding.level == level).count();
     text + &format!("{} broken, {}\n", of(Level::Broken), count(of(Level::Warning), "warning"))
+}
+
+/// A peer that is off the device has lost the record of its handshakes there.
+fn no_handshake(state: PeerState) -> &'static str {
+    if matches!(state, PeerState::Connected | PeerState::Idle) { "never" } else { "-" }
 }
 
 #[cfg(test)]

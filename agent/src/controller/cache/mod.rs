@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::Event;
 use tokio::time::Instant;
-use wgnode_api::{ObjectId, WireguardPeer};
+use wgnode_api::{CONFIG_DELIVERED, ObjectId, WireguardPeer};
 
 use self::networks::NetworkCache;
 use self::secrets::Secrets;
@@ -166,6 +166,11 @@ fn slim(mut peer: WireguardPeer) -> Box<WireguardPeer> {
     if peer.status.accepted.is_some() || peer.spec.public_key.is_empty() {
         peer.metadata.managed_fields = None;
     }
-    (peer.metadata.labels, peer.metadata.annotations) = (None, None);
+    peer.metadata.labels = None;
+    peer.metadata
+        .annotations
+        .iter_mut()
+        .for_each(|all| all.retain(|name, _| name == CONFIG_DELIVERED));
+    peer.metadata.annotations.take_if(|all| all.is_empty());
     Box::new(peer)
 }

@@ -177,7 +177,9 @@ fn slice(
     (labels[SERVICE_NAME], labels[MANAGED_BY]) = (json!(name), json!(MANAGER));
     let owner = json!({"apiVersion": "v1", "kind": "Service", "name": name, "uid": uid, "controller": true});
     let endpoints = endpoints.iter().filter(|(address, _)| Family::of(*address) == family);
-    let endpoint = |(address, node): &Endpoint| json!({"addresses": [address], "nodeName": node, "conditions": {"ready": true}});
+    // Some load balancers, such as kube-vip, take a missing condition for false.
+    let conditions = json!({"ready": true, "serving": true, "terminating": false});
+    let endpoint = |(address, node): &Endpoint| json!({"addresses": [address], "nodeName": node, "conditions": conditions});
     json!({
         "metadata": {"labels": labels, "ownerReferences": [owner]},
         "addressType": family.to_string(),

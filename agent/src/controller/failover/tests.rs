@@ -25,8 +25,9 @@ fn clients_move_when_their_gateways_lease_expires_and_never_move_back() {
     assert_eq!(cluster.run(4), [""; 0]);
     let status = "PatchStatus Wireguard vpn";
     assert_eq!(cluster.run(4), ["Patch EndpointSlice vpn-svc-ipv4", status, status]);
+    let conditions = json!({"ready": true, "serving": true, "terminating": false});
     let endpoint =
-        json!({"addresses": ["172.30.0.2"], "nodeName": "two", "conditions": {"ready": true}});
+        json!({"addresses": ["172.30.0.2"], "nodeName": "two", "conditions": conditions});
     assert_eq!(cluster.get("EndpointSlice", "vpn-svc-ipv4")["endpoints"], json!([endpoint]));
     cluster.assert_status(NETWORK, "vpn", "Programmed", "served by two");
     let event = "vpn GatewayChanged: its clients are now sent to two, and no longer to one";

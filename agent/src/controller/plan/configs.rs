@@ -9,7 +9,7 @@ use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::resolve::Config;
 
 use super::draft::Draft;
-use super::keys::adopted_owners;
+use super::keys::adopt;
 use super::member::Member;
 use super::shards::{Shard, arrange};
 use crate::controller::request::{Kind, Request, Target, secret_value};
@@ -149,6 +149,10 @@ pub fn plan(
             }
             draft.add_reported(Write { after, ..request.into() })
         });
+        // If this is refused, the garbage collector deletes the Secret, and it is made again.
+        if progress.is_none() {
+            adopt(draft, &id, &owner(wireguard));
+        }
         placement.secrets.push(ConfigSecret { target: Kind::Secret.named(id), progress });
     }
     placement
@@ -173,15 +177,8 @@ fn request(
     before: Option<&StoredSecret>,
     data: Map<String, Value>,
 ) -> Option<Request> {
-    let owners = before.and_then(|before| adopted_owners(before, &owner(wireguard)));
-    if data.is_empty() && before.is_some() && owners.is_none() {
-        return None;
-    }
     let metadata =
         json!({"labels": names::labels(wireguard.name()), "ownerReferences": [owner(wireguard)]});
-    let mut request = Request::put_secret(id, before, metadata, data.into());
-    if let Some(owners) = owners {
-        request.body["metadata"]["ownerReferences"] = json!(owners);
-    }
-    Some(request)
+    (!data.is_empty() || before.is_none())
+        .then(|| Request::put_secret(id, before, metadata, data.into()))
 }

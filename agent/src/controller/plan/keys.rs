@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::json;
-use wgnode_api::{ObjectId, Problem, Wireguard, WireguardPeer};
+use wgnode_api::{ObjectId, PeerRecord, Problem, Wireguard, WireguardPeer};
 use wgnode_core::keys::{GatewayKeys, PRIVATE_KEY};
 use wgnode_core::resolve::{Config, Outcome, PeerOutcome, Verdict, peer_secret_name};
 
@@ -15,6 +15,11 @@ use crate::controller::request::{Kind, Request, Target, secret_value};
 use crate::controller::write::{Progress, Write};
 use crate::kube::names::{self, KEYS_ENTRY, KEYS_ROLE, NETWORK_ANNOTATION, ROLE_LABEL, owner};
 use crate::kube::secrets::StoredSecret;
+
+/// What a preshared key takes in the gateways' Secret, besides its peer's name.
+const PRESHARED_KEY_BYTES: usize = 50;
+/// A Secret holds 1 MiB.
+const MOST_PRESHARED_BYTES: usize = (1 << 20) - 1024;
 
 /// Returns whether the key is on its way, so that the rest of the plan should wait for it.
 pub fn make_server_key(draft: &mut Draft<'_>, wireguard: &Wireguard) -> bool {
@@ -31,9 +36,19 @@ pub fn make_peer_keys(draft: &mut Draft<'_>, members: &mut [Member<'_>]) {
             let id = peer.id().sibling(peer_secret_name(peer.name()));
             match draft.cache.secrets.get(&id) {
                 Some(stored) if is_of_deleted_peer(stored, peer) => {
-                    *resolved = awaiting_collection(&id)
+                    *resolved = off_the_gateways(peer, awaiting_collection(&id))
                 }
-                _ => adopt(draft, &id, &owner(peer)),
+                _ => {
+                    if let Some(cause) = adopt(draft, &id, &owner(peer)) {
+                        let cause = format!(
+                            "remove its ownerReferences, or the garbage collector deletes it: {cause}"
+                        );
+                        resolved
+                            .outcome
+                            .warnings
+                            .push(Problem::new(format!("Secret {}", id.name), cause));
+                    }
+                }
             }
         }
         if let Verdict::NeedsKey(secret) = &resolved.outcome.verdict
@@ -58,15 +73,46 @@ fn is_of_deleted_peer(stored: &StoredSecret, peer: &WireguardPeer) -> bool {
         && key.is_none_or(|key| key.public_key().to_string() != peer.spec.public_key.trim())
 }
 
-fn awaiting_collection(secret: &ObjectId) -> PeerOutcome {
+fn awaiting_collection(secret: &ObjectId) -> Verdict {
     let cause =
         "belongs to a deleted peer of this name; waiting for the garbage collector to delete it";
-    let verdict = Verdict::Waiting(Problem::new(format!("Secret {}", secret.name), cause));
+    Verdict::Waiting(Problem::new(format!("Secret {}", secret.name), cause))
+}
+
+/// Takes the new preshared keys out that would not fit the gateways' Secret, and refuses their peers.
+pub fn refuse_beyond_capacity(
+    wanted: &mut GatewayKeys,
+    copied: Option<&GatewayKeys>,
+    members: &mut [Member<'_>],
+) {
+    let size = |name: &str| name.len() + PRESHARED_KEY_BYTES;
+    let mut bytes: usize = wanted.preshared_keys.keys().map(|name| size(name)).sum();
+    // The youngest peers go first.
+    for Member { peer, resolved, .. } in members.iter_mut().rev() {
+        let is_new =
+            || copied.is_none_or(|copied| !copied.preshared_keys.contains_key(peer.name()));
+        if bytes > MOST_PRESHARED_BYTES
+            && is_new()
+            && wanted.preshared_keys.remove(peer.name()).is_some()
+        {
+            bytes -= size(peer.name());
+            let cause = "the network's preshared keys have filled the gateways' Secret; use another network";
+            *resolved =
+                off_the_gateways(peer, Verdict::Refused(Problem::new("its presharedKey", cause)));
+        }
+    }
+}
+
+/// The peer keeps what it holds, as one that the resolver refuses does.
+fn off_the_gateways(peer: &WireguardPeer, verdict: Verdict) -> PeerOutcome {
+    let record =
+        peer.status.accepted.clone().map(|record| PeerRecord { suspended: true, ..record });
+    let config = || if peer.status.accepted.is_some() { Config::Keep } else { Config::None };
     PeerOutcome {
-        outcome: Outcome { verdict, record: None, degraded: None, warnings: Vec::new() },
+        outcome: Outcome { verdict, record, degraded: None, warnings: Vec::new() },
         key_ref: None,
-        config: Config::None,
-        tunnel_config: Config::None,
+        config: config(),
+        tunnel_config: config(),
         doubly_assigned: None,
     }
 }
@@ -84,17 +130,23 @@ fn new_key(
 
 /// After a restore from a backup, a Secret's owner has the right name and a UID that no longer
 /// exists, so the garbage collector is about to delete it. This passes it to the restored object.
-pub fn adopt(draft: &mut Draft<'_>, id: &ObjectId, heir: &OwnerReference) {
-    if let Some(stored) = draft.cache.secrets.get(id)
-        && let Some(owners) = adopted_owners(stored, heir)
-    {
-        let patch = json!({"metadata": {"ownerReferences": owners}});
-        draft.plan.add(Request::patch(Kind::Secret.named(id.clone()), stored.version, patch));
-    }
+///
+/// Returns why the API server refuses that. OpenShift's does, to anyone who may not delete the Secret.
+pub fn adopt(draft: &mut Draft<'_>, id: &ObjectId, heir: &OwnerReference) -> Option<String> {
+    let stored = draft.cache.secrets.get(id)?;
+    let patch = json!({"metadata": {"ownerReferences": adopted_owners(stored, heir)?}});
+    let target = Kind::Secret.named(id.clone());
+    let Progress::Refused(cause) =
+        draft.plan.add(Request::patch(target.clone(), stored.version, patch))
+    else {
+        return None;
+    };
+    draft.plan.release(&target);
+    Some(cause)
 }
 
 /// The Secret's owners after [`adopt`], if that changes them.
-pub fn adopted_owners(stored: &StoredSecret, heir: &OwnerReference) -> Option<Vec<OwnerReference>> {
+fn adopted_owners(stored: &StoredSecret, heir: &OwnerReference) -> Option<Vec<OwnerReference>> {
     let mut owners = stored.owners.clone();
     let namesakes = owners.iter_mut().filter(|o| (&o.kind, &o.name) == (&heir.kind, &heir.name));
     namesakes.for_each(|owner| owner.uid.clone_from(&heir.uid));
@@ -165,5 +217,34 @@ pub fn withdraw_from_gateways(draft: &mut Draft<'_>, network: &ObjectId, after: 
     let is_gone = secrets.is_known(&id) && secrets.get(&id).is_none();
     if !is_gone && draft.use_secret(id.clone()) {
         draft.plan.add(Write { after, ..Request::delete(Kind::Secret.named(id)).into() });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wgnode_core::keys::SecretKey;
+
+    use super::*;
+
+    #[test]
+    fn only_the_youngest_new_preshared_keys_are_refused_and_the_rest_fit_a_secret() {
+        let key = || SecretKey::from_entropy([1; 32]);
+        let name = |number: usize| format!("{number:0>200}");
+        let keys = |numbers: std::ops::Range<usize>| GatewayKeys {
+            private_key: key(),
+            preshared_keys: numbers.map(|number| (name(number), key())).collect(),
+        };
+        let peer = |number| json!({"metadata": {"name": name(number)}, "spec": {}});
+        let peers: Vec<WireguardPeer> =
+            (0..4200).map(|number| serde_json::from_value(peer(number)).unwrap()).collect();
+        let accepted = |peer| Member::new(peer, off_the_gateways(peer, Verdict::Accepted), true);
+        let mut members: Vec<_> = peers.iter().map(accepted).collect();
+
+        let mut wanted = keys(0..4200);
+        refuse_beyond_capacity(&mut wanted, Some(&keys(4198..4200)), &mut members);
+        let refused =
+            (0..4200).filter(|n| members[*n].resolved.outcome.verdict != Verdict::Accepted);
+        assert!(refused.eq(4188..4198));
+        assert!((1_040_000..1 << 20).contains(&json!(wanted).to_string().len()));
     }
 }

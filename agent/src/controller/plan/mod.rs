@@ -4,6 +4,7 @@
 //! a key, the gateways' copy of it, the configs, the network's record, a peer's record. A step that
 //! needs the answer to an earlier one, such as a config for a new key, is left to the next plan.
 
+mod config_change;
 mod configs;
 mod draft;
 mod environment;
@@ -20,7 +21,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use wgnode_api::{NetworkRecord, ObjectId, Wireguard, WireguardPeer, WireguardStatus};
-use wgnode_core::resolve::{self, Config, Input, Outcome, Verdict, secrets_of};
+use wgnode_core::resolve::{self, Input, Outcome, Verdict, secrets_of};
 
 use self::draft::Draft;
 use self::member::Member;
@@ -123,13 +124,12 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
     let (outcome, record) = (&resolution.network, resolution.network.record.as_ref());
     draft.needs.listen_port = record.map(|record| record.listen_port);
     let mut members: Vec<_> = (peers.iter().zip(resolution.peers).zip(has_secrets))
-        .map(|((peer, resolved), has_secrets)| Member { peer, resolved, has_secrets })
+        .map(|((peer, resolved), has_secrets)| Member::new(peer, resolved, has_secrets))
         .collect();
-    // A peer whose Secrets are yet to be read was resolved as if they were lost. It holds its
-    // address meanwhile, and nothing of it is written.
-    for Member { resolved, .. } in members.iter_mut().filter(|member| !member.has_secrets) {
-        (resolved.config, resolved.tunnel_config) = (Config::Keep, Config::Keep);
-    }
+    let mut gateway_keys = resolution.gateway_keys;
+    gateway_keys.iter_mut().for_each(|wanted| {
+        keys::refuse_beyond_capacity(wanted, copied_keys.as_ref(), &mut members)
+    });
 
     keys::adopt(draft, &network, &owner(wireguard));
     if matches!(outcome.verdict, Verdict::NeedsKey(_)) && keys::make_server_key(draft, wireguard) {
@@ -137,8 +137,7 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
     }
     keys::make_peer_keys(draft, &mut members);
     let more_are_coming = draft.plan.count() > 0;
-    let keys =
-        keys::copy_for_gateways(draft, &network, copied_keys.as_ref(), resolution.gateway_keys);
+    let keys = keys::copy_for_gateways(draft, &network, copied_keys.as_ref(), gateway_keys);
     let configs = match record {
         Some(_) => configs::plan(
             draft,
@@ -166,7 +165,7 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
         new_record: is_new_record.then(|| Kind::Wireguard.named(network.clone())),
         has_gateway: !wireguard.status.gateway.is_empty(),
         confirmed,
-        has_endpoint: record.is_some_and(|record| !record.endpoint_host.is_empty()),
+        record,
         keys,
         configs,
     };

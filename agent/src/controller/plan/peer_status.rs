@@ -1,11 +1,17 @@
 //! What a peer's status and spec should say.
 
+use std::borrow::Cow;
+
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use wgnode_api::{CONFIG_OUTDATED, PeerRecord, PeerStatus, WireguardPeer};
+use wgnode_api::{
+    CONFIG_CHANGED, CONFIG_OUTDATED, NetworkRecord, PeerRecord, PeerStatus, WireguardPeer,
+};
+use wgnode_core::config::without_private_key;
 use wgnode_core::pool::Family;
 use wgnode_core::resolve::{Config, PeerOutcome, Verdict};
 
+use super::config_change;
 use crate::kube::client::version;
 use crate::kube::conditions::{Conditions, DEGRADED, INVALID, Phase, READY, Summary, holds};
 use crate::kube::report::ServedNetwork;
@@ -31,7 +37,7 @@ pub struct Facts<'a> {
     pub has_gateway: bool,
     /// The gateways that clients are sent to, or none until all of them have applied the network.
     pub confirmed: &'a [Gateway<'a>],
-    pub has_endpoint: bool,
+    pub network: Option<&'a NetworkRecord>,
     /// Whether the write of the peer's config keeps failing.
     pub lacks_config: bool,
     pub config_secret: Option<&'a String>,
@@ -68,7 +74,7 @@ pub fn judge(peer: &WireguardPeer, resolved: &PeerOutcome, facts: Facts<'_>) -> 
         let mut summary = summary.unwrap_or(waiting);
         outcome.warnings.iter().for_each(|warning| summary.message += &format!("; {warning}"));
         conditions.summarise(&summary);
-        conditions.confirm(CONFIG_OUTDATED);
+        [CONFIG_OUTDATED, CONFIG_CHANGED].iter().for_each(|kind| conditions.confirm(kind));
         status.status = summary.phase.name().to_owned();
         status.message = outcome.degraded.as_ref().map_or(summary.message, ToString::to_string);
         status.observed_generation = generation;
@@ -90,6 +96,19 @@ pub fn judge(peer: &WireguardPeer, resolved: &PeerOutcome, facts: Facts<'_>) -> 
             "Connected",
             "the client has connected with the new keys",
         );
+    }
+
+    let config = match &resolved.config {
+        _ if outcome.verdict != Verdict::Accepted || facts.lacks_config => None,
+        Config::Text(text) => Some(Cow::Borrowed(text)),
+        Config::None if same_record => facts
+            .network
+            .and_then(|network| Some(Cow::Owned(without_private_key(network, peer, None)?.0))),
+        _ => None,
+    };
+    // A waiting peer gets the condition with the write that makes it ready.
+    if let Some(config) = config.filter(|_| !is_waiting || !same_record || !facts.has_gateway) {
+        status.config_checksums = config_change::judge(peer, &config, &mut conditions);
     }
 
     status.accepted.clone_from(&outcome.record);
@@ -148,7 +167,8 @@ fn summary(
     if !(is_stored && (is_applied || was_confirmed && facts.has_gateway)) {
         return None;
     }
-    if !facts.has_endpoint && resolved.config != Config::None {
+    let has_endpoint = facts.network.is_some_and(|record| !record.endpoint_host.is_empty());
+    if !has_endpoint && resolved.config != Config::None {
         let message = "the gateway has it, but its Wireguard has no address for the config yet";
         return summary(Phase::Pending, NO_ADDRESS, message.to_owned());
     }

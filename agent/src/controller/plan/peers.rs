@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use wgnode_api::{PeerStatus, WireguardPeer};
+use wgnode_api::{NetworkRecord, PeerStatus, WireguardPeer};
 use wgnode_core::resolve::{PeerOutcome, Verdict, peer_secret_name};
 
 use super::configs::Placement;
@@ -27,7 +27,7 @@ pub struct Network<'a> {
     pub new_record: Option<Target>,
     pub has_gateway: bool,
     pub confirmed: Vec<Gateway<'a>>,
-    pub has_endpoint: bool,
+    pub record: Option<&'a NetworkRecord>,
     pub keys: UncopiedKeys,
     pub configs: Placement,
 }
@@ -39,12 +39,17 @@ enum Change {
 
 pub fn plan(draft: &mut Draft<'_>, members: &[Member<'_>], network: &Network<'_>) {
     let mut changes = Vec::new();
+    // An older CRD drops the checksums, and each peer's write of them would be repeated for ever. So
+    // until some peer shows that they are stored, only one is written to for their sake alone.
+    let stores_checksums =
+        members.iter().any(|member| !member.peer.status.config_checksums.is_empty());
+    let mut has_tried_checksums = false;
     for member @ Member { peer, resolved, .. } in members.iter().filter(|m| m.has_secrets) {
         let lacks_config = network.configs.is_unwritable(peer.name());
         let facts = Facts {
             has_gateway: network.has_gateway,
             confirmed: &network.confirmed,
-            has_endpoint: network.has_endpoint,
+            network: network.record,
             lacks_config,
             config_secret: match lacks_config {
                 true => peer.status.config_secret.as_ref(),
@@ -52,7 +57,13 @@ pub fn plan(draft: &mut Draft<'_>, members: &[Member<'_>], network: &Network<'_>
             },
             now: draft.now.time,
         };
-        let judgement = judge(peer, resolved, facts);
+        let mut judgement = judge(peer, resolved, facts);
+        if !stores_checksums
+            && !judgement.status.config_checksums.is_empty()
+            && std::mem::replace(&mut has_tried_checksums, true)
+        {
+            judgement.status.config_checksums.clear();
+        }
         draft.needs.awaits_report |= judgement.is_waiting;
         if let Some(end) = judgement.expires_at {
             let wait = Duration::try_from(draft.now.time.duration_until(end)).unwrap_or_default();

@@ -102,7 +102,10 @@ fn plan_deployment(
     // An invalid edit leaves the last good pod running.
     let is_valid = wireguard.fault.is_none() && wireguard.spec.tunnel.enabled;
     let Some(own_image) = cache.options.image.as_ref().filter(|_| is_valid) else { return Ok(()) };
-    let pod = pod(wireguard, own_image, (service_address, DEFAULT_PORT).into());
+    let mut pod = pod(wireguard, own_image, (service_address, DEFAULT_PORT).into());
+    if !cache.options.assigns_users {
+        pod["securityContext"]["runAsUser"] = json!(1000);
+    }
     let (hash, labels) = (digest(pod.to_string().as_bytes()), pod_labels(wireguard));
     let template = json!({"metadata": {"labels": labels}, "spec": pod});
     let spec = json!({"selector": {"matchLabels": labels}, "template": template});
@@ -151,7 +154,7 @@ fn pod(wireguard: &Wireguard, own_image: &str, gateways: SocketAddr) -> Value {
         (format!("127.0.0.1:{DEFAULT_PORT}"), if gateways.is_ipv4() { "0.0.0.0" } else { "[::]" });
     json!({
         "automountServiceAccountToken": false,
-        "securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [
             {
                 "name": "wstunnel",

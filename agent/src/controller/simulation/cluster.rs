@@ -202,7 +202,12 @@ impl Cluster {
 
 fn start_controller() -> (Option<Process<ControllerCache>>, Process<Failover>) {
     let (namespace, image) = (DEFAULT_NAMESPACE.to_owned(), Some("wgnode:test".to_owned()));
-    let cache = ControllerCache::new(Options { namespace, image, bounds: Default::default() });
+    let cache = ControllerCache::new(Options {
+        namespace,
+        image,
+        assigns_users: false,
+        bounds: Default::default(),
+    });
     let main = Process::new(cache, &[&NETWORK_KINDS[..], &OTHER_KINDS].concat());
     (Some(main), Process::new(Failover::default(), &NETWORK_KINDS))
 }

@@ -60,11 +60,19 @@ pub struct PlanBuilder<'a> {
     plan: Plan,
     /// The objects that will not be as wanted by the end of this plan. Their dependants wait.
     held: BTreeSet<Target>,
+    released: BTreeSet<Target>,
 }
 
 impl<'a> PlanBuilder<'a> {
     pub fn new(network: &'a ObjectId, attempts: &'a Attempts, now: Instant) -> Self {
-        Self { network, attempts, now, plan: Plan::default(), held: BTreeSet::new() }
+        Self {
+            network,
+            attempts,
+            now,
+            plan: Plan::default(),
+            held: BTreeSet::new(),
+            released: BTreeSet::new(),
+        }
     }
 
     pub fn finish(self) -> Plan {
@@ -113,7 +121,9 @@ impl<'a> PlanBuilder<'a> {
             self.held.insert(target);
         }
         if !must_wait {
-            write.after.retain(|other| self.plan.targets.contains(other));
+            write.after.retain(|other| {
+                self.plan.targets.contains(other) && !self.released.contains(other)
+            });
             self.plan.writes.push(write);
         }
         progress
@@ -127,6 +137,12 @@ impl<'a> PlanBuilder<'a> {
     /// Leaves an object's write, and so its dependants, to a later plan.
     pub fn hold(&mut self, target: Target) {
         self.held.insert(target);
+    }
+
+    /// Lets the writes that are added from now on go ahead, whatever becomes of the object's.
+    pub fn release(&mut self, target: &Target) {
+        self.held.remove(target);
+        self.released.insert(target.clone());
     }
 
     /// Finds an object, and plans its lookup if the watch does not show it.

@@ -16,7 +16,8 @@ use super::plan::{Plan, Write};
 use crate::controller::cache::watches::Change;
 use crate::controller::clock::Now;
 use crate::controller::events::Event;
-use crate::controller::request::{Answer, Failure, Object, Request, Target};
+use crate::controller::request::{Answer, Failure, Kind, Object, Request, Target, Verb};
+use crate::kube::install::OUTDATED_CRD;
 use crate::kube::secrets::REQUESTS_AT_ONCE;
 
 /// The bound on requests in flight. One network has at most [`REQUESTS_AT_ONCE`] of them, so that
@@ -126,12 +127,21 @@ pub struct Scheduler<R> {
     due: BTreeMap<ObjectId, Instant>,
     passes: BTreeMap<ObjectId, Pass>,
     effects: Vec<Effect>,
+    /// The kinds whose CRD has been reported as too old.
+    outdated_kinds: BTreeSet<Kind>,
 }
 
 impl<R: Reconciler> Scheduler<R> {
     pub fn new(reconciler: R) -> Self {
         let (attempts, effects) = (Attempts::new(R::LONGEST_RETRY), Vec::new());
-        Self { reconciler, attempts, due: BTreeMap::new(), passes: BTreeMap::new(), effects }
+        Self {
+            reconciler,
+            attempts,
+            due: BTreeMap::new(),
+            passes: BTreeMap::new(),
+            effects,
+            outdated_kinds: BTreeSet::new(),
+        }
     }
 
     pub fn observe(&mut self, change: Change, now: Now) {
@@ -152,6 +162,16 @@ impl<R: Reconciler> Scheduler<R> {
         }
         match result {
             Ok(Answer { version, object }) => {
+                let Request { target, verb, .. } = &*sent.request;
+                let has_no_effect =
+                    *verb == Verb::PatchStatus && sent.request.version() == Some(version);
+                if has_no_effect && self.outdated_kinds.insert(target.kind) {
+                    tracing::error!(
+                        "the status of {:?} {} was not stored: {OUTDATED_CRD}",
+                        target.kind,
+                        target.id
+                    );
+                }
                 self.attempts.succeeded(&sent, version, now.instant);
                 if version >= sent.watched_version {
                     for network in self.reconciler.record(&sent.request, object, now) {

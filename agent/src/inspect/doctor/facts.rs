@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use aya::util::KernelVersion;
 use jiff::Timestamp;
+use wgnode_api::ObjectId;
 use wgnode_core::pool::Family;
 
 use crate::inspect::model::{Drops, Flow, GatewayStatus, Trace};
@@ -25,6 +26,8 @@ pub struct MachineFacts {
     pub ephemeral_ports: Option<(u16, u16)>,
     /// `nf_conntrack_count` and `nf_conntrack_max`.
     pub conntrack: Option<(u64, u64)>,
+    /// If the AWS VPC CNI has its SNAT chains here, the addresses that their rules compare with.
+    pub aws_snat_exemptions: Option<Vec<Vec<u8>>>,
 }
 
 /// What decides whether a network with the default settings could be served on this machine.
@@ -65,6 +68,8 @@ pub struct PeerFacts {
     pub flows: Vec<Flow>,
     /// For each of the peer's DNS servers, the trace of a query to it.
     pub dns_traces: Vec<Trace>,
+    /// Those of the Services that its rules name which have no ready endpoint.
+    pub dead_services: Vec<ObjectId>,
     pub now: Timestamp,
 }
 
@@ -83,6 +88,7 @@ mod healthy {
                 reverse_path_drops: 0,
                 ephemeral_ports: Some((32768, 60999)),
                 conntrack: Some((10, 1000)),
+                aws_snat_exemptions: None,
             }
         }
     }
@@ -102,7 +108,12 @@ mod healthy {
 
     impl PeerFacts {
         pub fn healthy() -> Self {
-            Self { flows: Vec::new(), dns_traces: Vec::new(), now: fixtures::now() }
+            Self {
+                flows: Vec::new(),
+                dns_traces: Vec::new(),
+                dead_services: Vec::new(),
+                now: fixtures::now(),
+            }
         }
     }
 }

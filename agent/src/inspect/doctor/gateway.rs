@@ -1,14 +1,17 @@
 //! Checks of a running gateway and of each of its networks.
 
+use std::collections::BTreeSet;
+
 use wgnode_abi::Counter;
-use wgnode_core::desired::Network;
+use wgnode_api::ObjectId;
+use wgnode_core::desired::{Member, Network};
 use wgnode_core::pool::Family;
 
 use super::checks::Checks;
 use super::facts::{GatewayFacts, RECENT_SECONDS};
 use super::machine;
 use crate::inspect::model::{NetworkStatus, PeerState};
-use crate::inspect::view::{NodeView, routed_prefixes};
+use crate::inspect::view::NodeView;
 use crate::node::datapath::HookState;
 use crate::node::firewall::Blocker;
 use crate::node::topology::Topology;
@@ -67,12 +70,12 @@ fn programs(view: &NodeView, facts: &GatewayFacts, checks: &mut Checks) {
                 checks.broken("programs", error, fix);
             }
             HookState::Behind => {
-                let cause = format!(
-                    "another filter runs before {program} on {link}, and may keep packets from it"
+                let cause = format!("another program keeps getting before {program} on {link}");
+                checks.broken(
+                    "programs",
+                    cause,
+                    "find the tool that does that, and keep it off this device",
                 );
-                let fix =
-                    format!("give it a priority above 1; see `tc filter show dev {link} ...`");
-                checks.warning("programs", cause, fix);
             }
             HookState::Repaired(time) => {
                 let ago = facts.now.saturating_duration_since(*time).as_secs();
@@ -145,6 +148,12 @@ fn device(
             "it is put right within 5 s; if that comes back, find what else writes the device",
         );
     }
+    let missing: BTreeSet<_> =
+        network.members().flat_map(|member| missing_services(network, member)).collect();
+    for service in missing.iter().take(MAX_NAMED) {
+        let cause = format!("a rule names Service {service}, which does not exist or is headless");
+        checks.warning("services", cause, "correct its name or its namespace");
+    }
     let refused: Vec<_> =
         status.peers.iter().filter(|peer| peer.state == PeerState::Refused).collect();
     for peer in refused.iter().take(MAX_NAMED) {
@@ -152,6 +161,11 @@ fn device(
         let cause = format!("{} is not served ({total} such in all): {message}", peer.name);
         checks.warning("peers", cause, "change its spec");
     }
+}
+
+fn missing_services(network: &Network, member: &Member) -> impl Iterator<Item = ObjectId> {
+    let named = network.named_services(member).map(|(service, _)| service);
+    named.filter(|service| network.services.get(service).is_none_or(Vec::is_empty))
 }
 
 /// Whether the node forwards the network's packets, and has a source address and routes for them.
@@ -179,11 +193,15 @@ fn routing(topology: &Topology, bound: &BoundNetwork, facts: &GatewayFacts, chec
             );
         }
     }
+    if bound.admitted.ranges.len() < bound.admitted.network.settings.pools.len() {
+        let fix = "sysctl -w net.ipv6.conf.all.disable_ipv6=0, or remove spec.peerCIDRv6";
+        checks.warning("forwarding", "IPv6 is disabled on this node, so only IPv4 is served", fix);
+    }
     checks.otherwise_ok("forwarding", "on");
 
     // Admission refuses a new pool that overlaps, but a pool that is served stays when someone adds
     // an overlapping route later. Only this check reports that.
-    for overlap in machine::overlaps(routed_prefixes(bound), topology).take(MAX_NAMED) {
+    for overlap in machine::overlaps(bound.routed_prefixes(), topology).take(MAX_NAMED) {
         checks.broken(
             "routes",
             format!("{overlap}, so some packets go the wrong way"),

@@ -20,9 +20,12 @@ use crate::inspect::question::Transport;
 use crate::inspect::system::{kernel_release, sysctl};
 use crate::inspect::trace::{self, Packet};
 use crate::inspect::view::Peer;
-use crate::inspect::{drops, flows, status};
+use crate::inspect::{drops, flows, services, status};
 use crate::node::topology::Topology;
 use crate::node::{self, datapath, firewall, forwarding, uplinks};
+
+/// Each Service that a peer's rules name costs two requests to the API server.
+const MOST_SERVICES: usize = 16;
 
 pub fn machine(topology: &Topology) -> MachineFacts {
     let rp_filter = |device: &str| {
@@ -41,6 +44,7 @@ pub fn machine(topology: &Topology) -> MachineFacts {
         reverse_path_drops: reverse_path_drops(&netstat).unwrap_or(0),
         ephemeral_ports: sysctl("net/ipv4/ip_local_port_range").as_deref().and_then(port_range),
         conntrack: conntrack("count").zip(conntrack("max")),
+        aws_snat_exemptions: firewall::compared_in_nat_chains("AWS-SNAT-CHAIN"),
     }
 }
 
@@ -107,7 +111,19 @@ pub async fn peer(inspection: &Inspection, peer: Peer<'_>) -> Result<PeerFacts> 
         let query = Packet::new(server, 53, Transport::Udp);
         dns_traces.push(trace::run(inspection, peer, query).await);
     }
-    Ok(PeerFacts { flows: flows::read(inspection, Some(peer))?, dns_traces, now: Timestamp::now() })
+    let mut dead_services = Vec::new();
+    let accepted = peer.entry.iter().flat_map(|member| peer.network.named_services(member));
+    for (service, _) in accepted.filter(|(_, is_accepted)| *is_accepted).take(MOST_SERVICES) {
+        if services::read(inspection, &service).await.is_some_and(|found| !found.has_endpoint) {
+            dead_services.push(service);
+        }
+    }
+    Ok(PeerFacts {
+        flows: flows::read(inspection, Some(peer))?,
+        dns_traces,
+        dead_services,
+        now: Timestamp::now(),
+    })
 }
 
 #[cfg(test)]

@@ -12,9 +12,6 @@ use crate::node::firewall::Blocker;
 use crate::node::topology::Topology;
 use crate::node::{self, OVERHEAD, uplinks};
 
-/// CNIs that forward with eBPF, each with a device that shows that it runs on the node.
-const EBPF_CNIS: [(&str, &str); 2] =
-    [("Cilium", "cilium_host"), ("Calico's eBPF mode", "bpfin.cali")];
 /// The MTU that wg-quick picks on an Ethernet link, if the config names none.
 const DEFAULT_CLIENT_MTU: u16 = 1420;
 
@@ -38,15 +35,6 @@ pub fn check(topology: &Topology, facts: &MachineFacts, checks: &mut Checks) {
         let fix = format!("sysctl -w net.netfilter.nf_conntrack_max={}", 4 * max);
         checks.broken("conntrack", cause, fix);
     }
-
-    for (cni, _) in EBPF_CNIS.iter().filter(|(_, device)| topology.link_named(device).is_some()) {
-        checks.warning(
-            "cni",
-            format!("{cni} runs here; it is untested, and may send packets past wgnode's programs"),
-            "try a peer against a pod and a Service before you rely on this node",
-        );
-    }
-    checks.otherwise_ok("cni", "no eBPF CNI");
 }
 
 /// Strict `rp_filter` is harmless where routing is symmetric, so it is reported only after a drop.
@@ -185,14 +173,6 @@ mod tests {
         assert_finds(&with(Some((900, 1000))), Broken, "conntrack", "900 of 1000", "max=4000");
         for fine in [Some((899, 1000)), Some((900, 0)), None] {
             assert_healthy(&with(fine));
-        }
-    }
-
-    #[test]
-    fn an_ebpf_cni_is_recognised_by_its_device() {
-        for (device, name) in [("cilium_host", "Cilium"), ("bpfin.cali", "Calico")] {
-            let found = findings(|topology, _| topology.links.push(fixtures::link(5, device)));
-            assert_finds(&found, Warning, "cni", name, "try a peer");
         }
     }
 

@@ -3,6 +3,7 @@
 //! [`gather`] reads the [`facts`]. The checks in the other files are pure functions over them.
 
 mod checks;
+mod cni;
 mod facts;
 mod gateway;
 mod gather;
@@ -11,20 +12,23 @@ mod peer;
 mod preinstall;
 
 use anyhow::{Context, Result};
+use wgnode_core::settings::DEFAULT_POOL;
 
 pub use self::checks::Checks;
 use self::facts::{GatewayFacts, MachineFacts, PeerFacts};
 use super::inspection::Inspection;
 use super::model::{Finding, Level};
 use super::view::{NodeView, Peer};
-use crate::node::topology::{self, Topology};
+use crate::node::topology::Topology;
 
 /// Checks whether this machine could be a gateway. It needs no running wgnode.
-pub async fn check_before_install(checks: &mut Checks) -> Result<()> {
-    let topology = Topology::read(&topology::connect()?).await?;
+pub fn check_before_install(checks: &mut Checks) -> Result<()> {
+    let topology = Topology::read()?;
     checks.about("this machine".to_owned());
     preinstall::check(&topology, &gather::preinstall(), checks);
-    machine::check(&topology, &gather::machine(&topology), checks);
+    let facts = gather::machine(&topology);
+    machine::check(&topology, &facts, checks);
+    cni::check(&topology, &facts, &[DEFAULT_POOL.parse()?], checks);
     Ok(())
 }
 
@@ -50,6 +54,9 @@ fn judge(
 ) -> Result<Vec<Finding>> {
     let mut checks = Checks::default();
     machine::check(&view.topology, machine, checks.about(format!("node {}", view.node)));
+    let ranges = view.bound.values().flat_map(|bound| &bound.admitted.ranges);
+    let pools: Vec<_> = ranges.map(|range| range.prefix()).collect();
+    cni::check(&view.topology, machine, &pools, &mut checks);
     gateway::check(view, gateway, &mut checks);
     if let Some((peer, facts)) = peer {
         // The user asked about a peer, so the node's passed checks would only be noise.

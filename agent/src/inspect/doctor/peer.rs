@@ -47,6 +47,12 @@ pub fn check(
     let minutes = RECENT_SECONDS / 60;
     checks.otherwise_ok("policy", format!("nothing was rejected in the last {minutes} minutes"));
 
+    for service in &facts.dead_services {
+        let cause =
+            format!("Service {service}, which its rules let it reach, has no ready endpoint");
+        checks.warning("services", cause, "see that Service's pods");
+    }
+
     let flows: Vec<&Flow> =
         facts.flows.iter().filter(|flow| flow.idle_seconds < RECENT_SECONDS).collect();
     let unanswered = unanswered(&flows);
@@ -118,7 +124,7 @@ fn explain_drops(
         Counter::Policy => {
             if let Some(rule) = rejecting_rule(peer, member, drops) {
                 let fix = "if it should get there, put a rule that accepts it first";
-                checks.broken("policy", format!("{seen}: rejected by {rule}"), fix);
+                checks.warning("policy", format!("{seen}: rejected by {rule}"), fix);
             }
         }
         Counter::PolicyInbound => checks.warning(
@@ -143,7 +149,7 @@ fn explain_drops(
             checks.warning("closed", cause, "use another address: no setting opens this one")
         }
         Counter::ClosedRange => {
-            checks.broken("closed", cause, "change --closed-ranges or --close-nodes")
+            checks.warning("closed", cause, "change --closed-ranges or --close-nodes")
         }
         Counter::Isolated => {
             checks.warning("isolation", cause, "remove spec.peerIsolation if peers should meet")
@@ -240,7 +246,7 @@ fn dns(peer: Peer<'_>, member: &Member, query: &Trace, unanswered: &[&Flow], che
             checks.broken("dns", cause, "set spec.dns");
         }
         // A stop at any other stage has a check of its own, such as the firewall's.
-        Some(stop) if ["route", "guard", "tunnel"].contains(&stop.stage.as_str()) => {
+        Some(stop) if ["route", "guard", "tunnel", "service"].contains(&stop.stage.as_str()) => {
             let cause = format!("its DNS server {server} cannot be reached: {}", stop.detail);
             checks.broken("dns", cause, "set spec.dns to one that the gateway reaches");
         }

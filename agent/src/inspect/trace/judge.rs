@@ -5,14 +5,17 @@ use std::net::{IpAddr, SocketAddr};
 
 use wgnode_abi::peer::{Purpose, flag, range};
 use wgnode_abi::{Address, Counter, PeerEntry};
+use wgnode_api::ObjectId;
 use wgnode_core::desired::Member;
 use wgnode_core::pool::Family;
 
 use crate::inspect::model::{Step, Trace, Verdict};
 use crate::inspect::question::Transport;
+use crate::inspect::services::ServiceFacts;
 use crate::inspect::tuples::protocol_name;
 use crate::inspect::view::{NodeView, Peer};
 use crate::node::topology::{Link, NextHop};
+use crate::node::uplinks::is_left_to_the_cni;
 
 #[derive(Clone, Copy)]
 pub struct Packet {
@@ -39,9 +42,13 @@ pub struct Lookups<A> {
     pub next_hop: Result<NextHop, String>,
     /// The entry under the destination address, if that is a peer's.
     pub receiver: Option<PeerEntry<A>>,
+    /// Whether that peer's policy accepts its answer.
+    pub receiver_may_answer: bool,
+    /// What the API server has of the Service at the destination, if it is known.
+    pub service: Option<ServiceFacts>,
     /// Whether the destination is in the network's `masquerade.exclude`.
     pub is_in_excluded_range: bool,
-    /// The source address that the NAT uses on the next hop's device.
+    /// The source that the NAT gives the packet on its route. It is unspecified if it keeps its own.
     pub nat_address: Option<IpAddr>,
     pub open_flows: u64,
     pub flow_quota: u64,
@@ -116,6 +123,7 @@ impl Tracer<'_> {
 
         // kube-proxy's DNAT comes before the route lookup, so the route to a cluster IP says nothing.
         if let Some((service, _)) = network.services.iter().find(|(_, ips)| ips.contains(&to)) {
+            self.service(service, lookups.service.as_ref())?;
             let detail = format!(
                 "kube-proxy leads it to an endpoint of Service {service}, which decides its route \
                  and source"
@@ -124,6 +132,27 @@ impl Tracer<'_> {
             return self.firewall();
         }
         self.route(own, &lookups)
+    }
+
+    fn service(&mut self, id: &ObjectId, facts: Option<&ServiceFacts>) -> Result<(), Stopped> {
+        let Some(ServiceFacts { has_endpoint, ports }) = facts else { return Ok(()) };
+        let (protocol, port) = (self.trace.protocol.to_uppercase(), self.packet.to.port());
+        if !ports.contains(&(protocol.clone(), port.into())) {
+            let what = if port == 0 {
+                "answers no ping".to_owned()
+            } else {
+                format!("has no {protocol} port {port}")
+            };
+            return Err(self.stop("service", "no_such_port", format!("Service {id} {what}")));
+        }
+        match has_endpoint {
+            true => Ok(()),
+            false => Err(self.stop(
+                "service",
+                "no_endpoint",
+                format!("Service {id} has no ready endpoint"),
+            )),
+        }
     }
 
     /// Destinations that are closed whatever the peer's policy says.
@@ -212,6 +241,9 @@ impl Tracer<'_> {
             Some(receiver) if receiver.has(flag::ISOLATED) => {
                 Err(self.dropped("tunnel", Counter::Isolated))
             }
+            Some(_) if !lookups.receiver_may_answer => {
+                Err(self.dropped("tunnel", Counter::PolicyInbound))
+            }
             Some(_) => Ok(()),
         }
     }
@@ -225,7 +257,9 @@ impl Tracer<'_> {
     ) -> Result<(), Stopped> {
         let sender = &lookups.sender;
         let is_excluded = sender.has(flag::HAS_EXCLUDED_RANGES) && lookups.is_in_excluded_range;
-        if link.is_ours() || sender.has(flag::UNMASQUERADED) || is_excluded {
+        let is_own_pod = is_left_to_the_cni(&self.view.topology, link)
+            || lookups.nat_address.is_some_and(|address| address.is_unspecified());
+        if link.is_ours() || sender.has(flag::UNMASQUERADED) || is_excluded || is_own_pod {
             self.trace.source = Some(own);
             self.step("source", format!("it keeps its address, {own}"));
             return Ok(());

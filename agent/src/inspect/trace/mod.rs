@@ -6,18 +6,21 @@ mod judge;
 
 use wgnode_abi::flow::Tuple;
 use wgnode_abi::peer::range;
-use wgnode_abi::{V4, V6};
+use wgnode_abi::{SourceKey, V4, V6};
 
 pub(super) use self::judge::Packet;
 use self::judge::{Lookups, judge, source_address};
 use super::inspection::Inspection;
 use super::model::Trace;
+use super::services;
 use super::view::Peer;
 use crate::node::datapath::HasMaps;
 use crate::node::topology::{NextHop, next_hop};
 
 /// In the map of ranges, the device index under which the node-wide closed ranges are stored.
 const WHOLE_NODE: u32 = 0;
+/// Stands for the client's port. Every system's range has it.
+const EPHEMERAL_PORT: u16 = 55_555;
 
 pub(super) async fn run(inspection: &Inspection, peer: Peer<'_>, packet: Packet) -> Trace {
     let view = &inspection.view;
@@ -46,18 +49,30 @@ async fn look_up<A: HasMaps>(
         protocol: packet.transport.number(to),
     };
     let next_hop = next_hop(&inspection.netlink, source.ip(), routed_to.ip(), sender.device).await;
-    let uplink = match next_hop {
-        Ok(NextHop::Device { index, .. }) => maps.uplink(index),
+    let nat_address = match next_hop {
+        Ok(NextHop::Device { index, .. }) => {
+            maps.source(SourceKey { tunnel: sender.device, uplink: index, destination: routed_to })
+        }
         _ => None,
+    };
+    let receiver = maps.peer_at(routed_to);
+    let own = A::from_ip(source_address(peer.entry.as_ref().ok()?, to)?)?;
+    let answer = Tuple { destination: own, destination_port: EPHEMERAL_PORT.to_be(), ..tuple };
+    let service = match peer.network.services.iter().find(|(_, addresses)| addresses.contains(&to))
+    {
+        Some((id, _)) => services::read(inspection, id).await,
+        None => None,
     };
     Some(Lookups {
         sender,
         closed_range: maps.range_of(WHOLE_NODE, routed_to),
         policy_accepts: all.accepts(&sender, &tuple),
         next_hop: next_hop.map_err(|error| error.to_string()),
-        receiver: maps.peer_at(routed_to),
+        receiver_may_answer: receiver.is_none_or(|receiver| all.accepts(&receiver, &answer)),
+        receiver,
+        service,
         is_in_excluded_range: maps.range_of(sender.device, routed_to) != range::NONE,
-        nat_address: uplink.map(|uplink| uplink.address.ip()),
+        nat_address: nat_address.map(A::ip),
         open_flows: all.flows_of(sender.slot),
         flow_quota: all.limits(sender.slot).flows,
     })

@@ -12,7 +12,9 @@ use wgnode_abi::flow::{Flow, Tuple};
 use wgnode_abi::offload::Offload;
 use wgnode_abi::peer::{Meter, PeerLimits, RangeKey, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, UNRESTRICTED};
-use wgnode_abi::{self as abi, Address, Counter, DropKey, Drops, PeerEntry, Uplink, V4, V6};
+use wgnode_abi::{
+    self as abi, Address, Counter, DropKey, Drops, PeerEntry, SourceKey, Uplink, V4, V6,
+};
 use wgnode_core::alias::Alias;
 use wgnode_core::pool::Pool;
 
@@ -37,6 +39,7 @@ pub struct FamilyMaps<A: Address + Pod> {
     sites: LpmTrie<MapData, A, PeerEntry<A>>,
     ranges: LpmTrie<MapData, RangeKey<A>, u32>,
     uplinks: HashMap<MapData, u32, Uplink<A>>,
+    sources: LpmTrie<MapData, SourceKey<A>, A>,
     flows: HashMap<MapData, Tuple<A>, Flow<A>>,
     offloads: HashMap<MapData, Tuple<A>, Offload<A>>,
 }
@@ -153,6 +156,7 @@ impl<A: Address + Pod> FamilyMaps<A> {
             sites: pins.map_of::<A, _>("sites")?,
             ranges: pins.map_of::<A, _>("ranges")?,
             uplinks: pins.map_of::<A, _>("uplinks")?,
+            sources: pins.map_of::<A, _>("sources")?,
             flows: pins.map_of::<A, _>("flows")?,
             offloads: unpinned::<A, _>(ebpf, "offloads")?,
         })
@@ -172,8 +176,10 @@ impl<A: Address + Pod> FamilyMaps<A> {
         self.ranges.get(&key, 0).unwrap_or(range::NONE)
     }
 
-    pub fn uplink(&self, device: u32) -> Option<Uplink<A>> {
-        self.uplinks.get(&device, 0).ok()
+    /// The source that a new flow gets, or the unspecified address if it keeps its own.
+    pub fn source(&self, key: SourceKey<A>) -> Option<A> {
+        let usual = self.uplinks.get(&key.uplink, 0).ok()?.address;
+        Some(self.sources.get(&Key::new(SourceKey::<A>::BITS, key), 0).unwrap_or(usual))
     }
 
     pub fn flow(&self, key: &Tuple<A>) -> Option<Flow<A>> {

@@ -25,6 +25,7 @@ use aya::{Ebpf, EbpfLoader};
 use ipnetwork::IpNetwork;
 use rtnetlink::Handle;
 use wgnode_abi::{V4, V6};
+use wgnode_core::pool::Family;
 
 use self::attach::Attacher;
 pub use self::attach::{HookState, Hooks};
@@ -122,7 +123,8 @@ impl Datapath {
         node_maps.apply(networks, closed_ranges)?;
         let blocked = peer_maps.apply(networks)?;
         // Packets to a device that is missing from this map are dropped, so the others can go on.
-        let error = node_maps.apply_uplinks(topology).err().map(|error| format!("{error:#}"));
+        let error =
+            node_maps.apply_uplinks(topology, networks).err().map(|error| format!("{error:#}"));
         if let Some(error) = error.as_ref().filter(|_| error != self.uplinks_error) {
             tracing::error!("{error}");
         }
@@ -159,9 +161,15 @@ impl Datapath {
         Ok(())
     }
 
-    /// Why the device's packets would miss one of our programs, if they would.
-    pub fn failure_on(&self, device: u32) -> Option<&str> {
-        self.loaded.attacher.failure_on(device)
+    /// Why the packets of the network on `device` may miss one of our programs, there or on an uplink
+    /// with a default route. Another uplink's failure harms only the traffic that leaves by it.
+    pub fn failure_on(&self, device: u32, topology: &Topology) -> Option<String> {
+        let main =
+            Family::ALL.into_iter().filter_map(|family| topology.default_route(family)?.link);
+        [device]
+            .into_iter()
+            .chain(main)
+            .find_map(|index| self.loaded.attacher.failure_on(topology.link(index)?))
     }
 
     pub fn peer_maps(&mut self) -> &mut PeerMaps {
@@ -227,6 +235,7 @@ pub fn probe() -> Result<()> {
 
 /// Detaches every program and frees the maps.
 pub async fn remove(pins: Pins, handle: &Handle) -> Result<()> {
-    attach::detach_all(&pins.links(), handle, &Topology::read(handle).await?).await?;
+    let topology = Topology::read()?;
+    attach::detach_all(&pins.links(), handle, &topology).await?;
     pins.remove()
 }

@@ -1,12 +1,14 @@
-//! The maps that describe the node and its networks: uplinks, tunnels, aliases and ranges.
+//! The maps that describe the node and its networks: uplinks, sources, tunnels, aliases and
+//! ranges.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use wgnode_abi::peer::{RangeKey, range};
-use wgnode_abi::{self as abi, Address, Uplink, V4, V6};
+use wgnode_abi::{self as abi, Address, SourceKey, Uplink, V4, V6};
 use wgnode_core::alias::Alias;
+use wgnode_core::desired::device_name;
 use wgnode_core::pool::Pool;
 
 use super::maps::HasMaps;
@@ -14,7 +16,7 @@ use super::pins::Pins;
 use super::table::{PrefixTable, Table};
 use crate::node::model::BoundNetwork;
 use crate::node::topology::Topology;
-use crate::node::uplinks;
+use crate::node::{sources, uplinks};
 
 /// A device index (0 for the whole node), a prefix, and one of the values in [`range`].
 type Range = (u32, IpNetwork, u32);
@@ -52,10 +54,11 @@ impl NodeMaps {
             .context("writing the ranges map")
     }
 
-    pub fn apply_uplinks(&mut self, topology: &Topology) -> Result<()> {
-        (self.v4.uplinks.replace(uplinks::entries(topology)))
-            .and(self.v6.uplinks.replace(uplinks::entries(topology)))
-            .context("writing the uplinks map")
+    /// Writes what decides the address that peers are masqueraded to.
+    pub fn apply_uplinks(&mut self, topology: &Topology, networks: &[&BoundNetwork]) -> Result<()> {
+        (self.v4.apply_uplinks(topology, networks))
+            .and(self.v6.apply_uplinks(topology, networks))
+            .context("writing the maps of uplinks and sources")
     }
 
     /// Undoes what someone else has changed in the maps. Returns how many entries that were.
@@ -69,6 +72,7 @@ impl NodeMaps {
 
 struct FamilyTables<A> {
     uplinks: Table<u32, Uplink<A>>,
+    sources: PrefixTable<SourceKey<A>, A>,
     ranges: PrefixTable<RangeKey<A>, u32>,
 }
 
@@ -76,13 +80,46 @@ impl<A: HasMaps> FamilyTables<A> {
     fn open(pins: &Pins) -> Result<Self> {
         Ok(Self {
             uplinks: Table::of_hash_map(pins.map_of::<A, _>("uplinks")?)?,
+            sources: Table::of_trie(pins.map_of::<A, _>("sources")?)?,
             ranges: Table::of_trie(pins.map_of::<A, _>("ranges")?)?,
         })
     }
 
-    fn repair(&mut self) -> Result<usize> {
-        Ok(self.uplinks.repair()? + self.ranges.repair()?)
+    fn apply_uplinks(&mut self, topology: &Topology, networks: &[&BoundNetwork]) -> Result<()> {
+        let uplinks = uplinks::entries(topology);
+        self.sources
+            .replace(source_entries(topology, networks, &uplinks))
+            .and(self.uplinks.replace(uplinks))
     }
+
+    fn repair(&mut self) -> Result<usize> {
+        Ok(self.uplinks.repair()? + self.sources.repair()? + self.ranges.repair()?)
+    }
+}
+
+fn source_entries<A: Address>(
+    topology: &Topology,
+    networks: &[&BoundNetwork],
+    uplinks: &HashMap<u32, Uplink<A>>,
+) -> HashMap<(u32, SourceKey<A>), A> {
+    let entry = |tunnel, uplink, prefix: IpNetwork, source| {
+        let key = SourceKey { tunnel, uplink, destination: A::from_ip(prefix.ip())? };
+        Some(((SourceKey::<A>::DEVICE_BITS + u32::from(prefix.prefix()), key), A::from_ip(source)?))
+    };
+    let own = topology.addresses.iter().map(|address| address.subnet.ip());
+    let mut entries: HashMap<_, _> = own.filter_map(|own| entry(0, 0, own.into(), own)).collect();
+    for BoundNetwork { admitted, device, .. } in networks {
+        let pools: Vec<_> = admitted.ranges.iter().map(|range| range.prefix()).collect();
+        let name = device_name(&admitted.network.id);
+        for link in &topology.links {
+            let Some(uplink) = uplinks.get(&link.index) else { continue };
+            let found = sources::exceptions(topology, (&name, &pools), link, uplink.address.ip());
+            entries.extend(
+                found.into_iter().filter_map(|(to, source)| entry(*device, link.index, to, source)),
+            );
+        }
+    }
+    entries
 }
 
 /// `None` for an IPv6 pool, which cannot have an alias.

@@ -8,5 +8,6 @@ mod scan;
 mod watch;
 
 pub use self::blocker::Blocker;
+pub use self::nftables::compared_in_nat_chains;
 pub use self::scan::{forwarding_blockers, port_blockers};
 pub use self::watch::FirewallWatch;

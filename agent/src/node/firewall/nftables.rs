@@ -21,6 +21,7 @@ const RULE_EXPRESSIONS: u16 = 4;
 const EXPRESSION_NAME: u16 = 1;
 const TARGET_NAME: [u16; 2] = [2, 1];
 const IMMEDIATE_VERDICT: [u16; 4] = [2, 2, 2, 1];
+const COMPARED_VALUE: [u16; 3] = [2, 3, 1];
 const GENERATION_ID: u16 = 1;
 const DROP: &[u8] = &0u32.to_be_bytes();
 const ACCEPT: &[u8] = &1u32.to_be_bytes();
@@ -76,6 +77,30 @@ pub fn blockers(hook: Hook, is_exception: &dyn Fn(&[u8]) -> bool) -> Vec<Blocker
         (!has_exception).then_some(Blocker { family, table, chain, is_legacy: false })
     };
     chains.into_iter().filter_map(blocker).collect()
+}
+
+/// The values that packets are compared with in iptables' IPv4 NAT chains whose names start so. `None`
+/// if there is no such chain.
+pub fn compared_in_nat_chains(start: &str) -> Option<Vec<Vec<u8>>> {
+    let (mut netfilter, mut chains) = (Netfilter::default(), Vec::new());
+    let request = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
+    let each = |message: &[u8]| {
+        chains
+            .extend(Some(text(body(message), &[CHAIN_NAME])).filter(|name| name.starts_with(start)))
+    };
+    netfilter.request(NetfilterProtoFamily::IPv4, request, NLM_F_DUMP, each).ok()?;
+    let mut values = Vec::new();
+    for chain in &chains {
+        let attributes =
+            vec![RuleAttribute::Table("nat".to_owned()), RuleAttribute::Chain(chain.clone())];
+        let each = |message: &[u8]| {
+            let compared = expressions(body(message)).filter(|(name, _)| name == "cmp");
+            values.extend(compared.map(|(_, bytes)| find(bytes, &COMPARED_VALUE).to_vec()));
+        };
+        let request = NfTablesMessage::GetRule(RuleMessage { attributes });
+        netfilter.request(NetfilterProtoFamily::IPv4, request, NLM_F_DUMP, each).ok()?;
+    }
+    (!chains.is_empty()).then_some(values)
 }
 
 /// Whether one of the rule's expressions satisfies `is_exception`. Counters are skipped, since their

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_abi::Counter;
@@ -11,6 +11,7 @@ use wgnode_api::ObjectId;
 use wgnode_core::assemble::{Admitted, Assembly, NodeFacts, assemble};
 use wgnode_core::desired::{Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
+use wgnode_core::pool::Family;
 
 use super::log::{log_changes, log_diff};
 use super::state::Gateway;
@@ -21,8 +22,9 @@ use crate::node::model::{BoundNetwork, NetworkReport, Report};
 use crate::node::mtu::tunnel_mtu;
 use crate::node::options::Options;
 use crate::node::topology::Topology;
-use crate::node::{forwarding, links};
+use crate::node::{forwarding, links, return_routes};
 
+const NO_IPV6: &str = "IPv6 is disabled on this node";
 const NO_PRESHARED_KEY: &str = "its preshared key has not reached this node";
 
 /// A network whose revocations are applied, and whose grants are not yet.
@@ -50,7 +52,7 @@ impl Gateway {
             self.abandoned.clear();
             self.firewall.refresh(self.datapath.maps().count(Counter::Opened));
         }
-        let topology = Topology::read(&self.handle).await?;
+        let topology = Topology::read()?;
         let alias_on = |device| self.datapath.maps().alias_on(device);
         let facts = node_facts(&topology, &self.options, alias_on);
         let facts = NodeFacts { failed: self.abandoned.clone(), ..facts };
@@ -70,7 +72,7 @@ impl Gateway {
         // A device that cannot be deleted loses its peers' map entries below, and so its traffic.
         let deleted = self.devices.keep_only(&assembly.wanted(), &topology).await;
         if !matches!(deleted, Ok(0)) {
-            topology = Topology::read(&self.handle).await?;
+            topology = Topology::read()?;
         }
         let mut report = Report::new();
         for (id, cause) in assembly.out_of_bounds {
@@ -102,20 +104,21 @@ impl Gateway {
             topology.link(network.bound.device).is_none_or(|link| !link.is_ours())
         };
         if pending.iter().any(is_unknown) {
-            topology = Topology::read(&self.handle).await?;
+            topology = Topology::read()?;
         }
         let networks: Vec<_> = pending.iter().map(|one| &one.bound).chain(&unwritable).collect();
         // One more try covers a pin or a device that was being removed during the first.
         let mut enforced = self.enforce(&networks, &topology, read_back).await;
-        let has_failure = |bound: &&BoundNetwork| self.datapath.failure_on(bound.device).is_some();
+        let has_failure =
+            |bound: &&BoundNetwork| self.datapath.failure_on(bound.device, &topology).is_some();
         if enforced.is_err() || read_back && networks.iter().any(has_failure) {
             enforced = self.enforce(&networks, &topology, true).await;
         }
         let mut stopped = BTreeMap::new();
         for BoundNetwork { admitted, device, .. } in networks {
             let general = enforced.as_ref().err().map(|error| format!("{error:#}"));
-            if let Some(cause) = general.as_deref().or(self.datapath.failure_on(*device)) {
-                stopped.insert(admitted.network.id.clone(), self.stop(*device, cause).await);
+            if let Some(cause) = general.or_else(|| self.datapath.failure_on(*device, &topology)) {
+                stopped.insert(admitted.network.id.clone(), self.stop(*device, &cause).await);
             }
         }
 
@@ -135,6 +138,12 @@ impl Gateway {
             }
         }
         report.extend(stopped);
+        let served: Vec<_> = self.bound.values().collect();
+        if let Err(error) = return_routes::apply(&self.handle, &topology, &served).await {
+            report
+                .values_mut()
+                .for_each(|network| _ = network.warning.get_or_insert(format!("{error:#}")));
+        }
         deleted.map(|_| report)
     }
 
@@ -177,7 +186,7 @@ impl Gateway {
         if *close_nodes {
             let nodes = self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses());
             closed.extend(nodes.map(IpNetwork::from));
-            closed.extend(local_prefixes::read(&self.handle, topology).await?);
+            closed.extend(local_prefixes::of(topology));
         }
         self.datapath.apply(&self.handle, topology, networks, &closed, read_back).await
     }
@@ -200,7 +209,8 @@ impl Gateway {
         topology: &Topology,
         blocked: BTreeMap<String, String>,
     ) -> Result<NetworkReport> {
-        let Pending { bound, state, diff, .. } = pending;
+        let Pending { mut bound, state, diff, .. } = pending;
+        let lacks_ipv6 = without_disabled_ipv6(&mut bound.admitted)?;
         let Admitted { network, refused, pool_conflict, .. } = &bound.admitted;
         let device = self
             .devices
@@ -215,14 +225,14 @@ impl Gateway {
         let report = NetworkReport {
             implementation: Some(device.implementation()),
             error: pool_conflict.clone(),
-            warning: self.firewall.warning(&network.settings.pools),
+            warning: self.firewall.warning(&network.settings.pools).or(lacks_ipv6),
             peers: state.peers.len(),
             refused: refused.clone().into_iter().chain(absent).chain(blocked).collect(),
         };
 
         device.grant(&diff, state).await?;
         links::configure(&self.handle, topology, link, &bound.admitted, bound.mtu).await?;
-        network.settings.pools.iter().try_for_each(|pool| forwarding::enable(pool.family()))?;
+        bound.admitted.ranges.iter().try_for_each(|pool| forwarding::enable(pool.family()))?;
         log_diff(&network.id, &diff);
         self.bound.insert(network.id.clone(), bound);
         Ok(report)
@@ -235,4 +245,17 @@ impl Gateway {
         let implementation = self.devices.get(id).map(|device| device.implementation());
         NetworkReport { implementation, error: Some(format!("{error:#}")), ..last }
     }
+}
+
+/// On a node without IPv6, takes that family's pool and routes out, and returns a warning.
+fn without_disabled_ipv6(admitted: &mut Admitted) -> Result<Option<String>> {
+    let has_pool = admitted.network.settings.pool(Family::V6).is_some();
+    let needs_ipv6 = has_pool || admitted.routes.iter().any(IpNetwork::is_ipv6);
+    if !needs_ipv6 || forwarding::has_ipv6(&device_name(&admitted.network.id)) {
+        return Ok(None);
+    }
+    admitted.ranges.retain(|range| range.family() == Family::V4);
+    admitted.routes.retain(IpNetwork::is_ipv4);
+    ensure!(!admitted.ranges.is_empty(), "{NO_IPV6}; set net.ipv6.conf.all.disable_ipv6 to 0");
+    Ok(Some(format!("{NO_IPV6}, so only IPv4 is served")))
 }

@@ -29,7 +29,7 @@ impl Gateway {
         is_spared: impl Fn(&ObjectId, PublicKey) -> bool,
     ) -> Result<()> {
         let (desired, maps) = (inputs.desired(), self.datapath.peer_maps());
-        let (links, entries) = (Topology::read(&self.handle).await?.links, maps.entries());
+        let (links, entries) = (Topology::read()?.links, maps.entries());
         for link in links.iter().filter(|link| link.kind == Some(InfoKind::Wireguard)) {
             let Some(id) = link.network() else { continue };
             let device = KernelDevice::new(&link.name)?;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rtnetlink::Handle;
 use tokio::sync::{mpsc, oneshot};
+use wgnode_abi::Counter;
 use wgnode_api::ObjectId;
 use wgnode_core::assemble::Inputs;
 use wgnode_core::keys::PublicKey;
@@ -18,11 +19,11 @@ use crate::node::datapath::Datapath;
 use crate::node::devices::Devices;
 use crate::node::drift::DriftWatch;
 use crate::node::firewall::FirewallWatch;
-use crate::node::links;
 use crate::node::lock::lock_namespace;
 use crate::node::model::{BoundNetwork, Report};
 use crate::node::options::Options;
 use crate::node::topology::{self, Topology};
+use crate::node::{links, return_routes};
 
 pub struct Gateway {
     pub(super) handle: Handle,
@@ -123,7 +124,9 @@ impl Gateway {
 
     /// Removes everything that wgnode put on this node.
     pub async fn down(mut self) -> Result<()> {
-        self.devices.keep_only(&BTreeSet::new(), &Topology::read(&self.handle).await?).await?;
+        let topology = Topology::read()?;
+        self.devices.keep_only(&BTreeSet::new(), &topology).await?;
+        return_routes::apply(&self.handle, &topology, &[]).await?;
         self.datapath.remove(&self.handle).await
     }
 
@@ -137,7 +140,8 @@ impl Gateway {
         self.datapath.was_running()
     }
 
-    fn snapshot(&self) -> NodeSnapshot {
+    fn snapshot(&mut self) -> NodeSnapshot {
+        self.firewall.refresh(self.datapath.maps().count(Counter::Opened));
         NodeSnapshot {
             options: self.options.clone(),
             desired: self.inputs.as_ref().map(Inputs::desired),

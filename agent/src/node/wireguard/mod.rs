@@ -4,6 +4,7 @@ mod handshakes;
 mod netlink;
 mod partial;
 mod session;
+mod udp;
 mod userspace;
 
 use std::fmt;

@@ -10,17 +10,20 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use gotatun::device::configure::{PeerMut, PeerStats};
 use gotatun::device::uapi::UapiServer;
-use gotatun::device::{DefaultDeviceTransports, Device, DeviceBuilder, Peer};
+use gotatun::device::{Device, DeviceBuilder, Peer};
+use gotatun::tun::tun_async_device::TunDevice;
 use gotatun::x25519::StaticSecret;
 use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
 use super::session::{Session, Sessions};
+use super::udp::StickyUdp;
 use crate::node::port::try_port;
+
+type Transports = (StickyUdp, TunDevice, TunDevice);
 
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
-const SOCKET_BUFFER: usize = 7 << 20;
 /// The sizes of a handshake's initiation and response messages.
 const INITIATION: usize = 148;
 const RESPONSE: usize = 92;
@@ -47,7 +50,7 @@ pub fn remove_dead_sockets() {
 /// Peers are written one at a time, since a batch would hold the device's lock and stall all
 /// traffic.
 pub struct UserspaceDevice {
-    device: Arc<Device<DefaultDeviceTransports>>,
+    device: Arc<Device<Transports>>,
     socket: PathBuf,
     /// While this is false the device reports port 0, so that the next diff sets the port again.
     is_listening: bool,
@@ -55,7 +58,7 @@ pub struct UserspaceDevice {
 
 #[derive(Clone)]
 pub struct UserspaceReader {
-    device: Weak<Device<DefaultDeviceTransports>>,
+    device: Weak<Device<Transports>>,
     is_listening: bool,
 }
 
@@ -104,9 +107,7 @@ fn has_data(received: usize, sent: usize) -> bool {
 impl UserspaceDevice {
     pub async fn create(name: &str) -> Result<Self> {
         let mut builder = DeviceBuilder::new()
-            .with_default_udp()
-            .udp_recv_buffer_size(SOCKET_BUFFER)
-            .udp_send_buffer_size(SOCKET_BUFFER)
+            .with_udp(StickyUdp)
             .create_tun(name)
             .context("the userspace WireGuard device needs /dev/net/tun")?;
         // The control socket for `wg show`. It reveals the private key, so the process's umask

@@ -67,15 +67,33 @@ impl Cluster {
 
     /// Restarts kube-proxy in nftables mode, and waits until its iptables rules have gone.
     pub fn use_nftables(&self) -> Result<()> {
-        self.node_run(
-            "cd /run/node; kill -9 $(cat kube-proxy.pid); sed -i s/iptables/nftables/ kube-proxy.json
-             until [ -s exits ]; do sleep 0.1; done; : >exits
-             kube-proxy --config kube-proxy.json >/var/log/kube-proxy.log 2>&1 &",
-        )?;
+        self.restart_proxy("nftables")?;
         self.wait_for("kube-proxy's new rules", || {
             let rules = self.node_run("nft list table ip kube-proxy; iptables-save -t nat")?;
             Ok(rules.contains(&API_SERVICE_ADDRESS.to_string()) && !rules.contains("KUBE-SERVICES"))
         })
+    }
+
+    /// Restarts kube-proxy in IPVS mode, and waits until that serves the API server's Service.
+    pub fn use_ipvs(&self) -> Result<()> {
+        self.node_run("modprobe --all ip_vs ip_vs_rr dummy")?;
+        self.restart_proxy("ipvs")?;
+        self.wait_for("kube-proxy's virtual servers", || {
+            let state = self.node_run("ip address show kube-ipvs0; nft list tables")?;
+            Ok(state.contains(&API_SERVICE_ADDRESS.to_string()) && !state.contains("kube-proxy"))
+        })
+    }
+
+    fn restart_proxy(&self, mode: &str) -> Result<()> {
+        let script = format!(
+            r#"cd /run/node; pid=$(cat kube-proxy.pid); kill -9 $pid
+            while kill -0 $pid 2>/dev/null; do sleep 0.1; done
+            [ -e restarted ] || until [ -s exits ]; do sleep 0.1; done; : >exits; : >restarted
+            sed -i 's/"mode":"[a-z]*"/"mode":"{mode}"/' kube-proxy.json
+            kube-proxy --config kube-proxy.json >/var/log/kube-proxy.log 2>&1 &
+            echo $! >kube-proxy.pid"#
+        );
+        self.node_run(&script).map(drop)
     }
 
     /// The pods, the events, and the end of every log on the node.

@@ -9,10 +9,13 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
+use crate::architecture::Architecture;
+
 /// An image of one layer. Its files are sorted by path, so that equal content gives equal bytes.
 pub(super) struct Image {
     pub files: BTreeMap<PathBuf, Entry>,
     pub entrypoint: &'static [&'static str],
+    pub architecture: Architecture,
 }
 
 pub(super) enum Entry {
@@ -23,10 +26,10 @@ pub(super) enum Entry {
 
 pub(super) fn write(image: &Image, tag: &str, output: &Path) -> Result<()> {
     let tag = with_version(tag)?;
-    let layer = pack(image.files.iter().map(|(path, entry)| (path.as_path(), entry)))?;
+    let layer = layer(image)?;
     let layer_digest = digest(&layer);
     let config = serde_json::to_vec(&json!({
-        "architecture": architecture(),
+        "architecture": image.architecture.to_string(),
         "os": "linux",
         "created": "1970-01-01T00:00:00Z",
         "config": {
@@ -48,6 +51,18 @@ pub(super) fn write(image: &Image, tag: &str, output: &Path) -> Result<()> {
         .map_or(Ok(()), fs::create_dir_all)
         .and_then(|()| fs::write(output, archive))
         .with_context(|| format!("cannot write {}", output.display()))
+}
+
+/// Writes the image's files into a folder.
+pub(super) fn unpack(image: &Image, folder: &Path) -> Result<()> {
+    let layer = layer(image)?;
+    let mut archive = tar::Archive::new(&*layer);
+    archive.set_preserve_permissions(true);
+    archive.unpack(folder).with_context(|| format!("cannot write {}", folder.display()))
+}
+
+fn layer(image: &Image) -> Result<Vec<u8>> {
+    pack(image.files.iter().map(|(path, entry)| (path.as_path(), entry)))
 }
 
 /// A tar archive in which root owns everything and no entry has a date.
@@ -88,15 +103,6 @@ fn with_version(tag: &str) -> Result<String> {
 
 fn digest(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// Images use Go's names for processors.
-fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::process::run;
+
 #[derive(Debug, PartialEq)]
 pub(super) struct Library {
     pub on_host: PathBuf,
@@ -20,6 +22,20 @@ pub(super) fn needed_by(binary: &Path) -> Result<Vec<Library>> {
     }
     ensure!(output.status.success(), "`ldd {}` failed: {complaint}", binary.display());
     parse(&String::from_utf8_lossy(&output.stdout))
+}
+
+/// For a cross-compiled binary, which `ldd` cannot read. The libraries are the cross compiler's, and
+/// need only each other and the loader.
+pub(super) fn needed_on_arm64(binary: &Path) -> Result<Vec<Library>> {
+    let mut readelf = Command::new("aarch64-linux-gnu-readelf");
+    let listing = run(readelf.env("LC_ALL", "C").arg("--dynamic").arg(binary))?;
+    let needed = listing.lines().filter(|line| line.contains("(NEEDED)"));
+    let names = needed.filter_map(|line| line.split(['[', ']']).nth(1));
+    let library = |name| Library {
+        on_host: Path::new("/usr/aarch64-linux-gnu/lib").join(name),
+        in_image: Path::new("/lib").join(name),
+    };
+    Ok(names.chain(["ld-linux-aarch64.so.1"]).map(library).collect())
 }
 
 /// The image has no `ld.so.cache`, so every library goes beside libc, where the loader always looks.

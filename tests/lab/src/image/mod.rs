@@ -10,6 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use self::archive::{Entry, Image};
+use crate::architecture::Architecture;
 use crate::process::run;
 use crate::{paths, tools};
 
@@ -23,14 +24,38 @@ const ENTRYPOINT: &str = "/usr/local/bin/wgnode";
 /// Writes an image that holds `binary` as its entrypoint, the libraries it needs and the licence.
 /// Any user can run it, and it needs nothing writable.
 pub fn write(binary: &Path, tag: &str, output: &Path) -> Result<()> {
-    let mut image = Image::new(&[ENTRYPOINT]);
+    write_for(Architecture::HOST, binary, tag, output)
+}
+
+/// [`write`], for a binary of any architecture.
+pub fn write_for(
+    architecture: Architecture,
+    binary: &Path,
+    tag: &str,
+    output: &Path,
+) -> Result<()> {
+    archive::write(&with_wgnode(architecture, binary)?, tag, output)
+}
+
+/// Writes the files of that image into a folder.
+pub fn unpack_for(architecture: Architecture, binary: &Path, folder: &Path) -> Result<()> {
+    archive::unpack(&with_wgnode(architecture, binary)?, folder)
+}
+
+fn with_wgnode(architecture: Architecture, binary: &Path) -> Result<Image> {
+    let mut image = Image { architecture, ..Image::new(&[ENTRYPOINT]) };
     image.copy(binary, ENTRYPOINT.as_ref(), 0o755)?;
-    for library in libraries::needed_by(binary)? {
+    let libraries = if architecture == Architecture::HOST {
+        libraries::needed_by(binary)?
+    } else {
+        libraries::needed_on_arm64(binary)?
+    };
+    for library in libraries {
         image.copy(&library.on_host, &library.in_image, 0o755)?;
     }
     let licence = paths::workspace().join("LICENSE");
     image.copy(&licence, "/usr/share/doc/wgnode/LICENSE".as_ref(), 0o644)?;
-    archive::write(&image, tag, output)
+    Ok(image)
 }
 
 /// Writes [`BUSYBOX`], which has a shell, `httpd`, `wget` and the rest on its PATH.
@@ -56,7 +81,8 @@ fn with_busybox(entrypoint: &'static [&'static str]) -> Result<Image> {
 
 impl Image {
     fn new(entrypoint: &'static [&'static str]) -> Self {
-        let mut image = Self { files: BTreeMap::new(), entrypoint };
+        let mut image =
+            Self { files: BTreeMap::new(), entrypoint, architecture: Architecture::HOST };
         image.add("/tmp".as_ref(), Entry::Folder { mode: 0o1777 });
         image
     }

@@ -49,6 +49,40 @@ pub(super) fn unpack_behind(metapackage: &str, folder: &Path) -> Result<()> {
     })
 }
 
+/// Unpacks packages of another architecture with all their dependencies. apt keeps its lists for
+/// that in a folder of its own, so the machine's are not changed.
+pub(super) fn unpack_foreign(architecture: &str, packages: &[&str], folder: &Path) -> Result<()> {
+    let state = tempfile::tempdir_in(folder)?;
+    for name in ["lists/partial", "archives/partial"] {
+        fs::create_dir_all(state.path().join(name))?;
+    }
+    let options = [
+        format!("APT::Architecture={architecture}"),
+        format!("APT::Architectures={architecture}"),
+        format!("Dir::State={}", state.path().display()),
+        format!("Dir::Cache={}", state.path().display()),
+        "Dir::State::status=/dev/null".to_owned(),
+        "Debug::NoLocking=1".to_owned(),
+        "APT::Sandbox::User=root".to_owned(),
+    ];
+    let apt = || {
+        let mut command = Command::new("apt-get");
+        command.arg("-q").args(options.iter().flat_map(|option| ["-o", option]));
+        command
+    };
+    // One unreachable source fails the update, though it may not be one that we need.
+    if let Err(error) = run_as_progress(apt().arg("update")) {
+        eprintln!("warning: {error:#}");
+    }
+    let download = ["install", "-y", "--download-only", "--no-install-recommends"];
+    run_as_progress(apt().args(download).args(packages))?;
+    // `dpkg-deb --extract` would replace a link to a folder, such as `lib`, by a folder.
+    let extract = r#"for archive in "$1"/archives/*.deb; do
+        dpkg-deb --fsys-tarfile "$archive" | tar -x --keep-directory-symlink -C "$2" || exit
+    done"#;
+    run(Command::new("sh").args(["-c", extract, "sh"]).arg(state.path()).arg(folder)).map(drop)
+}
+
 fn download_into(packages: &[&str], folder: &Path) -> Result<()> {
     let downloads = tempfile::tempdir_in(folder)?;
     run_as_progress(

@@ -1,6 +1,7 @@
 //! Installs a tool into the cache atomically: its folder is either complete or absent.
 
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
@@ -35,7 +36,11 @@ pub(super) fn install(tool: &Tool) -> Result<()> {
     match tool.source {
         Source::Apt(_) => bail!("an apt package is installed on the machine, not in the cache"),
         Source::Unpacked(packages) => apt::unpack(packages, &folder)?,
-        Source::Kernel(metapackage) => kernel(metapackage, &folder)?,
+        Source::Kernel(metapackage) => {
+            apt::unpack_behind(metapackage, &folder)?;
+            prepare_modules(&folder)?;
+        }
+        Source::Arm64Root(packages) => arm64_root(packages, &folder)?,
         Source::Conda(packages) => conda(packages, &folder)?,
         Source::RustLibrary if on_machine("micromamba").is_some() => {
             conda(&[&format!("rust-src={RUST_VERSION}")], &folder)?;
@@ -50,11 +55,26 @@ pub(super) fn install(tool: &Tool) -> Result<()> {
     Ok(fs::remove_dir_all(&staging)?)
 }
 
-fn kernel(metapackage: &str, folder: &Path) -> Result<()> {
-    apt::unpack_behind(metapackage, folder)?;
+fn arm64_root(packages: &[&str], folder: &Path) -> Result<()> {
+    // The guest mounts only `usr`, so everything has to end up there.
+    for name in ["bin", "sbin", "lib"] {
+        fs::create_dir_all(folder.join("usr").join(name))?;
+        symlink(Path::new("usr").join(name), folder.join(name))?;
+    }
+    apt::unpack_foreign("arm64", packages, folder)?;
+    // The packages' scripts would make these links, and they are not run.
+    for name in ["iptables", "ip6tables"] {
+        for suffix in ["", "-save", "-restore"] {
+            symlink("xtables-nft-multi", folder.join(format!("usr/sbin/{name}{suffix}")))?;
+        }
+    }
+    prepare_modules(folder)
+}
+
+fn prepare_modules(folder: &Path) -> Result<()> {
     let modules = folder.join("lib/modules");
     if !modules.exists() {
-        std::os::unix::fs::symlink("usr/lib", folder.join("lib"))?;
+        symlink("usr/lib", folder.join("lib"))?;
     }
     // Decompressing is slow under emulation, so do it once here.
     run(Command::new("find")

@@ -26,6 +26,16 @@ pub const NETWORK: &[Tool] = &[
 /// For building the eBPF programs.
 pub const EBPF: &[Tool] = &[LLVM, RUST_SOURCE, BPF_LINKER];
 
+/// For building arm64 programs on an x86-64 machine.
+pub const ARM64_COMPILER: &[Tool] = &[
+    apt(
+        "gcc-aarch64-linux-gnu",
+        &["aarch64-linux-gnu-gcc", "/usr/aarch64-linux-gnu/lib/libc.so"],
+        &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"],
+    ),
+    RUST_SOURCE,
+];
+
 /// For an emulated machine, besides its kernel.
 pub const VM: &[Tool] = &[IPROUTE, KMOD, BUSYBOX, QEMU];
 
@@ -33,7 +43,7 @@ pub const VM: &[Tool] = &[IPROUTE, KMOD, BUSYBOX, QEMU];
 pub const CONTROL_PLANE: &[Tool] = &[IPROUTE, OPENSSL, KUBERNETES];
 
 /// For a cluster's node, besides [`VM`] and [`CONTROL_PLANE`].
-pub const NODE: &[Tool] = &[IPTABLES, UTIL_LINUX, KERNEL_6_12, CONTAINERD, CNI_PLUGINS];
+pub const NODE: &[Tool] = &[IPTABLES, IPSET, UTIL_LINUX, KERNEL_6_12, CONTAINERD, CNI_PLUGINS];
 
 /// For installing from a repository.
 pub const GIT: Tool = apt("git", &["git"], &["git"]);
@@ -49,7 +59,7 @@ const LLVM: Tool = apt(
 pub const BPF_LINKER: Tool =
     Tool { name: "bpf-linker-0.13.0", programs: &["bpf-linker"], source: Source::BpfLinker };
 
-/// The BPF target ships no compiled `core`, so each build compiles it from this.
+/// Builds for BPF and for arm64 compile the standard library from this.
 pub(super) const RUST_SOURCE: Tool =
     Tool { name: "rust-src-1.95.0", programs: &[], source: Source::RustLibrary };
 
@@ -60,6 +70,40 @@ pub const KERNEL_6_12: Tool = Tool {
     name: "linux-6.12",
     programs: &[],
     source: Source::Kernel("linux-image-6.12-cloud-amd64"),
+};
+
+/// The kernel and the programs of the arm64 guest, which cannot run the host's.
+pub(crate) const ARM64_ROOT: Tool = Tool {
+    name: "debian-arm64",
+    programs: &[],
+    source: Source::Arm64Root(&[
+        "linux-image-6.12-cloud-arm64",
+        "bash",
+        "busybox-static",
+        "conntrack",
+        "coreutils",
+        "curl",
+        "dash",
+        "ethtool",
+        "findutils",
+        "grep",
+        "iproute2",
+        "iptables",
+        "iputils-ping",
+        "kmod",
+        "mount",
+        "nftables",
+        "sed",
+        "util-linux",
+        "wireguard-go",
+        "wireguard-tools",
+    ]),
+};
+
+pub(crate) const QEMU_ARM64: Tool = Tool {
+    name: "qemu-arm64",
+    programs: &["qemu-system-aarch64"],
+    source: Source::Unpacked(&["qemu-system-arm", "qemu-system-common", "qemu-system-data"]),
 };
 
 /// The machine's own busybox may be linked dynamically, which is no use in an initramfs.
@@ -125,6 +169,7 @@ pub(crate) const CNI_PLUGINS: Tool =
 
 pub(crate) const KMOD: Tool = apt("kmod", &["depmod", "modprobe"], &["kmod"]);
 const IPROUTE: Tool = apt("iproute2", &["ip", "tc"], &["iproute2"]);
+const IPSET: Tool = apt("ipset", &["ipset"], &["ipset"]);
 const IPTABLES: Tool = apt("iptables", &["iptables"], &["iptables"]);
 const OPENSSL: Tool = apt("openssl", &["openssl"], &["openssl"]);
 const UTIL_LINUX: Tool =

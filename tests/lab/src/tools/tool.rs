@@ -31,6 +31,8 @@ pub(super) enum Source {
     Unpacked(&'static [&'static str]),
     /// The kernel that this Debian metapackage stands for, unpacked.
     Kernel(&'static str),
+    /// Debian's arm64 packages with all their dependencies, a kernel among them, unpacked.
+    Arm64Root(&'static [&'static str]),
     /// Packages of conda-forge.
     Conda(&'static [&'static str]),
     /// The standard library's source, from conda-forge or else from rustup.
@@ -75,7 +77,9 @@ impl Tool {
     /// If this machine lacks the package manager that installs the tool, a line that names it.
     pub(super) fn missing_installer(&self) -> Option<String> {
         let (installers, packages): (&[&str], _) = match &self.source {
-            Source::Apt(packages) | Source::Unpacked(packages) => (&["apt-get"], *packages),
+            Source::Apt(packages) | Source::Unpacked(packages) | Source::Arm64Root(packages) => {
+                (&["apt-get"], *packages)
+            }
             Source::Kernel(package) => (&["apt-get"], std::slice::from_ref(package)),
             Source::Conda(packages) => (&["micromamba"], *packages),
             Source::RustLibrary => (&["micromamba", "rustup"], &["rust-src"][..]),

@@ -16,6 +16,8 @@ mkdir /changes/upper /changes/work
 mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /merged
 
 cd /merged
+# A guest with another processor has programs of its own.
+if [ -e /programs-path ]; then mount -o bind "/merged$(cat /programs-path)" usr; fi
 mount -t proc proc proc
 mount -t sysfs sysfs sys
 mount -t cgroup2 cgroup2 sys/fs/cgroup

@@ -19,7 +19,13 @@ const BOOT_MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "virtiofs", "ov
 pub(super) fn build(kernel: &Files) -> Result<File> {
     let folder = tempfile::tempdir()?;
     let root = folder.path();
-    fs::copy(BUSYBOX.program("busybox")?, root.join("busybox"))?;
+    if kernel.has_programs {
+        let programs = kernel.root.join("usr").canonicalize()?;
+        fs::copy(programs.join("bin/busybox"), root.join("busybox"))?;
+        fs::write(root.join("programs-path"), programs.as_os_str().as_bytes())?;
+    } else {
+        fs::copy(BUSYBOX.program("busybox")?, root.join("busybox"))?;
+    }
     for (name, script) in [("init", include_str!("init.sh")), ("serve", include_str!("serve.sh"))] {
         fs::write(root.join(name), script)?;
         fs::set_permissions(root.join(name), PermissionsExt::from_mode(0o755))?;

@@ -15,34 +15,41 @@ pub enum Kernel {
     V6_1,
     /// Has tcx.
     V6_12,
+    /// Linux 6.12 on an arm64 processor, with Debian's arm64 programs in place of the host's.
+    Arm64,
 }
 
 /// Where an unpacked kernel's parts are.
 pub(super) struct Files {
     pub root: PathBuf,
     pub release: String,
+    /// Whether `root` also holds the guest's programs.
+    pub has_programs: bool,
 }
 
 impl Kernel {
-    /// Every kernel, oldest first.
+    /// Every x86-64 kernel, oldest first.
     pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
 
     /// The tools that are needed to boot this kernel.
     pub fn tools(self) -> impl Iterator<Item = &'static Tool> {
-        tools::VM.iter().chain([self.package()])
+        let emulator = (self == Self::Arm64).then_some(&tools::QEMU_ARM64);
+        tools::VM.iter().chain(emulator).chain([self.package()])
     }
 
     pub(super) fn files(self) -> Result<Files> {
         let root = self.package().folder()?;
         let release = root.join("lib/modules").read_dir().ok().and_then(|mut all| all.next()?.ok());
         let release = release.with_context(|| format!("{} holds no kernel", root.display()))?;
-        Ok(Files { release: release.file_name().to_string_lossy().into_owned(), root })
+        let release = release.file_name().to_string_lossy().into_owned();
+        Ok(Files { release, root, has_programs: self == Self::Arm64 })
     }
 
     fn package(self) -> &'static Tool {
         match self {
             Self::V6_1 => &tools::KERNEL_6_1,
             Self::V6_12 => &tools::KERNEL_6_12,
+            Self::Arm64 => &tools::ARM64_ROOT,
         }
     }
 }
@@ -62,6 +69,7 @@ impl fmt::Display for Kernel {
         f.write_str(match self {
             Self::V6_1 => "6.1",
             Self::V6_12 => "6.12",
+            Self::Arm64 => "arm64",
         })
     }
 }
@@ -70,7 +78,8 @@ impl FromStr for Kernel {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let kernel = Self::ALL.into_iter().find(|kernel| kernel.to_string() == text);
-        kernel.context("the kernels are 6.1 and 6.12")
+        let kernel =
+            Self::ALL.into_iter().chain([Self::Arm64]).find(|kernel| kernel.to_string() == text);
+        kernel.context("the kernels are 6.1, 6.12 and arm64")
     }
 }

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::kernel::Files;
+use super::kernel::{Files, Kernel};
 use super::machine::Machine;
-use crate::tools::QEMU;
+use crate::tools::{QEMU, QEMU_ARM64};
 
 /// The sockets that connect QEMU to virtiofsd and to this process, all in one folder.
 pub(super) const FILES_SOCKET: &str = "files";
@@ -16,7 +16,7 @@ pub(super) const PORT_SOCKETS: [&str; 2] = ["stdout", "stderr"];
 /// A kernel oops ends the guest, so that it fails the test instead of hiding in a log. The kernel's
 /// boot-time timer check is off because it fails on a busy host. AppArmor is off because it would
 /// depend on the host's profiles.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 no_timer_check \
+const KERNEL_ARGUMENTS: &str = "loglevel=5 oops=panic panic=-1 no_timer_check \
     tsc=reliable mitigations=off apparmor=0 audit=0 cryptomgr.notests init_on_alloc=0";
 
 /// What the emulated processor and the guest's kernel are set up for.
@@ -64,17 +64,23 @@ pub(super) fn emulator(
     initramfs: &Path,
     sockets: &Path,
 ) -> Result<Command> {
-    let mut command = QEMU.command("qemu-system-x86_64")?;
+    let (mut command, board, cpu_model, console) = match machine.kernel {
+        // A model without pointer authentication, which is slow to emulate.
+        Kernel::Arm64 => {
+            (QEMU_ARM64.command("qemu-system-aarch64")?, "virt", "cortex-a72", "ttyAMA0")
+        }
+        _ => (QEMU.command("qemu-system-x86_64")?, "q35", tuning.cpu_model(), "ttyS0"),
+    };
     command.current_dir(sockets);
     command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(initramfs);
-    command.arg("-append").arg(format!("{KERNEL_ARGUMENTS} {}", tuning.kernel_arguments()));
-    command.args(["-cpu", tuning.cpu_model()]);
+    let arguments = format!("console={console} {KERNEL_ARGUMENTS} {}", tuning.kernel_arguments());
+    command.args(["-append", &arguments, "-cpu", cpu_model]);
 
     let Machine { cpus, memory_mib, .. } = machine;
     let threads = if machine.parallel { "multi" } else { "single" };
     let mut options = format!(
         "-nodefaults -no-user-config -no-reboot -display none -serial stdio
-         -accel tcg,thread={threads} -smp {cpus} -m {memory_mib} -machine q35,memory-backend=ram
+         -accel tcg,thread={threads} -smp {cpus} -m {memory_mib} -machine {board},memory-backend=ram
          -object memory-backend-memfd,id=ram,size={memory_mib}M,share=on
          -chardev socket,id=files,path={FILES_SOCKET} -device vhost-user-fs-pci,chardev=files,tag=host
          -device virtio-serial-pci"

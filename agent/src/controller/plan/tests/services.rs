@@ -157,7 +157,7 @@ fn a_tunnel_is_ready_with_its_first_pod_and_is_removed_when_it_is_turned_off() {
     assert!(cluster.secret("vpn-peer-configs").keys().eq(["laptop", "laptop.tunnel"]));
 
     let labels = json!({"app": "wireguard", "kubernetes.io/service-name": "vpn-tunnel", "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io"});
-    let pod = |address, ready| json!({"addresses": [address], "nodeName": "worker", "conditions": {"ready": ready}});
+    let pod = |address, ready| json!({"addresses": [address], "nodeName": "worker", "conditions": {"ready": ready, "serving": true, "terminating": false}});
     let pods = json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": [pod("10.244.0.5", true), pod("10.244.0.6", false)]});
     cluster.apply("EndpointSlice", "vpn-tunnel-x", pods);
     cluster.settle();

@@ -37,14 +37,14 @@ fn an_agent_that_has_not_listed_the_resources_points_at_the_api_server() {
 }
 
 #[test]
-fn a_program_that_is_missing_is_broken_and_one_that_runs_second_is_a_warning() {
+fn a_program_that_is_missing_or_cannot_stay_first_is_broken() {
     let hook =
         |link, state| after(|view| _ = view.hooks.insert((link, Program::ToEthernet), state));
     assert_healthy(&hook(UPLINK, HookState::First));
     let found = hook(UPLINK, HookState::Failed("no clsact".to_owned()));
     assert_finds(&found, Broken, "programs", "no clsact", "tc qdisc show dev eth0");
     let found = hook(UPLINK, HookState::Behind);
-    assert_finds(&found, Warning, "programs", "before wgn_to_ether on eth0", "priority");
+    assert_finds(&found, Broken, "programs", "before wgn_to_ether on eth0", "keep it off");
 
     let removed_link = 77;
     assert_healthy(&hook(removed_link, HookState::Behind));

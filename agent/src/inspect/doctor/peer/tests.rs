@@ -136,17 +136,17 @@ fn a_rotated_key_is_broken_even_with_a_recent_handshake() {
 }
 
 #[test]
-fn a_rejection_names_the_rule_of_the_peer_or_of_the_network() {
+fn a_rejection_is_no_fault_and_names_the_rule_of_the_peer_or_of_the_network() {
     let tcp = json!({"action": "Accept", "protocol": "TCP"});
     let own = json!({"egressNetworkPolicies": [tcp, {"action": "Reject", "to": {"port": 7}}]});
     let found = Case::new(json!({}), own).dropped(drops(Counter::Policy, SERVER)).findings();
     let cause = "4 dropped, the last 5 s ago, udp from 10.8.0.2:4000 to 192.0.2.2:7: rejected by \
                  the peer's spec.egressNetworkPolicies[1] (reject to anywhere port 7)";
-    assert_finds(&found, Broken, "policy", cause, "a rule that accepts it");
+    assert_finds(&found, Warning, "policy", cause, "a rule that accepts it");
 
     let case = Case::new(json!({"egressNetworkPolicies": [tcp]}), json!({}));
     let found = case.dropped(drops(Counter::Policy, SERVER)).findings();
-    assert_finds(&found, Broken, "policy", "none of the Wireguard's", "a rule that accepts it");
+    assert_finds(&found, Warning, "policy", "none of the Wireguard's", "a rule that accepts it");
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn each_drop_reason_has_its_level_and_its_fix() {
             Counter::OverQuota => (Broken, "quota", "--flows-per-peer from 100"),
             Counter::NoFreePort => (Broken, "quota", "reuse connections"),
             Counter::ClosedAddress => (Warning, "closed", "another address"),
-            Counter::ClosedRange => (Broken, "closed", "--closed-ranges"),
+            Counter::ClosedRange => (Warning, "closed", "--closed-ranges"),
             Counter::PolicyInbound => (Warning, "policy", "accepts the sender"),
             Counter::Isolated => (Warning, "isolation", "spec.peerIsolation"),
             Counter::OtherNetwork => (Warning, "isolation", "one network"),

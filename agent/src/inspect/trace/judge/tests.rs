@@ -27,6 +27,8 @@ fn trace(view: &NodeView, to: &str, change: impl FnOnce(&mut Lookups<V4>)) -> Tr
         policy_accepts: true,
         next_hop: Ok(NextHop::Device { index: UPLINK, router: Some(ip("192.0.2.254")) }),
         receiver: None,
+        receiver_may_answer: true,
+        service: None,
         is_in_excluded_range: false,
         nat_address: Some(ip("192.0.2.1")),
         open_flows: 99,
@@ -227,4 +229,27 @@ fn only_a_translated_packet_needs_a_node_address_and_room_in_the_quota() {
         (found.nat_address, found.open_flows, found.sender.flags) = (None, 100, flag::UNMASQUERADED)
     });
     assert_arrives_from(&untranslated, "10.8.0.2");
+}
+
+#[test]
+fn a_packet_for_a_peer_that_may_not_answer_is_dropped() {
+    let found = trace(&healthy(), "10.8.0.3:80", |lookups| {
+        lookups.next_hop = Ok(NextHop::Device { index: DEVICE, router: None });
+        (lookups.receiver, lookups.receiver_may_answer) = (Some(lookups.sender), false);
+    });
+    assert_dropped(&found, "tunnel", "policy_inbound");
+}
+
+#[test]
+fn a_service_without_that_port_or_without_an_endpoint_stops_a_packet() {
+    let mut view = healthy();
+    let services = [(ObjectId::new("data", "db"), vec![ip("10.96.0.7")])];
+    fixtures::admitted(&mut view).network.services = Arc::new(services.into());
+    let to_service = |to, has_endpoint| {
+        let ports = [("TCP".to_owned(), 5432)].into();
+        trace(&view, to, |lookups| lookups.service = Some(ServiceFacts { has_endpoint, ports }))
+    };
+    assert_eq!(to_service("10.96.0.7:5432", true).verdict, Verdict::Forwarded);
+    assert_dropped(&to_service("10.96.0.7:5432", false), "service", "no_endpoint");
+    assert_dropped(&to_service("10.96.0.7:80", true), "service", "no_such_port");
 }

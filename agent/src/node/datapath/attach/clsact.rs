@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
-use aya::programs::{SchedClassifier, TcAttachType};
+use aya::programs::{Link as _, SchedClassifier, TcAttachType};
 use futures::TryStreamExt;
 use netlink_packet_route::tc::{self as netlink_tc, TcAttribute, TcFilterBpfOption, TcOption};
 use rtnetlink::Handle;
@@ -17,10 +17,11 @@ use crate::node::uplinks::Program;
 
 /// Our filters have the highest priority, and pass on every packet that is not theirs.
 const PRIORITY: u16 = 1;
-/// "wgn" in ASCII.
-const HANDLE: TcHandle = TcHandle::new(0x77, 0x676e);
+/// "wgn" in ASCII, and its successor. Of one priority the newest filter runs first, so ours returns to
+/// the front as a new filter with the other handle.
+const HANDLES: [TcHandle; 2] = [TcHandle::new(0x77, 0x676e), TcHandle::new(0x77, 0x676f)];
 
-/// Adds our filter, or replaces its program atomically. A filter shows only its program's name, so
+/// Adds our filter as the first, or replaces its program atomically. A filter shows only its program's name, so
 /// `was_attached` must say whether that program is this process's and not an earlier one's.
 pub async fn attach(
     classifier: &mut SchedClassifier,
@@ -43,40 +44,53 @@ pub async fn attach(
     }
     let direction = program.direction();
     let filters = filters(handle, device.index, direction).await?;
-    let ours = find_ours(&filters);
-    if let Some((position, filter)) = ours
-        && was_attached
-        && runs(filter, program)
+    // The kernel also lists each priority, as an entry with no handle.
+    let filters: Vec<_> =
+        filters.iter().filter(|filter| u32::from(filter.header.handle) != 0).collect();
+    let (first, mut stale) = find_ours(filters.iter().map(|filter| filter.header.handle.into()));
+    let attached =
+        |own| SchedClassifierLink::attached(&device.name, direction, PRIORITY, own, None);
+    if stale.len() == HANDLES.len()
+        && let Some(own) = stale.pop()
     {
-        return Ok(if position == 0 { Found::InPlace } else { Found::Behind });
+        attached(own)?.detach()?;
     }
-    fs::create_dir_all(program_path(folder, device.index, program))?;
-    let id = if ours.is_some() {
-        let link = SchedClassifierLink::attached(&device.name, direction, PRIORITY, HANDLE, None)?;
-        classifier.attach_to_link(link)?
-    } else {
-        let options = NlOptions { priority: PRIORITY, handle: HANDLE, classid: None };
-        classifier.attach_with_options(
-            &device.name,
-            direction,
-            TcAttachOptions::Netlink(options),
-        )?
+    let found = match first {
+        Some(_) if was_attached && runs(filters[0], program) => Found::InPlace,
+        None if !stale.is_empty() => Found::Behind,
+        _ => Found::Missing,
     };
-    // aya removes a filter when its link is dropped. The link holds no resources.
-    std::mem::forget(classifier.take_link(id)?);
-    Ok(Found::Missing)
+    if found != Found::InPlace {
+        fs::create_dir_all(program_path(folder, device.index, program))?;
+        let id = match first {
+            Some(own) => classifier.attach_to_link(attached(own)?)?,
+            None => {
+                let handle = HANDLES[usize::from(stale.contains(&HANDLES[0]))];
+                let options = TcAttachOptions::Netlink(NlOptions {
+                    priority: PRIORITY,
+                    handle,
+                    classid: None,
+                });
+                classifier.attach_with_options(&device.name, direction, options)?
+            }
+        };
+        // aya removes a filter when its link is dropped. The link holds no resources.
+        std::mem::forget(classifier.take_link(id)?);
+    }
+    stale.into_iter().try_for_each(|own| anyhow::Ok(attached(own)?.detach()?))?;
+    Ok(found)
+}
+
+/// Among the handles of a hook's filters, in order: ours if it is the first, and those of ours that
+/// run later.
+fn find_ours(handles: impl IntoIterator<Item = u32>) -> (Option<TcHandle>, Vec<TcHandle>) {
+    let mut ours = (handles.into_iter())
+        .map(|handle| HANDLES.into_iter().find(|own| u32::from(*own) == handle));
+    (ours.next().flatten(), ours.flatten().collect())
 }
 
 pub fn detach(device: &Link, program: Program) -> Result<()> {
     Ok(tc::qdisc_detach_program(&device.name, program.direction(), program.name())?)
-}
-
-/// Our filter, and how many run before it.
-fn find_ours(listed: &[netlink_tc::TcMessage]) -> Option<(usize, &netlink_tc::TcMessage)> {
-    let handle = |filter: &netlink_tc::TcMessage| u32::from(filter.header.handle);
-    // The kernel also lists each priority, as an entry with no handle.
-    let filters = listed.iter().filter(|filter| handle(filter) != 0);
-    filters.enumerate().find(|(_, filter)| handle(filter) == u32::from(HANDLE))
 }
 
 fn runs(filter: &netlink_tc::TcMessage, program: Program) -> bool {
@@ -137,14 +151,12 @@ mod tests {
     }
 
     #[test]
-    fn our_filters_position_counts_other_filters_but_not_the_entries_for_priorities() {
-        let position = |handles: &[u32]| {
-            let listed: Vec<_> = handles.iter().map(|handle| filter(*handle, "")).collect();
-            find_ours(&listed).map(|(position, _)| position)
-        };
-        assert_eq!(position(&[0, HANDLE.into(), 0, 5]), Some(0));
-        assert_eq!(position(&[0, 5, HANDLE.into()]), Some(1));
-        assert_eq!(position(&[0, 5]), None);
+    fn our_filter_is_first_only_if_no_other_is_listed_before_it() {
+        let [old, new] = HANDLES;
+        assert_eq!(find_ours([old.into(), 5]), (Some(old), vec![]));
+        assert_eq!(find_ours([5, old.into()]), (None, vec![old]));
+        assert_eq!(find_ours([new.into(), 5, old.into()]), (Some(new), vec![old]));
+        assert_eq!(find_ours([5]), (None, vec![]));
     }
 
     #[test]

@@ -16,14 +16,13 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::Map;
 use aya::programs::SchedClassifier;
-use aya::util::KernelVersion;
 use rtnetlink::Handle;
 
 use self::records::{Attached, program_path};
-use self::state::{Found, next_state, was_attached};
+use self::state::{Displacements, Found, next_state, was_attached};
 pub use self::state::{HookState, Hooks};
 use super::syscall::pin;
-use crate::node::topology::{Link, Topology};
+use crate::node::topology::{Link, Topology, has_tcx};
 use crate::node::uplinks::Program;
 
 pub struct Attacher {
@@ -35,23 +34,29 @@ pub struct Attacher {
     /// The tcx links. A link ends with its last pin or handle, so these keep policy in force while
     /// the pins are gone.
     links: BTreeMap<(u32, Program), Option<OwnedFd>>,
+    displacements: BTreeMap<(u32, Program), Displacements>,
 }
 
 impl Attacher {
     pub fn new(mut ebpf: Ebpf, folder: PathBuf) -> Result<Self> {
-        let has_tcx =
-            KernelVersion::current().is_ok_and(|found| found >= KernelVersion::new(6, 6, 0));
         // The two programs for devices without a link header are loaded when one needs them.
         for program in
             [Program::FromPeer, Program::ToPeer, Program::FromEthernet, Program::ToEthernet]
         {
             loaded(&mut ebpf, program)?;
         }
-        Ok(Self { ebpf, folder, has_tcx, hooks: Hooks::new(), links: BTreeMap::new() })
+        Ok(Self {
+            ebpf,
+            folder,
+            has_tcx: has_tcx(),
+            hooks: Hooks::new(),
+            links: BTreeMap::new(),
+            displacements: BTreeMap::new(),
+        })
     }
 
-    /// Attaches the `wanted` programs, then detaches all others of ours. With `read_back` it also
-    /// checks the hooks that it has attached to before.
+    /// Attaches the `wanted` programs, then detaches all others of ours. It checks the tunnels'
+    /// hooks each time, since policy depends on them, and the others with `read_back`.
     pub async fn apply(
         &mut self,
         handle: &Handle,
@@ -59,12 +64,13 @@ impl Attacher {
         wanted: &BTreeSet<(u32, Program)>,
         read_back: bool,
     ) -> Result<()> {
-        if !read_back && self.hooks.keys().eq(wanted) {
-            return Ok(());
-        }
+        let has_changed = !self.hooks.keys().eq(wanted);
         for hook @ (index, program) in wanted {
             let before = self.hooks.get(hook).cloned();
-            let Some(link) = topology.link(*index).filter(|_| read_back || before.is_none()) else {
+            let Some(link) = topology
+                .link(*index)
+                .filter(|link| read_back || link.is_ours() || before.is_none())
+            else {
                 continue;
             };
             let was_attached = was_attached(before.as_ref());
@@ -72,10 +78,14 @@ impl Attacher {
             let what = format!("{} on {}", program.name(), link.name);
             let state = match found.with_context(|| format!("attaching {what}")) {
                 Ok(found) => {
-                    if found == Found::Missing && was_attached {
+                    if found != Found::InPlace && was_attached && before != Some(HookState::Behind)
+                    {
                         tracing::warn!("{what} was removed or displaced, and has been restored");
                     }
-                    next_state(before.as_ref(), found, Instant::now())
+                    match self.displacements.entry(*hook).or_default().note(found, Instant::now()) {
+                        true => HookState::Behind,
+                        false => next_state(before.as_ref(), found, Instant::now()),
+                    }
                 }
                 // A device can be deleted at any moment, which must not hold up the others.
                 Err(error) => {
@@ -95,7 +105,11 @@ impl Attacher {
         }
         self.hooks.retain(|hook, _| wanted.contains(hook));
         self.links.retain(|hook, _| wanted.contains(hook));
-        detach_except(&self.folder, handle, topology, wanted).await
+        self.displacements.retain(|hook, _| wanted.contains(hook));
+        match read_back || has_changed {
+            true => detach_except(&self.folder, handle, topology, wanted).await,
+            false => Ok(()),
+        }
     }
 
     /// Records the attached programs again whose files are missing. Returns how many that were.
@@ -109,7 +123,7 @@ impl Attacher {
                 None if !self.has_tcx && was_attached(Some(state)) => fs::create_dir_all(path)?,
                 _ => continue,
             }
-            if was_attached(Some(state)) {
+            if matches!(state, HookState::First | HookState::Repaired(_)) {
                 *state = HookState::Repaired(Instant::now());
             }
             restored += 1;
@@ -117,11 +131,17 @@ impl Attacher {
         Ok(restored)
     }
 
-    /// Why one of our programs is not on the device, if one is not.
-    pub fn failure_on(&self, device: u32) -> Option<&str> {
-        self.hooks.iter().find_map(|((index, _), state)| match state {
-            HookState::Failed(cause) if *index == device => Some(cause.as_str()),
-            _ => None,
+    /// Why one of our programs is not the first on the device, if one is not.
+    pub fn failure_on(&self, device: &Link) -> Option<String> {
+        let mut hooks = self.hooks.iter().filter(|((index, _), _)| *index == device.index);
+        hooks.find_map(|((_, program), state)| match state {
+            HookState::Failed(cause) => Some(cause.clone()),
+            HookState::Behind => Some(format!(
+                "another program keeps getting before {} on {}",
+                program.name(),
+                device.name
+            )),
+            HookState::First | HookState::Repaired(_) => None,
         })
     }
 

@@ -32,6 +32,7 @@ pub fn attach(
     if held.is_some() && is_first(classifier)? {
         return Ok(Found::InPlace);
     }
+    let mut found = Found::Missing;
     // Updating a pinned link replaces its program atomically. It fails if the link's device is gone,
     // and changes nothing if the link has this program already.
     if let Ok(pinned) = PinnedLink::from_pin(&path)
@@ -46,6 +47,7 @@ pub fn attach(
         // and attach that first. The old link is removed after it, which leaves no gap.
         classifier.unload()?;
         classifier.load()?;
+        found = Found::Behind;
     }
     let first = TcAttachOptions::TcxOrder(LinkOrder::first());
     let id = classifier.attach_with_options(&device.name, program.direction(), first)?;
@@ -53,5 +55,5 @@ pub fn attach(
     fs::remove_file(&path).ok();
     let _pinned = link.pin(&path)?;
     *held = Some(open_pin(&path)?);
-    Ok(Found::Missing)
+    Ok(found)
 }

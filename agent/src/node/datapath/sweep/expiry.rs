@@ -17,6 +17,8 @@ pub struct Expiry<'a> {
     pub is_table_crowded: bool,
     /// The slots that have used half of their quota.
     pub crowded_slots: &'a BTreeSet<u32>,
+    pub is_table_nearly_full: bool,
+    pub nearly_full_slots: &'a BTreeSet<u32>,
 }
 
 impl Expiry<'_> {
@@ -29,7 +31,10 @@ impl Expiry<'_> {
     ) -> bool {
         let has_expired = flow.expires_at(key.protocol) < self.now;
         let has_lost_peer = flow.peer != NODE && holder != Some(flow.peer);
-        let is_room_short = || self.is_table_crowded || self.crowded_slots.contains(&flow.slot);
+        let is_room_short = || match flow.may_be_in_time_wait(self.now) {
+            true => self.is_table_nearly_full || self.nearly_full_slots.contains(&flow.slot),
+            false => self.is_table_crowded || self.crowded_slots.contains(&flow.slot),
+        };
         has_expired
             || has_lost_peer
             || flow.is_reclaimable(key.protocol, key.destination_port, self.now) && is_room_short()
@@ -97,7 +102,13 @@ mod tests {
     const PEER: &str = "10.8.0.2:4000";
     const SERVER: &str = "192.0.2.2:7";
     static NO_SLOTS: BTreeSet<u32> = BTreeSet::new();
-    static ROOMY: Expiry = Expiry { now: NOW, is_table_crowded: false, crowded_slots: &NO_SLOTS };
+    static ROOMY: Expiry = Expiry {
+        now: NOW,
+        is_table_crowded: false,
+        crowded_slots: &NO_SLOTS,
+        is_table_nearly_full: false,
+        nearly_full_slots: &NO_SLOTS,
+    };
 
     /// An answered flow of Alice's.
     fn idle_for(seconds: u64) -> Flow<V4> {

@@ -19,15 +19,23 @@ pub struct Usage {
     occupied: Vec<u32>,
     /// The slots that had used half of their quota.
     pub crowded: BTreeSet<u32>,
+    /// Those of them that had used three quarters.
+    pub nearly_full: BTreeSet<u32>,
 }
 
 impl Usage {
     pub fn new(counts: &FlowCounts, quota_of: impl Fn(u32) -> u64) -> Self {
         let occupied = || counts.iter().filter(|(_, flows)| **flows > 0);
-        let crowded = occupied().filter(|(slot, flows)| is_crowded(**flows, quota_of(**slot)));
+        let slots = |test: fn(u64, u64) -> bool| {
+            occupied()
+                .filter(|(slot, flows)| test(**flows, quota_of(**slot)))
+                .map(|(slot, _)| *slot)
+                .collect()
+        };
         Self {
             occupied: occupied().map(|(slot, _)| *slot).collect(),
-            crowded: crowded.map(|(slot, _)| *slot).collect(),
+            crowded: slots(is_crowded),
+            nearly_full: slots(is_nearly_full),
         }
     }
 
@@ -47,6 +55,11 @@ impl Usage {
 /// Whether half of a table or a quota is in use. Finished flows are then removed early.
 pub fn is_crowded(flows: u64, capacity: u64) -> bool {
     2 * flows >= capacity
+}
+
+/// Even those that a server may have in TIME_WAIT are then removed.
+pub fn is_nearly_full(flows: u64, capacity: u64) -> bool {
+    4 * flows >= 3 * capacity
 }
 
 /// The number of ended flows that leaves `counted` against the slot's quota. `None` if `ended` does.

@@ -9,7 +9,7 @@ use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::{DropKey, Drops, V4, V6};
 
 use super::expiry::{Expiry, Scan, is_orphan, is_stale_drop};
-use super::usage::{FlowCounts, Usage, corrected_ended, is_crowded};
+use super::usage::{FlowCounts, Usage, corrected_ended, is_crowded, is_nearly_full};
 use crate::node::datapath::clock::now;
 use crate::node::datapath::conntrack::ConntrackCleanup;
 use crate::node::datapath::maps::{HasMaps, Maps};
@@ -97,6 +97,7 @@ struct NatTables<A: HasMaps> {
     ports: HashMap<MapData, Tuple<A>, Owner<A>>,
     /// Whether half of the table was in use after the last sweep.
     is_crowded: bool,
+    is_nearly_full: bool,
 }
 
 impl<A: HasMaps> NatTables<A> {
@@ -105,14 +106,20 @@ impl<A: HasMaps> NatTables<A> {
             flows: pins.map_of::<A, _>("flows")?,
             ports: pins.map_of::<A, _>("ports")?,
             is_crowded: false,
+            is_nearly_full: false,
         })
     }
 
     fn expire(&mut self, maps: &Maps, usage: &Usage, counts: &mut FlowCounts) -> Result<()> {
         let maps = A::maps(maps);
         let holder_of = |address| maps.peer_at(address).map(|peer| peer.id);
-        let expiry =
-            Expiry { now: now(), is_table_crowded: self.is_crowded, crowded_slots: &usage.crowded };
+        let expiry = Expiry {
+            now: now(),
+            is_table_crowded: self.is_crowded,
+            crowded_slots: &usage.crowded,
+            is_table_nearly_full: self.is_nearly_full,
+            nearly_full_slots: &usage.nearly_full,
+        };
         let mut scan = Scan::new(expiry, counts);
         maps.for_each_flow(|key, flow| scan.visit(key, &flow, holder_of))?;
         for key in scan.to_remove {
@@ -126,7 +133,9 @@ impl<A: HasMaps> NatTables<A> {
                 self.ports.remove(&key.reply_to(flow.address, flow.port)).ok();
             }
         }
-        self.is_crowded = is_crowded(scan.kept.into(), maps.capacity().into());
+        let (kept, capacity) = (scan.kept.into(), maps.capacity().into());
+        (self.is_crowded, self.is_nearly_full) =
+            (is_crowded(kept, capacity), is_nearly_full(kept, capacity));
         Ok(())
     }
 
