@@ -55,6 +55,8 @@ pub struct HeldFragment {
     /// A hash of what the packet's fragments share, or 0 in a free cell.
     pub packet: u32,
     pub length: u32,
+    /// In seconds of the coarse clock. After that, the server may use the fragment id again.
+    pub until: u32,
     pub bytes: [u8; LONGEST_HELD],
 }
 

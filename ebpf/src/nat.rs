@@ -12,7 +12,7 @@ use crate::skb::{self, Repeat};
 /// How many ports to try. With 90% of the ports towards a destination in use, one new flow in a
 /// thousand finds none.
 const PROBES: u64 = 64;
-/// How many more to try then, which may be ports that the server has in TIME_WAIT.
+/// How many more to try then, which may be ports that the server still holds.
 const LAST_RESORT_PROBES: u64 = 16;
 const ENOMEM: i32 = -12;
 const EEXIST: i32 = -17;
@@ -185,7 +185,7 @@ fn reclaim<A: Family>(reply: &Tuple<A>, is_last_resort: bool) -> bool {
         let now = skb::now();
         flow.has_port_of(reply)
             && flow.is_reclaimable(reply.protocol, reply.source_port, now)
-            && (is_last_resort || !flow.may_be_in_time_wait(now))
+            && (is_last_resort || !flow.may_be_held(reply.protocol, reply.source_port, now))
     });
     if is_finished {
         close(&key, reply);
@@ -199,7 +199,12 @@ pub fn note<A: Family>(flow: &mut Flow<A>, way: Way, packet: &Packet<A>, now: u6
     if packet.tcp_flags & (SYN | ACK) == SYN {
         (flow.outbound_ended, flow.inbound_ended, flow.answered_at) = (0, 0, 0);
     }
-    *way.pick(&mut flow.sent_at, &mut flow.answered_at) = now;
+    // In a connection that is opened towards a peer, the peer's SYN-ACK is the first answer.
+    let is_answer = match packet.tcp_flags & SYN {
+        0 => way == Way::Inbound,
+        _ => packet.tcp_flags & ACK != 0,
+    };
+    *(if is_answer { &mut flow.answered_at } else { &mut flow.sent_at }) = now;
     // Sequence numbers are not checked, so a reset may be forged: it counts only until the next
     // packet from the same side.
     const { assert!(FIN == flow::FIN && RST == flow::RESET) };

@@ -7,6 +7,7 @@ use crate::packet::Family;
 
 /// The source for a new flow, where it is not the uplink's usual one.
 #[inline(never)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take scarce stack")]
 pub fn towards<A: Family>(tunnel: u32, uplink: u32, destination: &A) -> Option<&'static A> {
     let key = SourceKey { tunnel, uplink, destination: *destination };
     A::sources().get(&Key::new(SourceKey::<A>::BITS, key))

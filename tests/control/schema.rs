@@ -65,8 +65,10 @@ fn a_stored_mistake_is_reported_alone_and_its_object_stays_writable() -> Outcome
     let set_schemas = |is_strict: bool| -> Result<()> {
         let shipped = site.wgnode("crds")?;
         // Under another name the API server ignores the rules, as if the old CRDs were installed.
-        let crds =
-            if is_strict { shipped } else { shipped.replace("x-kubernetes-validations", "x-off") };
+        let rules = if is_strict { &[][..] } else { &["pattern", "minimum", "maximum"] };
+        let crds = rules
+            .iter()
+            .fold(shipped, |crds, rule| crds.replace(&format!(" {rule}:"), &format!(" x-{rule}:")));
         let mut apply = site.plane().control.kubectl_command();
         wgnode_lab::process::run_with_input(
             apply.args(["replace", "--validate=false", "-f", "-"]),

@@ -18,8 +18,7 @@ fn a_load_balancer_gives_the_endpoint_and_the_slice_names_the_gateway() -> Outco
     assert!(spec["type"] == "LoadBalancer" && spec["selector"].is_null());
     assert_eq!(spec["externalTrafficPolicy"], "Cluster");
     let slice = objects.get("EndpointSlice", "vpn-svc-ipv4")?;
-    let endpoint =
-        json!({"addresses": ["172.30.0.3"], "nodeName": "one", "conditions": {"ready": true}});
+    let endpoint = json!({"addresses": ["172.30.0.3"], "nodeName": "one", "conditions": {"ready": true, "serving": true, "terminating": false}});
     assert_eq!(slice["endpoints"], json!([endpoint]));
     assert_eq!(
         slice["ports"],

@@ -52,7 +52,7 @@ fn a_tunnel_gets_its_pod_its_port_and_its_configs_and_the_relay_leads_to_the_gat
     until_pings(&Client::connect(&host, &config)?, SERVER)?;
 
     let labels = json!({"app": "wireguard", "kubernetes.io/service-name": "vpn-tunnel", "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io"});
-    let endpoints = json!([{"addresses": [lan_address(number)], "nodeName": "pod", "conditions": {"ready": true}}]);
+    let endpoints = json!([{"addresses": [lan_address(number)], "nodeName": "pod", "conditions": {"ready": true, "serving": true, "terminating": false}}]);
     objects.create(
         "EndpointSlice",
         "vpn-tunnel-x",

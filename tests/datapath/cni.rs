@@ -14,8 +14,13 @@ use crate::{eventually, site_with_alice};
 
 const POD: [u8; 4] = [10, 244, 0, 2];
 
+/// Its default route's device has a filter that is listed before ours, and never runs.
 fn site_without_tcx(alice: &str) -> Result<Site> {
     let mut site = Site::new(&(site::network("") + &peer("alice", alice)))?;
+    site.gateway.run(&format!("ip route add default via {}", SERVER[0]))?;
+    site.gateway.run("tc qdisc add dev lan clsact")?;
+    let line = "filter add dev lan ingress chain 1 prio 1 bpf da bytecode";
+    process::run(site.gateway.command("tc").args(line.split(' ')).arg("1,6 0 0 0"))?;
     site.wgnode.lacks_tcx = true;
     site.wgnode.start()?;
     Ok(site)

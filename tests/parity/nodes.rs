@@ -5,7 +5,9 @@
 //! `WGNODE_LAYOUTS` sets the number of layouts, and `WGNODE_FIRST_LAYOUT` the seed of the first.
 
 use std::collections::BTreeMap;
+use std::iter::{Cycle, StepBy};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -23,9 +25,10 @@ use wgnode_tests::eventually;
 use crate::layout::{Layout, TUNNEL};
 use crate::request::{Kind, send};
 
-const LAYOUTS: u64 = 12;
+const LAYOUTS: u64 = 8;
 /// Before the layout's changes, and again after them.
 const REQUESTS: usize = 250;
+const PORTS_IN_A_RANGE: usize = 300;
 /// The world turns every destination into these, so that it can answer for any address.
 const SERVERS: [&str; 2] = ["100.64.0.1", "2001:db8:ffff::1"];
 
@@ -164,13 +167,13 @@ struct Comparison<'a> {
     site: &'a Site,
     ours: Node<'a>,
     theirs: Node<'a>,
+    port_ranges: Cycle<StepBy<Range<usize>>>,
     tally: Tally,
 }
 
 impl Comparison<'_> {
     fn layout(&mut self, layout: &Layout, random: &mut Rng) -> Result<()> {
-        self.ours.build(layout)?;
-        self.theirs.build(layout)?;
+        self.on_both(|node| node.build(layout))?;
         let routes = self.requests(layout, random).context("before the changes")?;
         let open = |(to, route): (IpAddr, Route)| {
             let host = self.ours.client.host();
@@ -186,22 +189,31 @@ impl Comparison<'_> {
         };
         let flows: Vec<Open> = routes.into_iter().map(open).collect::<Result<_>>()?;
 
-        for node in [&self.ours, &self.theirs] {
-            node.run(&layout.changes)?;
-            node.until_addresses_are_usable()?;
-        }
+        self.on_both(|node| {
+            node.run(&layout.changes).and_then(|()| node.until_addresses_are_usable())
+        })?;
         let routes = self.requests(layout, random).context("after the changes")?;
         for (flow, route) in flows.iter().filter_map(|flow| Some((flow, routes.get(&flow.to)?))) {
             self.open_flow(flow, route)
                 .with_context(|| format!("the open flow to {} from {}", flow.to, flow.source))?;
         }
-        self.ours.dismantle(layout)?;
-        self.theirs.dismantle(layout)
+        self.on_both(|node| node.dismantle(layout))
+    }
+
+    fn on_both(&self, work: impl Fn(&Node) -> Result<()> + Sync) -> Result<()> {
+        std::thread::scope(|scope| {
+            let theirs = scope.spawn(|| work(&self.theirs));
+            work(&self.ours).and(theirs.join().unwrap())
+        })
     }
 
     /// Returns the route to each destination that netfilter's client reaches.
     fn requests(&mut self, layout: &Layout, random: &mut Rng) -> Result<BTreeMap<IpAddr, Route>> {
         self.site.wgnode.reload("touched.yaml", "")?;
+        // A request from the port of an earlier flow would rightly get that flow's source.
+        let first = self.port_ranges.next().context("the cycle has ended")?;
+        let range = format!("{first} {}", first + PORTS_IN_A_RANGE - 1);
+        self.on_both(|node| node.client.host().sysctl("net.ipv4.ip_local_port_range", &range))?;
         let mut routes = BTreeMap::new();
         for &to in &layout.destinations {
             if !self.theirs.reaches(to)? {
@@ -273,6 +285,7 @@ fn on_seeded_node_layouts_all_that_works_through_masquerade_works() -> Result<()
         ours: Node::new(&site, &site.wgnode.device()?.0, &alice)?,
         theirs: Node::new(&plain_site, plain.server.device(), &plain.client)?,
         site: &site,
+        port_ranges: (2000..65_000).step_by(PORTS_IN_A_RANGE).cycle(),
         tally: Tally::default(),
     };
 

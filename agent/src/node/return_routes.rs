@@ -15,7 +15,6 @@ use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::{Handle, RouteMessageBuilder};
 use wgnode_core::pool::{Family, covers, overlaps};
 
-use super::model::BoundNetwork;
 use super::topology::{DEFAULT_TABLE, LOCAL_TABLE, MAIN_TABLE, Rule, Topology};
 
 /// "wgn" in ASCII.
@@ -24,13 +23,11 @@ const TABLE: u32 = 0x77_676e;
 /// A device's index, and a prefix that is routed to it.
 type OwnRoute = (u32, IpNetwork);
 
-/// With no networks, this removes the rules. A deleted device takes its routes with it.
-pub async fn apply(handle: &Handle, topology: &Topology, networks: &[&BoundNetwork]) -> Result<()> {
+/// With no routes, this removes the rules. A deleted device takes its routes with it.
+pub async fn apply(handle: &Handle, topology: &Topology, routes: &[OwnRoute]) -> Result<()> {
     for family in Family::ALL {
         let of_family = |(_, prefix): &OwnRoute| Family::of(prefix.ip()) == family;
-        let routed = networks
-            .iter()
-            .flat_map(|bound| bound.routed_prefixes().map(|prefix| (bound.device, prefix)));
+        let routed = routes.iter().copied();
         let priority = priority(topology, family, routed.clone().map(|(_, prefix)| prefix));
         let wanted: BTreeSet<_> =
             routed.filter(|own| priority.is_some() && of_family(own)).collect();

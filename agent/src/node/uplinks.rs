@@ -89,6 +89,19 @@ pub fn is_left_to_the_cni(topology: &Topology, link: &Link) -> bool {
     }
 }
 
+/// The uplinks with a default route, and the network cards that are their ports. Without its programs on
+/// one of these, a gateway is of no use.
+pub fn main_devices(topology: &Topology) -> BTreeSet<u32> {
+    let routed = Family::ALL.into_iter().filter_map(|family| topology.default_route(family)?.link);
+    let mut devices: BTreeSet<_> = routed.collect();
+    let is_card = |port: &&Link| {
+        port.kind != Some(InfoKind::Veth) && port.controller.is_some_and(|up| devices.contains(&up))
+    };
+    devices
+        .extend(topology.links.iter().filter(is_card).map(|port| port.index).collect::<Vec<_>>());
+    devices
+}
+
 /// The programs that each device should have, by device index.
 pub fn hooks(topology: &Topology) -> BTreeSet<(u32, Program)> {
     let tunnels = topology.links.iter().filter(|link| link.is_ours());
@@ -201,6 +214,13 @@ mod tests {
                 [on_controller, on_port]
             );
         }
+    }
+
+    #[test]
+    fn a_default_route_on_a_bridge_needs_its_network_card_and_none_of_its_pods() {
+        let port = |index, kind| Link { controller: Some(2), ..link(index, kind) };
+        let topology = node(vec![port(4, None), port(5, Some(InfoKind::Veth)), link(6, None)]);
+        assert_eq!(main_devices(&topology), [2, 4].into());
     }
 
     #[test]

@@ -205,18 +205,26 @@ impl<A: Address> Flow<A> {
         let is_waiting = self.answered_at < self.sent_at;
         let idle = match ip_protocol as u8 {
             _ if self.is_closed() => LINGER,
+            _ if is_dns(ip_protocol, server_port) && is_waiting => UNANSWERED,
+            _ if is_dns(ip_protocol, server_port) => LINGER,
+            // Conntrack may still expect a reply for the node or a pod.
+            _ if self.peer == NODE => return false,
             _ if !self.is_answered() => UNANSWERED,
-            protocol::UDP if server_port != 53u16.to_be() => UDP_IDLE,
-            protocol::UDP if is_waiting => UNANSWERED,
-            protocol::UDP => LINGER,
+            protocol::UDP => UDP_IDLE,
             protocol::TCP if !is_waiting || self.outbound_ended & FIN == 0 => return false,
             _ => ABANDONED,
         };
         self.last_seen() + idle < now
     }
 
-    /// Whether the server may still have the connection in TIME_WAIT, where it can refuse a new one
-    /// from the same port. Such a port is reclaimed only as a last resort.
+    /// Whether the server may still answer a reclaimable flow, or refuse a new one from its port. Such
+    /// a port is reclaimed only as a last resort.
+    #[inline(always)]
+    pub fn may_be_held(&self, ip_protocol: u32, server_port: u16, now: u64) -> bool {
+        self.may_be_in_time_wait(now) || !self.is_closed() && !is_dns(ip_protocol, server_port)
+    }
+
+    /// Whether the server may still have the connection in TIME_WAIT.
     #[inline(always)]
     pub fn may_be_in_time_wait(&self, now: u64) -> bool {
         self.inbound_ended & (CLOSED_FIRST | RESET) == CLOSED_FIRST
@@ -243,6 +251,11 @@ impl<A: Address> Flow<A> {
     }
 }
 
+#[inline(always)]
+fn is_dns(ip_protocol: u32, server_port: u16) -> bool {
+    ip_protocol == u32::from(protocol::UDP) && server_port == 53u16.to_be()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -253,7 +266,14 @@ mod tests {
 
     fn flow(is_answered: bool, outbound_ended: u8, inbound_ended: u8) -> Flow<V4> {
         let answered_at = if is_answered { START } else { 0 };
-        Flow { sent_at: START, answered_at, outbound_ended, inbound_ended, ..Flow::default() }
+        Flow {
+            peer: 1,
+            sent_at: START,
+            answered_at,
+            outbound_ended,
+            inbound_ended,
+            ..Flow::default()
+        }
     }
 
     #[test]
@@ -285,6 +305,8 @@ mod tests {
             (TCP, 80, Flow { answered_at: 1, ..flow(true, FIN, 0) }, Some(31)),
             (TCP, 80, Flow { answered_at: 1, ..flow(true, 0, 0) }, None),
             (ICMP, 0, flow(true, 0, 0), Some(31)),
+            (UDP, 443, Flow { peer: NODE, ..flow(false, 0, 0) }, None),
+            (UDP, 53, Flow { peer: NODE, ..flow(true, 0, 0) }, Some(3)),
         ] {
             let first_second = (0..1000).find(|second| {
                 flow.is_reclaimable(protocol.into(), u16::to_be(port), START + second * SECOND)
@@ -300,6 +322,12 @@ mod tests {
         assert!(is_held(server_first, 60) && !is_held(server_first, 63));
         assert!(!is_held(flow(true, FIN | CLOSED_FIRST, FIN), 3));
         assert!(!is_held(flow(true, FIN, FIN | CLOSED_FIRST | RESET), 3));
+    }
+
+    #[test]
+    fn a_flow_that_may_still_get_an_answer_gives_up_its_port_last() {
+        let is_held = |port: u16| flow(false, 0, 0).may_be_held(UDP.into(), port.to_be(), START);
+        assert!(is_held(443) && !is_held(53));
     }
 
     #[test]

@@ -18,6 +18,7 @@ pub fn record<A: Family>(packet: &Packet<A>, address: &A) -> bool {
 }
 
 #[inline(never)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "copies would take scarce stack")]
 fn store<A: Family>(packet: &Packet<A>, address: Option<&A>) -> bool {
     let (key, until) = (packet.fragment_key(), nat::seconds(skb::now()) + TIMEOUT_SECONDS);
     let before = entry(A::fragments().get_ptr_mut(&key));
@@ -46,6 +47,7 @@ pub fn hold<A: Family>(skb: Skb, packet: &Packet<A>) {
     let Some(held) = entry(HELD.get_ptr_mut(*count % HELD_FRAGMENTS)) else { return };
     held.packet = 0;
     if let Some(length) = skb.copy_to(&mut held.bytes) {
+        held.until = nat::seconds(skb::now()) + TIMEOUT_SECONDS;
         (held.length, held.packet) = (length, hash_of(skb, packet));
         store(packet, None);
     }
@@ -68,6 +70,7 @@ struct Release {
 extern "C" fn release_one(cell: u64, release: &mut Release) -> Repeat {
     if let Some(held) = entry(HELD.get_ptr_mut(cell as u32))
         && held.packet == release.packet
+        && nat::seconds(skb::now()) <= held.until
     {
         held.packet = 0;
         if release.skb.replace_by(&held.bytes, held.length).is_ok() {

@@ -139,7 +139,11 @@ fn track<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Count
     let key = packet.tuple.reversed();
     let mut flow = nat::flow(&key).filter(|flow| flow.peer == peer.id);
     if flow.is_none() && is_opening(packet, peer) {
-        nat::open_untranslated(&key, peer.id, peer.slot)?;
+        // What looks like an opening to a peer may be a reply, which needs no flow.
+        let opened = nat::open_untranslated(&key, peer.id, peer.slot);
+        if peer.has(flag::SITE) {
+            opened?;
+        }
         flow = nat::flow(&key);
     }
     if let Some(flow) = flow.filter(|flow| flow.is_untranslated(&key)) {
@@ -149,7 +153,7 @@ fn track<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Count
 }
 
 /// A Service's UDP reply looks like an opening, since kube-proxy has masqueraded its flow. So DNS is
-/// left out, and openings may use only half of a peer's quota. A site's servers get all of it.
+/// left out, and openings stop at half of a peer's quota. A site's servers get all of it.
 #[inline(always)]
 fn is_opening<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
     let is_first = match packet.kind {

@@ -32,24 +32,17 @@ pub fn make_server_key(draft: &mut Draft<'_>, wireguard: &Wireguard) -> bool {
 pub fn make_peer_keys(draft: &mut Draft<'_>, members: &mut [Member<'_>]) {
     let limit = draft.plan.count() + PEERS_IN_A_PLAN;
     for Member { peer, resolved, .. } in members.iter_mut().filter(|member| member.has_secrets) {
-        if peer.status.accepted.is_none() {
-            let id = peer.id().sibling(peer_secret_name(peer.name()));
-            match draft.cache.secrets.get(&id) {
-                Some(stored) if is_of_deleted_peer(stored, peer) => {
-                    *resolved = off_the_gateways(peer, awaiting_collection(&id))
-                }
-                _ => {
-                    if let Some(cause) = adopt(draft, &id, &owner(peer)) {
-                        let cause = format!(
-                            "remove its ownerReferences, or the garbage collector deletes it: {cause}"
-                        );
-                        resolved
-                            .outcome
-                            .warnings
-                            .push(Problem::new(format!("Secret {}", id.name), cause));
-                    }
-                }
-            }
+        let id = peer.id().sibling(peer_secret_name(peer.name()));
+        let is_new = peer.status.accepted.is_none();
+        let stored = draft.cache.secrets.get(&id);
+        if is_new && stored.is_some_and(|stored| is_of_deleted_peer(stored, peer)) {
+            *resolved = off_the_gateways(peer, awaiting_collection(&id));
+        } else if stored.is_some_and(|stored| has_former_owner(stored, peer))
+            && let Some(cause) = adopt(draft, &id, &owner(peer))
+        {
+            let cause =
+                format!("remove its ownerReferences, or the garbage collector deletes it: {cause}");
+            resolved.outcome.warnings.push(Problem::new(format!("Secret {}", id.name), cause));
         }
         if let Verdict::NeedsKey(secret) = &resolved.outcome.verdict
             && draft.plan.count() < limit
@@ -71,6 +64,12 @@ fn is_of_deleted_peer(stored: &StoredSecret, peer: &WireguardPeer) -> bool {
     stored.has_original_owners
         && adopted_owners(stored, &owner(peer)).is_some()
         && key.is_none_or(|key| key.public_key().to_string() != peer.spec.public_key.trim())
+}
+
+/// Whether the Secret has an owner of the peer's name that is not the peer.
+fn has_former_owner(stored: &StoredSecret, peer: &WireguardPeer) -> bool {
+    let uid = peer.metadata.uid.as_ref();
+    stored.owners.iter().any(|owner| owner.name == peer.name() && Some(&owner.uid) != uid)
 }
 
 fn awaiting_collection(secret: &ObjectId) -> Verdict {

@@ -198,7 +198,9 @@ fn unanswered<'a>(flows: &[&'a Flow]) -> Vec<&'a Flow> {
         .filter(|flow| flow.state != FlowState::Unanswered)
         .map(|flow| flow.destination)
         .collect();
-    flows.iter().copied().filter(|flow| !answered.contains(&flow.destination)).collect()
+    // A flow that is not translated was opened towards the peer.
+    let own = flows.iter().copied().filter(|flow| flow.translated != flow.source);
+    own.filter(|flow| !answered.contains(&flow.destination)).collect()
 }
 
 fn replies(peer: Peer<'_>, unanswered: &[&Flow], total: usize, checks: &mut Checks) {

@@ -25,7 +25,6 @@ use aya::{Ebpf, EbpfLoader};
 use ipnetwork::IpNetwork;
 use rtnetlink::Handle;
 use wgnode_abi::{V4, V6};
-use wgnode_core::pool::Family;
 
 use self::attach::Attacher;
 pub use self::attach::{HookState, Hooks};
@@ -164,11 +163,9 @@ impl Datapath {
     /// Why the packets of the network on `device` may miss one of our programs, there or on an uplink
     /// with a default route. Another uplink's failure harms only the traffic that leaves by it.
     pub fn failure_on(&self, device: u32, topology: &Topology) -> Option<String> {
-        let main =
-            Family::ALL.into_iter().filter_map(|family| topology.default_route(family)?.link);
         [device]
             .into_iter()
-            .chain(main)
+            .chain(uplinks::main_devices(topology))
             .find_map(|index| self.loaded.attacher.failure_on(topology.link(index)?))
     }
 

@@ -114,11 +114,13 @@ impl Gateway {
         if enforced.is_err() || read_back && networks.iter().any(has_failure) {
             enforced = self.enforce(&networks, &topology, true).await;
         }
-        let mut stopped = BTreeMap::new();
-        for BoundNetwork { admitted, device, .. } in networks {
+        let (mut stopped, mut routed) = (BTreeMap::new(), Vec::new());
+        for bound @ BoundNetwork { admitted, device, .. } in networks {
             let general = enforced.as_ref().err().map(|error| format!("{error:#}"));
             if let Some(cause) = general.or_else(|| self.datapath.failure_on(*device, &topology)) {
                 stopped.insert(admitted.network.id.clone(), self.stop(*device, &cause).await);
+            } else {
+                routed.extend(bound.routed_prefixes().map(|prefix| (*device, prefix)));
             }
         }
 
@@ -126,20 +128,22 @@ impl Gateway {
         for network in pending {
             let Network { id, settings, .. } = &network.bound.admitted.network;
             let (id, if_new) = (id.clone(), network.is_new.then(|| settings.clone()));
+            let device = network.bound.device;
             if !stopped.contains_key(&id) {
-                let blocked = blocked.remove(&network.bound.device).unwrap_or_default();
+                let blocked = blocked.remove(&device).unwrap_or_default();
                 let granted = self.grant(network, &topology, blocked).await;
                 report.insert(id.clone(), granted.unwrap_or_else(|error| self.failed(&id, &error)));
             }
             if let (false, Some(settings)) = (self.bound.contains_key(&id), if_new) {
+                routed.retain(|(other, _)| *other != device);
                 self.devices.remove(&id).await?;
                 self.abandoned.insert(id.clone(), settings);
                 report.entry(id).or_default().implementation = None;
             }
         }
         report.extend(stopped);
-        let served: Vec<_> = self.bound.values().collect();
-        if let Err(error) = return_routes::apply(&self.handle, &topology, &served).await {
+        // A network whose pass has failed goes on serving, so it keeps these routes too.
+        if let Err(error) = return_routes::apply(&self.handle, &topology, &routed).await {
             report
                 .values_mut()
                 .for_each(|network| _ = network.warning.get_or_insert(format!("{error:#}")));

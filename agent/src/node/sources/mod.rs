@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use wgnode_core::pool::{Family, canonical, covers};
+use wgnode_core::pool::{Family, canonical, covers, overlaps};
 
 use self::select::Selector;
 use super::topology::{Link, MAIN_TABLE, Route, Topology};
@@ -44,10 +44,12 @@ pub fn exceptions(
         }
     }
     let tables = routes.keys().map(|(table, _)| *table).collect();
-    let (lookups, selector) = (
-        lookups(topology, family, tunnel, sources, tables),
-        Selector::new(topology, uplink, family),
-    );
+    let mut lookups = lookups(topology, family, tunnel, sources, tables);
+    // A node may have a rule and an uplink for each pod, and each rule concerns only one of them.
+    lookups.retain(|Lookup { table, to, .. }| {
+        routes.keys().any(|route| route.0 == *table && to.is_none_or(|to| overlaps(to, route.1)))
+    });
+    let selector = Selector::new(topology, uplink, family);
 
     // Between these prefixes, neither the route nor the choice among its addresses changes.
     let boundaries: BTreeSet<(u8, IpNetwork)> = (routes.keys().map(|(_, prefix)| *prefix))
@@ -84,10 +86,9 @@ fn lookups(
     sources: &[IpNetwork],
     tables: BTreeSet<u32>,
 ) -> Vec<Lookup> {
-    let rules =
-        topology.rules.iter().filter(|rule| rule.family() == family && !rule.has_other_selectors);
-    let matched = rules.filter_map(|rule| {
-        let to = rule.destinations(sources, |name| name == tunnel)?;
+    let pool = sources.iter().find(|pool| Family::of(pool.ip()) == family);
+    let matched = topology.rules.iter().filter(|rule| rule.family() == family).filter_map(|rule| {
+        let to = rule.sure_destinations(*pool?, tunnel)?;
         Some(Lookup { table: rule.table, to: Some(to), suppresses_up_to: rule.suppresses_up_to })
     });
     let others = [MAIN_TABLE].into_iter().chain(tables);

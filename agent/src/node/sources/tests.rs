@@ -45,6 +45,9 @@ fn the_first_table_that_peers_look_into_decides_even_with_a_shorter_prefix() {
         (Rule { from: prefix("10.8.0.0/16"), ..all.clone() }, ["203.0.113.1"; 2]),
         (Rule { to: prefix("10.1.2.0/24"), ..all.clone() }, ["192.0.2.1", "203.0.113.1"]),
         (Rule { from: prefix("10.9.0.0/16"), ..all.clone() }, ["192.0.2.1"; 2]),
+        (Rule { from: prefix("10.8.0.5/32"), ..all.clone() }, ["192.0.2.1"; 2]),
+        (Rule { from: prefix("10.8.0.0/24"), is_inverted: true, ..all.clone() }, ["192.0.2.1"; 2]),
+        (Rule { needs_mark: true, is_inverted: true, ..all.clone() }, ["203.0.113.1"; 2]),
         (Rule { suppresses_up_to: Some(8), ..all.clone() }, ["192.0.2.1"; 2]),
         (Rule { input: Some("wgn1".to_owned()), ..all.clone() }, ["192.0.2.1"; 2]),
     ] {

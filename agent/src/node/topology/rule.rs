@@ -1,7 +1,7 @@
 //! A routing rule that looks into a table, and whether peers' packets match it.
 
 use ipnetwork::IpNetwork;
-use wgnode_core::pool::{Family, overlaps};
+use wgnode_core::pool::{Family, canonical, covers, overlaps};
 
 pub const DEFAULT_TABLE: u32 = 253;
 pub const MAIN_TABLE: u32 = 254;
@@ -51,11 +51,29 @@ impl Rule {
         is_input: impl Fn(&str) -> bool,
     ) -> Option<IpNetwork> {
         if self.is_inverted {
-            return IpNetwork::new(self.to.ip(), 0).ok().map(wgnode_core::pool::canonical);
+            return self.anywhere();
         }
+        self.may_select(sources, is_input).then_some(self.to)
+    }
+
+    /// The destinations for which every unmarked packet from `pool` that arrives on `input` matches.
+    pub fn sure_destinations(&self, pool: IpNetwork, input: &str) -> Option<IpNetwork> {
+        let may_select = self.may_select(&[pool], |name| name == input);
+        match self.is_inverted {
+            true => self.anywhere().filter(|_| !may_select),
+            false => (may_select && covers(self.from, pool) && !self.has_other_selectors)
+                .then_some(self.to),
+        }
+    }
+
+    fn anywhere(&self) -> Option<IpNetwork> {
+        IpNetwork::new(self.to.ip(), 0).ok().map(canonical)
+    }
+
+    /// Whether the selectors other than `to` may hold, before any inversion.
+    fn may_select(&self, sources: &[IpNetwork], is_input: impl Fn(&str) -> bool) -> bool {
         let is_from =
             self.from.prefix() == 0 || sources.iter().any(|source| overlaps(*source, self.from));
-        (is_from && !self.needs_mark && self.input.as_deref().is_none_or(is_input))
-            .then_some(self.to)
+        is_from && !self.needs_mark && self.input.as_deref().is_none_or(is_input)
     }
 }

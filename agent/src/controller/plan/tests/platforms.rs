@@ -12,7 +12,7 @@ fn a_name_too_long_for_the_second_config_costs_only_that_config() {
     [&*long, "laptop"].iter().for_each(|name| cluster.add_peer(name, json!({})));
     cluster.settle();
     assert!(cluster.secret("vpn-peer-configs").keys().eq([&*long, "laptop", "laptop.tunnel"]));
-    assert!(cluster.server.events.iter().any(|event| event.contains("too long")));
+    assert!(cluster.get(PEER, &long)["status"]["message"].to_string().contains("too long"));
 }
 
 #[test]
@@ -25,5 +25,5 @@ fn a_restored_secret_that_may_not_be_adopted_is_reported_and_its_peer_is_served(
     cluster.settle();
     assert_eq!(["laptop", "phone"].map(|name| cluster.reason(PEER, name)), ["Programmed"; 2]);
     assert_eq!(cluster.config("laptop"), config);
-    assert!(cluster.server.events.iter().any(|event| event.contains("ownerReferences")));
+    cluster.assert_status(PEER, "laptop", "Programmed", "remove its ownerReferences");
 }

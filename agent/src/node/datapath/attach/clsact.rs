@@ -45,8 +45,10 @@ pub async fn attach(
     let direction = program.direction();
     let filters = filters(handle, device.index, direction).await?;
     // The kernel also lists each priority, as an entry with no handle.
-    let filters: Vec<_> =
-        filters.iter().filter(|filter| u32::from(filter.header.handle) != 0).collect();
+    let filters: Vec<_> = filters
+        .iter()
+        .filter(|filter| u32::from(filter.header.handle) != 0 && is_in_first_chain(filter))
+        .collect();
     let (first, mut stale) = find_ours(filters.iter().map(|filter| filter.header.handle.into()));
     let attached =
         |own| SchedClassifierLink::attached(&device.name, direction, PRIORITY, own, None);
@@ -91,6 +93,11 @@ fn find_ours(handles: impl IntoIterator<Item = u32>) -> (Option<TcHandle>, Vec<T
 
 pub fn detach(device: &Link, program: Program) -> Result<()> {
     Ok(tc::qdisc_detach_program(&device.name, program.direction(), program.name())?)
+}
+
+/// A filter of another chain runs only if one of chain 0 sends the packet there.
+fn is_in_first_chain(filter: &netlink_tc::TcMessage) -> bool {
+    !filter.attributes.iter().any(|attribute| matches!(attribute, TcAttribute::Chain(1..)))
 }
 
 fn runs(filter: &netlink_tc::TcMessage, program: Program) -> bool {

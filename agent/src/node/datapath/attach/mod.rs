@@ -23,7 +23,7 @@ use self::state::{Displacements, Found, next_state, was_attached};
 pub use self::state::{HookState, Hooks};
 use super::syscall::pin;
 use crate::node::topology::{Link, Topology, has_tcx};
-use crate::node::uplinks::Program;
+use crate::node::uplinks::{Program, main_devices};
 
 pub struct Attacher {
     ebpf: Ebpf,
@@ -55,8 +55,8 @@ impl Attacher {
         })
     }
 
-    /// Attaches the `wanted` programs, then detaches all others of ours. It checks the tunnels'
-    /// hooks each time, since policy depends on them, and the others with `read_back`.
+    /// Attaches the `wanted` programs, then detaches all others of ours. It checks the hooks of the
+    /// tunnels and the main uplinks each time, since all traffic depends on them, and the others with `read_back`.
     pub async fn apply(
         &mut self,
         handle: &Handle,
@@ -65,12 +65,12 @@ impl Attacher {
         read_back: bool,
     ) -> Result<()> {
         let has_changed = !self.hooks.keys().eq(wanted);
+        let main = main_devices(topology);
         for hook @ (index, program) in wanted {
             let before = self.hooks.get(hook).cloned();
-            let Some(link) = topology
-                .link(*index)
-                .filter(|link| read_back || link.is_ours() || before.is_none())
-            else {
+            let Some(link) = topology.link(*index).filter(|link| {
+                read_back || link.is_ours() || main.contains(index) || before.is_none()
+            }) else {
                 continue;
             };
             let was_attached = was_attached(before.as_ref());
