@@ -12,9 +12,9 @@ use super::victim::Victim;
 /// fixed, so that its config works again when it returns.
 pub const VICTIM: &str = "victim";
 pub const VICTIM_ADDRESS: &str = "10.8.0.200";
-/// A script for a gateway. The kernel keeps the two `.debug` files in every BPF file system.
-pub const REMOVE_PINS: &str =
-    "find bpf -mindepth 1 -maxdepth 1 ! -name '*.debug' -exec rm -rf {} +";
+/// A script for a gateway. The kernel keeps the two `.debug` files in every BPF file system. The
+/// agent may restore a pin while its folder is being removed, and then it takes another try.
+pub const REMOVE_PINS: &str = "remove() { find bpf -mindepth 1 -maxdepth 1 ! -name '*.debug' -exec rm -rf {} +; }; remove || remove";
 
 /// A cluster, or a folder under `wgnode up`.
 pub trait Deployment {
