@@ -1,7 +1,7 @@
 //! What clusters differ in: proxies, admission rules, and leftovers of other software.
 
 use std::io::{BufRead, BufReader, Write, copy};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
 use serde_json::{Value, json};
@@ -22,17 +22,16 @@ fn commands_use_the_proxy_that_kubectl_would() -> Outcome {
         command.env("HTTPS_PROXY", format!("http://127.0.0.1:{port}"));
         process::run(command.env("NO_PROXY", no_proxy).env_remove("no_proxy"))
     };
-    let (closed_port, server) = (9, site.plane().api.connect()?);
+    let url = site.kubectl("config view -o jsonpath={.clusters[0].cluster.server}")?;
+    let (closed_port, server) = (9, url.trim_start_matches("https://").parse::<SocketAddr>()?);
     assert!(config("", closed_port).is_err());
-    assert_eq!(
-        config(&server.peer_addr()?.ip().to_string(), closed_port)?,
-        objects.config("laptop")?
-    );
+    assert_eq!(config(&server.ip().to_string(), closed_port)?, objects.config("laptop")?);
 
     let port = listener.local_addr()?.port();
-    let servers: Vec<_> = (0..4).map(|_| site.plane().api.connect()).collect::<Result<_, _>>()?;
+    let host = site.plane().control.netns().clone();
     thread::spawn(move || {
-        for (client, server) in listener.incoming().flatten().zip(servers) {
+        for client in listener.incoming().flatten() {
+            let server = host.enter(|| Ok(TcpStream::connect(server)?)).unwrap();
             thread::spawn(move || answer_connect(client, server));
         }
     });

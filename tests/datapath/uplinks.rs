@@ -41,6 +41,8 @@ fn a_pod_on_a_new_bridge_is_reached_and_a_changed_address_is_followed() -> Resul
     let socket = udp(alice.host(), 0, (SERVER[0], WHO))?;
     assert_eq!(seen_over_udp(&socket)?.ip(), GATEWAY[0]);
     gateway.run(&format!("ip address del {}/24 dev lan", GATEWAY[0]))?;
+    // The agent must cope with the uplink having no address for a while.
+    site.wgnode.reload("touched.yaml", "")?;
     gateway.add_address("lan", "192.0.2.9/24")?;
     eventually("the flow to move", || {
         Ok(seen_over_udp(&socket)?.ip() == IpAddr::from([192, 0, 2, 9]))

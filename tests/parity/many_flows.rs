@@ -19,8 +19,8 @@ const FLOWS: u32 = 100_000;
 fn of_100000_flows_that_two_cpus_open_at_once_none_is_crossed_or_lost() -> Result<()> {
     let programs = Programs::load(&["wgn_to_ether", "wgn_from_ether"])?;
     let ends = |flow: u32| {
-        let server = SocketAddr::from(([203, 0, 113, (flow % 20) as u8], 443));
-        (SocketAddr::new(ip(PEER[0]), 1 + (flow / 20) as u16), server)
+        let server = SocketAddr::from(([203, 0, 113, (flow % 25) as u8], 443));
+        (SocketAddr::new(ip(PEER[0]), 1 + (flow / 25) as u16), server)
     };
     let allowed = sched_getaffinity(Pid::from_raw(0))?;
     let cpus: Vec<usize> =

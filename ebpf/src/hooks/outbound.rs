@@ -142,7 +142,14 @@ fn masquerade<A: Family>(
     // An existing flow keeps its translation, even if routes or the masquerade settings have changed.
     let flow = match flow {
         Some(flow) if flow.address.same(&uplink.address) || flow.is_untranslated(key) => flow,
-        Some(flow) if flow.uplink() == skb.device() && source::is_the_nodes(&flow.address) => flow,
+        // An unanswered flow may have got its source just before the agent saw a change of addresses.
+        Some(flow)
+            if flow.is_answered()
+                && flow.uplink() == skb.device()
+                && source::is_the_nodes(&flow.address) =>
+        {
+            flow
+        }
         _ if packet.fragment == Fragment::Later
             && let Some(address) = fragments::lookup(packet) =>
         {

@@ -4,10 +4,10 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use aya::util::KernelVersion;
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::RouteNetlinkMessage::{self, GetAddress, GetLink, GetRoute, GetRule};
 use netlink_sys::protocols::NETLINK_ROUTE;
+use nix::sys::utsname::uname;
 use wgnode_core::pool::Family;
 
 use super::model::{Link, Topology};
@@ -77,7 +77,13 @@ fn until_uninterrupted<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Res
 }
 
 pub fn has_tcx() -> bool {
-    KernelVersion::current().is_ok_and(|found| found >= KernelVersion::new(6, 6, 0))
+    uname().is_ok_and(|kernel| is_at_least(&kernel.release().to_string_lossy(), [6, 6]))
+}
+
+/// aya reads Debian's version from another field, which `setarch --uname-2.6` leaves alone. The tests
+/// use that command to get clsact on any kernel.
+fn is_at_least(release: &str, version: [u32; 2]) -> bool {
+    release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).ge(version)
 }
 
 /// This node's [`Topology::main_address`]: the IPv4 one, or else the IPv6 one.
@@ -102,5 +108,14 @@ mod tests {
             until_uninterrupted(|| results.next().unwrap_or(Ok(()))).is_ok()
         };
         assert!(after(ATTEMPTS - 1) && !after(ATTEMPTS));
+    }
+
+    #[test]
+    fn a_release_is_compared_by_its_numbers() {
+        let releases = ["2.6.72", "6.1.0-59-cloud-amd64", "6.6.0+", "6.12.122+deb12", "7.0-rc1"];
+        assert_eq!(
+            releases.map(|release| is_at_least(release, [6, 6])),
+            [false, false, true, true, true]
+        );
     }
 }

@@ -18,7 +18,7 @@ use aya::maps::Map;
 use aya::programs::SchedClassifier;
 use rtnetlink::Handle;
 
-use self::records::{Attached, program_path};
+use self::records::{Attached, program_path, qdisc_path};
 use self::state::{Displacements, Found, next_state, was_attached};
 pub use self::state::{HookState, Hooks};
 use super::syscall::pin;
@@ -35,6 +35,8 @@ pub struct Attacher {
     /// the pins are gone.
     links: BTreeMap<(u32, Program), Option<OwnedFd>>,
     displacements: BTreeMap<(u32, Program), Displacements>,
+    /// The devices whose clsact qdisc wgnode has added.
+    own_qdiscs: BTreeSet<u32>,
 }
 
 impl Attacher {
@@ -52,6 +54,7 @@ impl Attacher {
             hooks: Hooks::new(),
             links: BTreeMap::new(),
             displacements: BTreeMap::new(),
+            own_qdiscs: BTreeSet::new(),
         })
     }
 
@@ -106,6 +109,7 @@ impl Attacher {
         self.hooks.retain(|hook, _| wanted.contains(hook));
         self.links.retain(|hook, _| wanted.contains(hook));
         self.displacements.retain(|hook, _| wanted.contains(hook));
+        self.own_qdiscs.retain(|device| wanted.iter().any(|hook| hook.0 == *device));
         match read_back || has_changed {
             true => detach_except(&self.folder, handle, topology, wanted).await,
             false => Ok(()),
@@ -115,6 +119,9 @@ impl Attacher {
     /// Records the attached programs again whose files are missing. Returns how many that were.
     pub fn restore_pins(&mut self) -> Result<usize> {
         let mut restored = 0;
+        for device in &self.own_qdiscs {
+            fs::create_dir_all(qdisc_path(&self.folder, *device))?;
+        }
         for (hook @ (device, program), state) in &mut self.hooks {
             let path = program_path(&self.folder, *device, *program);
             match self.links.get(hook) {
@@ -162,7 +169,10 @@ impl Attacher {
     ) -> Result<Found> {
         let (classifier, folder) = (loaded(&mut self.ebpf, program)?, &self.folder);
         if !self.has_tcx {
-            return clsact::attach(classifier, handle, folder, link, program, was_attached).await;
+            let found =
+                clsact::attach(classifier, handle, folder, link, program, was_attached).await;
+            self.own_qdiscs.extend(qdisc_path(folder, link.index).exists().then_some(link.index));
+            return found;
         }
         let held = self.links.entry((link.index, program)).or_default();
         tcx::attach(classifier, folder, link, program, held)
