@@ -33,9 +33,8 @@ impl Nat {
 
     /// Opens a connection from each port, and returns the ports that the server sees.
     fn open(&self, from: &str, ports: Range<u16>) -> Vec<u16> {
-        let given: Vec<_> = ports.filter_map(|port| self.send(from, port, 0)).collect();
-        given.iter().for_each(|port| drop(self.answer(*port, 0)));
-        given
+        let given = ports.filter_map(|port| self.send(from, port, 0));
+        given.inspect(|port| drop(self.answer(*port, 0))).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
-use wgnode_lab::tools;
+use wgnode_lab::{paths, tools};
 
 use crate::cargo::{self, Executable};
 
@@ -25,6 +25,8 @@ fn build(targets: &str) -> Result<Command> {
     let arguments =
         format!("build --release --locked {targets} --target aarch64-unknown-linux-gnu");
     let mut command = cargo::with_library(&arguments, "std,panic_unwind")?;
+    // Some build scripts run again for `-Z`, so in one folder the two builds would undo each other.
+    command.arg("--target-dir").arg(paths::target().join("arm64"));
     command.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc");
     Ok(command)
 }
