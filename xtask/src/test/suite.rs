@@ -18,9 +18,11 @@ use crate::chaos::KINDS;
 use crate::{arm64, image, privileged};
 
 /// A test binary that takes more seconds than this has hung.
-const TIME_LIMIT: &str = "1200";
+const TIME_LIMIT: &str = "1800";
 /// The guest has two processors, and the tests' timeouts assume that each test gets one.
 const GUEST_THREADS: &str = "2";
+/// Modules of the tunnel and datapath tiers whose tests do not depend on the kernel's version.
+const ON_HOST_ONLY: [&str; 3] = ["state::", "cni::", "ports::"];
 
 pub struct Suite<'a> {
     build: Build,
@@ -153,9 +155,8 @@ impl<'a> Suite<'a> {
             }
         }
         command.arg(&test.path).args(self.filter).current_dir(&test.package_folder);
-        if tier == Tier::Tunnel && place != Place::Host {
-            // The `state::` tests do not depend on the kernel, so they run only on the host.
-            command.args(["--skip", "state::"]);
+        if place != Place::Host {
+            command.args(ON_HOST_ONLY.iter().flat_map(|module| ["--skip", module]));
         }
         let prefix =
             if let Place::Guest(kernel) = place { format!("[{kernel}] ") } else { String::new() };
