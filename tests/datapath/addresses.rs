@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
 use etherparse::{IpFragOffset, IpNumber, Ipv4Header, UdpHeader};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket};
 use wgnode_lab::client::Client;
 use wgnode_lab::manifest::{self, peer};
 use wgnode_lab::site::{self, ENDPOINT, GATEWAY, SERVER, Site};
@@ -90,9 +90,9 @@ fn a_replys_fragments_may_come_in_any_order() -> Result<()> {
     let (site, alice) = site_with_alice()?;
     let socket = udp(alice.host(), 0, (SERVER[0], WHO))?;
     let node = seen_over_udp(&socket)?;
-    let raw = site
-        .server
-        .enter(|| Ok(Socket::new(Domain::IPV4, Type::RAW, Some(libc::IPPROTO_RAW.into()))?))?;
+    let raw = site.server.enter(|| {
+        Ok(Socket::new(Domain::IPV4, libc::SOCK_RAW.into(), Some(libc::IPPROTO_RAW.into()))?)
+    })?;
     let payload: Vec<u8> = (0..=255).cycle().take(2992).collect();
     let header = UdpHeader::without_ipv4_checksum(WHO, node.port(), payload.len())?;
     let datagram = [&header.to_bytes()[..], &payload].concat();
