@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use aya::programs::{SchedClassifier, TcAttachType};
-use aya::util::KernelVersion;
 use wgnode_lab::site::SERVER;
 use wgnode_tests::programs::Programs;
 
@@ -12,7 +11,7 @@ use crate::{eventually, site_with_alice};
 fn what_someone_removes_is_put_back() -> Result<()> {
     let (site, alice) = site_with_alice()?;
     let (gateway, (device, _)) = (&site.gateway, site.wgnode.device()?);
-    let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
+    let has_tcx = wgnode_tests::has_tcx()?;
     let has_filter = || {
         Ok::<_, anyhow::Error>(
             gateway.run("tc filter show dev lan egress")?.contains("wgn_to_ether"),
@@ -57,7 +56,7 @@ fn other_tc_programs_keep_running_and_one_that_gets_in_front_is_noticed() -> Res
 
     let says =
         |text| eventually(text, || Ok(site.wgnode.json("doctor")?.to_string().contains(text)));
-    if KernelVersion::current()? < KernelVersion::new(6, 6, 0) {
+    if !wgnode_tests::has_tcx()? {
         tc("filter add dev lan ingress prio 1 handle 5 bpf bytecode", passes_all)?;
         return says("wgn_from_ether on lan was removed or displaced");
     }

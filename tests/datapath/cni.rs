@@ -38,7 +38,7 @@ fn routed_pod(site: &Site, device: &str) -> Result<(Netns, Servers)> {
 
 #[test]
 fn cilium_pods_on_the_gateway_see_the_peer_and_calico_pods_the_node() -> Result<()> {
-    let has_tcx = aya::util::KernelVersion::current()? >= aya::util::KernelVersion::new(6, 6, 0);
+    let has_tcx = wgnode_tests::has_tcx()?;
     for (device, is_masqueraded) in [("lxc1", false), ("cali1", has_tcx)] {
         let (site, alice) = site_with_alice()?;
         let _pod = routed_pod(&site, device)?;

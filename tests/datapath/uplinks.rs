@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use aya::util::KernelVersion;
 use wgnode_abi::Counter;
 use wgnode_lab::client::Client;
 use wgnode_lab::manifest::{self, peer};
@@ -29,7 +28,7 @@ fn a_pod_on_a_new_bridge_is_reached_and_a_changed_address_is_followed() -> Resul
     let address = IpAddr::from([10, 244, 0, 2]);
     eventually("the pod to answer", || Ok(alice.pings(address)))?;
     // Without tcx, the pods' devices get none of our programs.
-    let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
+    let has_tcx = wgnode_tests::has_tcx()?;
     let source = if has_tcx { IpAddr::from([10, 244, 0, 1]) } else { alice.addresses()[0] };
     eventually("its source", || Ok(traffic::seen_over_tcp(alice.host(), address)?.ip() == source))?;
     if has_tcx {

@@ -11,7 +11,6 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use aya::util::KernelVersion;
 use fastrand::Rng;
 use wgnode_lab::client::Client;
 use wgnode_lab::manifest::peer;
@@ -290,7 +289,7 @@ fn on_seeded_node_layouts_all_that_works_through_masquerade_works() -> Result<()
     };
 
     // Without tcx, pods see the pool, by design.
-    let has_pods = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
+    let has_pods = wgnode_tests::has_tcx()?;
     let (first, count) = (setting("WGNODE_FIRST_LAYOUT", 0)?, setting("WGNODE_LAYOUTS", LAYOUTS)?);
     for seed in first..first + count {
         let mut random = Rng::with_seed(seed);

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::Result;
+use aya::util::KernelVersion;
 use socket2::{Domain, Socket, Type};
 use wgnode_lab::client::Client;
 use wgnode_lab::manifest::peer;
@@ -29,6 +30,11 @@ pub fn site_with_alice() -> Result<(Site, Client)> {
     site.watch_forwarding()?;
     let alice = site.connect("alice")?;
     Ok((site, alice))
+}
+
+/// Whether wgnode attaches with tcx on this kernel, and not with clsact.
+pub fn has_tcx() -> Result<bool> {
+    Ok(KernelVersion::current()? >= KernelVersion::new(6, 6, 0))
 }
 
 pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {

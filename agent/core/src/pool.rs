@@ -143,6 +143,11 @@ pub fn canonical(prefix: IpNetwork) -> IpNetwork {
     IpNetwork::new(prefix.network(), prefix.prefix()).unwrap_or(prefix)
 }
 
+/// Whether the prefix is a /32 or a /128.
+pub fn is_single_address(prefix: IpNetwork) -> bool {
+    prefix == IpNetwork::from(prefix.ip())
+}
+
 /// Whether every address of `inner` is in `outer`.
 pub fn covers(outer: IpNetwork, inner: IpNetwork) -> bool {
     outer.prefix() <= inner.prefix() && outer.contains(inner.ip())

@@ -4,10 +4,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use aya::programs::TcAttachType;
-use ipnetwork::IpNetwork;
 use netlink_packet_route::link::{InfoKind, LinkLayerType};
 use wgnode_abi::{Address, Uplink};
-use wgnode_core::pool::Family;
+use wgnode_core::pool::{Family, is_single_address};
 
 use super::topology::{Link, Topology};
 
@@ -72,13 +71,14 @@ pub fn uplinks(topology: &Topology) -> impl Iterator<Item = &Link> {
 /// on a pod's veth makes the bandwidth plugin fail, which tcx does not.
 pub fn is_left_to_the_cni(topology: &Topology, link: &Link) -> bool {
     let is_veth = |link: &Link| link.kind == Some(InfoKind::Veth);
-    let is_host = |prefix: IpNetwork| prefix == IpNetwork::from(prefix.ip());
     let mut routes = topology.routes_on(link.index);
     match link.kind {
         Some(InfoKind::Veth | InfoKind::Netkit) if link.name.starts_with("lxc") => true,
         Some(InfoKind::Veth) if topology.lacks_tcx => {
-            routes.all(|route| route.router.is_none() && is_host(route.destination))
-                && topology.addresses_on(link.index).all(|address| is_host(address.subnet))
+            routes.all(|route| route.router.is_none() && is_single_address(route.destination))
+                && topology
+                    .addresses_on(link.index)
+                    .all(|address| is_single_address(address.subnet))
         }
         Some(InfoKind::Bridge) if topology.lacks_tcx => {
             let mut ports =

@@ -7,7 +7,7 @@ use netlink_packet_route::link::{InfoKind, LinkLayerType};
 use wgnode_api::ObjectId;
 use wgnode_core::desired::device_name;
 use wgnode_core::guard::{ReservedKind, ReservedPrefix};
-use wgnode_core::pool::Family;
+use wgnode_core::pool::{Family, is_single_address};
 
 use super::rule::{MAIN_TABLE, Rule};
 
@@ -115,7 +115,7 @@ impl Topology {
         let rank = |address: &&Address| {
             let router = default.and_then(|route| route.router);
             let is_local = matches!(address.subnet.ip(), IpAddr::V6(v6) if v6.is_unique_local());
-            let is_host_prefix = address.subnet == IpNetwork::from(address.subnet.ip());
+            let is_host_prefix = is_single_address(address.subnet);
             let beside_router = router.is_some_and(|router| address.subnet.contains(router));
             // A /32 or /128 beside other addresses is usually a virtual IP, which may move to
             // another node.

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ipnetwork::IpNetwork;
-use wgnode_core::pool::overlaps;
+use wgnode_core::pool::{is_single_address, overlaps};
 
 use super::client::Conntrack;
 
@@ -95,10 +95,6 @@ impl Released {
     fn is_empty(&self) -> bool {
         self.addresses.is_empty() && self.prefixes.is_empty()
     }
-}
-
-fn is_single_address(prefix: IpNetwork) -> bool {
-    prefix == IpNetwork::from(prefix.ip())
 }
 
 #[cfg(test)]
