@@ -60,8 +60,9 @@ fn answered_dns_queries_give_their_ports_to_new_ones() -> Result<()> {
     site.server
         .run(&format!("iptables -t nat -A PREROUTING -p udp -j DNAT --to {}:7", SERVER[0]))?;
     let alice = site.connect("alice")?;
-    // The two ranges together need more ports than the NAT has towards one server.
-    for ports in [20_000..24_500, 30_000..34_500] {
+    // The two ranges together need more ports than the NAT has towards one server. They lie below the
+    // ephemeral range, in which the client's WireGuard has its own port.
+    for ports in [20_000..24_500, 25_000..29_500] {
         for port in ports {
             traffic::exchange(&traffic::udp(alice.host(), port, (SERVER[0], 53))?, b"?")?;
         }
