@@ -12,6 +12,7 @@ use wgnode_lab::site::{self, SERVER, Site};
 use wgnode_lab::traffic::{ECHO, udp};
 use wgnode_lab::vm::{Kernel, Machine};
 
+use super::packets::flowtable;
 use super::report::{Report, Spread};
 use super::rules::{self, LIMITS, POLICY};
 use crate::privileged;
@@ -29,7 +30,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         privileged::executable()?.display()
     );
     let printed = vm.run(&script, Duration::from_secs(900))?;
-    let [masquerade, flowtable, ours]: [Vec<f64>; 3] =
+    let [masquerade, flowtable, ours, flowtable_alone, direct]: [Vec<f64>; 5] =
         serde_json::from_str(&printed).context("cannot parse the guest's instruction counts")?;
     let meaning = "Instructions for a 64-byte datagram and its echo through wgnode: client, gateway and server, with encryption";
     report.add("instructions_round_trip", meaning, Spread::of(ours.clone()));
@@ -43,10 +44,22 @@ pub fn run(report: &mut Report) -> Result<()> {
         "The flowtable's count over ours",
         Spread::of_ratios(&flowtable, &ours),
     );
+    report.add(
+        "direct_vs_flowtable",
+        "The flowtable's instructions for a packet over the direct path's, without encryption",
+        Spread::of_ratios(&flowtable_alone, &direct),
+    );
     Ok(())
 }
 
 pub fn in_guest() -> Result<()> {
+    let mut counts = whole_tunnels()?;
+    counts.extend(flowtable::costs()?);
+    println!("{}", serde_json::json!(counts));
+    Ok(())
+}
+
+fn whole_tunnels() -> Result<Vec<Vec<f64>>> {
     let ours = Site::start(
         &(site::network("")
             + &peer("alice", &format!("{LIMITS}, egressNetworkPolicies: [{POLICY}]"))),
@@ -86,6 +99,5 @@ pub fn in_guest() -> Result<()> {
         ours.wgnode.goes_direct(sockets[2].local_addr()?.port())?,
         "the flow did not go direct"
     );
-    println!("{}", serde_json::json!(counts));
-    Ok(())
+    Ok(counts)
 }

@@ -3,6 +3,7 @@
 
 mod chart;
 mod instructions;
+mod memory;
 mod packets;
 mod procfs;
 mod report;
@@ -28,6 +29,9 @@ pub struct Args {
     /// How many rounds the `packets` part measures
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
+    /// The scenarios that the `packets` part measures [default: all]
+    #[arg(long, value_name = "SCENARIO", value_delimiter = ',')]
+    only: Vec<packets::Scenario>,
     /// Draw the cost of a packet into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -43,6 +47,8 @@ pub struct Args {
 enum Part {
     /// The cost of a packet, without encryption
     Packets,
+    /// The memory for 10 peers, and for a million flows
+    Memory,
     /// iperf3 through a real tunnel, and the speed limits
     Tunnel,
     /// Instruction counts with the kernel's WireGuard, beside the nftables flowtable
@@ -65,7 +71,7 @@ pub fn run(args: &Args) -> Result<()> {
     let build = || {
         for part in parts {
             match part {
-                Part::Packets => {}
+                Part::Packets | Part::Memory => {}
                 Part::Tunnel => tools::ensure([&tools::IPERF])?,
                 Part::Instructions => tools::ensure(Kernel::V6_12.tools())?,
                 Part::Scale => tools::ensure(Kernel::V6_12.tools().chain(tools::CONTROL_PLANE))?,
@@ -77,7 +83,8 @@ pub fn run(args: &Args) -> Result<()> {
         let mut report = Report::default();
         for part in parts {
             match part {
-                Part::Packets => packets::run(args.rounds, &mut report)?,
+                Part::Packets => packets::run(&args.only, args.rounds as usize, &mut report)?,
+                Part::Memory => memory::run(&mut report)?,
                 Part::Tunnel => tunnel::run(&mut report)?,
                 Part::Instructions => instructions::run(&mut report)?,
                 Part::Scale => scale::run(&mut report)?,

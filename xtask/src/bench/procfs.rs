@@ -1,5 +1,6 @@
 //! Reads a process's CPU time and memory from `/proc`.
 
+use std::collections::HashMap;
 use std::fs;
 use std::time::Duration;
 
@@ -7,6 +8,8 @@ use anyhow::{Context, Result};
 
 /// The agent's thread that approves offloads.
 pub const OFFLOAD_THREAD: &str = "offload";
+/// The agent's threads whose work grows with the number of flows.
+pub const FLOW_THREADS: [&str; 2] = [OFFLOAD_THREAD, "sweep"];
 
 /// The CPU time so far of a process's threads with these names.
 pub fn thread_time(process: u32, names: &[&str]) -> Result<Duration> {
@@ -34,4 +37,17 @@ pub fn mebibytes(status: &str, field: &str) -> Result<f64> {
         .find_map(|line| line.strip_prefix(field))
         .with_context(|| format!("the process status has no {field}"))?;
     Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
+}
+
+/// The memory of all BPF maps that the process has open, as the kernel accounts it.
+pub fn maps_mib(process: u32) -> Result<f64> {
+    let map = |entry: fs::DirEntry| {
+        let text = fs::read_to_string(entry.path()).ok()?;
+        let number =
+            |field| text.lines().find_map(|line| line.strip_prefix(field))?.trim().parse().ok();
+        number("map_id:").zip(number("memlock:"))
+    };
+    let entries = fs::read_dir(format!("/proc/{process}/fdinfo"))?;
+    let maps: HashMap<u64, u64> = entries.flatten().filter_map(map).collect();
+    Ok(maps.values().sum::<u64>() as f64 / f64::from(1 << 20))
 }

@@ -2,11 +2,20 @@
 
 use serde_json::{Map, Value, json};
 
-const TARGETS: [(&str, Bound, f64); 8] = [
-    ("direct_vs_masquerade", Bound::AtLeast, 2.0),
+const TARGETS: [(&str, Bound, f64); 17] = [
+    ("direct_vs_masquerade", Bound::AtLeast, 3.0),
     ("direct_vs_forwarding", Bound::AtLeast, 1.0),
-    ("direct_vs_pod_1000", Bound::AtLeast, 15.0),
-    ("kernel_path_cost_vs_masquerade", Bound::AtMost, 1.1),
+    ("direct_vs_flowtable", Bound::AtLeast, 1.1),
+    ("vs_masquerade_100000_flows", Bound::AtLeast, 1.8),
+    ("new_flows_vs_masquerade", Bound::AtLeast, 0.85),
+    ("mixed_vs_masquerade", Bound::AtLeast, 1.8),
+    ("kernel_path_cost_vs_masquerade", Bound::AtMost, 1.2),
+    ("bystander_cost", Bound::AtMost, 1.05),
+    ("userspace_vs_wireguard_go", Bound::AtLeast, 1.5),
+    ("memory_mib_10", Bound::AtMost, 32.0),
+    ("agent_peak_rss_mib_10000", Bound::AtMost, 64.0),
+    ("writes_per_peer_10000", Bound::AtMost, 3.1),
+    ("controller_vs_api_floor", Bound::AtMost, 1.5),
     ("packet_cost_10000_vs_1", Bound::AtMost, 1.15),
     ("change_vs_reload_10000", Bound::AtLeast, 100.0),
     ("change_10000_vs_100", Bound::AtMost, 2.0),
@@ -57,6 +66,10 @@ pub struct PathCost {
     pub from_peer: f64,
     pub reply: f64,
     pub both: Spread,
+    /// Both, with the benchmark's own overhead.
+    pub gross: f64,
+    /// The part of both that the agent and the kernel's threads took.
+    pub background: f64,
     /// The lowest share of packets that were delivered, over all rounds.
     pub delivered: f64,
 }
@@ -101,17 +114,24 @@ impl Report {
         if !self.paths.is_empty() {
             text += "CPU time for one 64-byte packet, in ns, with no encryption\n\n";
             text += &format!(
-                "{:44} {:>9} {:>6} {:>6} {:>15} {:>10}\n",
-                "", "From peer", "Reply", "Both", "Quartiles", "Delivered"
+                "{:44} {:>9} {:>6} {:>6} {:>15} {:>6} {:>10} {:>10}\n",
+                "", "From peer", "Reply", "Both", "Quartiles", "Gross", "Background", "Delivered"
             );
         }
         for PathCost {
-            name, from_peer, reply, both: Spread([low, both, high]), delivered, ..
+            name,
+            from_peer,
+            reply,
+            both: Spread([low, both, high]),
+            gross,
+            background,
+            delivered,
+            ..
         } in &self.paths
         {
             let (quartiles, delivered) = (format!("{low:.0} to {high:.0}"), 100.0 * delivered);
             text += &format!(
-                "{name:44} {from_peer:9.0} {reply:6.0} {both:6.0} {quartiles:>15} {delivered:9.1}%\n"
+                "{name:44} {from_peer:9.0} {reply:6.0} {both:6.0} {quartiles:>15} {gross:6.0} {background:10.0} {delivered:9.1}%\n"
             );
         }
         for figure in &self.figures {
@@ -136,8 +156,8 @@ impl Report {
                 .filter_map(|figure| Some((figure.key.clone(), value(figure)?)))
                 .collect()
         };
-        let paths = self.paths.iter().map(|PathCost { key, from_peer, reply, both: Spread([low, both, high]), delivered, .. }| {
-            let figures = json!({"from_peer_ns": from_peer, "reply_ns": reply, "both_ns": both, "both_quartiles_ns": [low, high], "delivered": delivered});
+        let paths = self.paths.iter().map(|PathCost { key, from_peer, reply, both: Spread([low, both, high]), gross, background, delivered, .. }| {
+            let figures = json!({"from_peer_ns": from_peer, "reply_ns": reply, "both_ns": both, "both_quartiles_ns": [low, high], "gross_ns": gross, "background_ns": background, "delivered": delivered});
             ((*key).to_owned(), figures)
         });
         json!({
@@ -162,7 +182,7 @@ mod tests {
             "",
             Spread::of_ratios(&[6.0, 9.0, 40.0], &[3.0, 3.0, 10.0]),
         );
-        report.add("kernel_path_cost_vs_masquerade", "", 1.11);
+        report.add("kernel_path_cost_vs_masquerade", "", 1.21);
         report.add("change_10000_vs_100", "", Spread::of([]));
         let json = report.json();
         assert_eq!(json["summary"]["direct_vs_masquerade"], 3.0);

@@ -1,71 +1,121 @@
 //! Measures several loads in short interleaved turns, so that machine noise affects all alike.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use super::load::Load;
+use super::background::{AgentTime, KernelThreads};
+use super::devices::Device;
+use super::gateway::Gateway;
 
-/// Packets each way in one turn, and turns in a round.
-const BURST: usize = 1600;
-const TURNS: usize = 16;
+pub trait Workload {
+    fn gateway(&self) -> &Gateway;
+    /// The devices on which requests and replies arrive. Each leaves by the other's.
+    fn devices(&self) -> [&Device; 2];
+    fn turn(&mut self, number: usize) -> Result<Turn>;
+}
 
-/// One load in one round, for each direction.
+/// The writers' CPU time and the number of packets, for requests and for replies.
+#[derive(Clone, Copy, Default)]
+pub struct Turn {
+    pub spent: [Duration; 2],
+    pub sent: [usize; 2],
+}
+
+impl Turn {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            spent: [0, 1].map(|way| self.spent[way] + other.spent[way]),
+            sent: [0, 1].map(|way| self.sent[way] + other.sent[way]),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    /// Turns that are not counted, in which flows are offloaded.
+    pub warm_up: usize,
+    pub rounds: usize,
+    pub turns_in_round: usize,
+}
+
+/// One workload in one round. Times are nanoseconds for a round trip, which is two packets.
 #[derive(Clone, Copy)]
 pub struct Sample {
-    /// CPU time for each packet that was sent.
-    pub nanoseconds: [f64; 2],
+    /// The writers' time, for requests and for replies.
+    pub written: [f64; 2],
+    /// The time of the agent and of the kernel's threads.
+    pub background: f64,
     /// The share of the sent packets that left by the right device.
     pub delivered: [f64; 2],
 }
 
 impl Sample {
+    pub const NOTHING: Self = Self { written: [0.0; 2], background: 0.0, delivered: [0.0; 2] };
+
     /// The cost per delivered packet, less the benchmark's overhead. The cost of dropped packets is
     /// charged to the delivered ones, so dropping cannot make a path look cheaper.
     pub fn net_of(&self, harness: &Self) -> [f64; 2] {
-        [0, 1].map(|direction| {
-            (self.nanoseconds[direction] - harness.nanoseconds[direction])
-                / self.delivered[direction].min(1.0)
+        let background = (self.background - harness.background).max(0.0) / 2.0;
+        [0, 1].map(|way| {
+            (self.written[way] - harness.written[way] + background) / self.delivered[way].min(1.0)
         })
     }
 }
 
-/// For each load, one sample per round. A warm-up round, in which flows are offloaded, is not
-/// counted.
-pub fn measure(loads: &[Load<'_>], rounds: u32, writers: usize) -> Result<Vec<Vec<Sample>>> {
-    let mut samples = vec![Vec::new(); loads.len()];
-    for round in 0..=rounds as usize {
-        let before: Vec<_> = loads.iter().map(Load::delivered).collect::<Result<_>>()?;
-        let mut spent = vec![[Duration::ZERO; 2]; loads.len()];
-        for turn in round * TURNS..(round + 1) * TURNS {
-            for (load, spent) in loads.iter().zip(&mut spent) {
-                let flows = load.packets[0].len();
-                // Two writers share no flow, as two queues of a network card do not.
-                let burst = |writer| {
-                    load.burst(
-                        (turn * BURST..(turn + 1) * BURST)
-                            .map(move |n| (n * writers + writer) % flows),
-                    )
-                };
-                for time in on_cpus(writers, &burst)? {
-                    *spent = [spent[0] + time[0], spent[1] + time[1]];
-                }
+/// What a workload has taken over all rounds.
+#[derive(Clone, Default)]
+struct Totals {
+    round_trips: f64,
+    written: Duration,
+    kernel_threads: Duration,
+}
+
+/// For each workload, one sample per round. Work in the background comes in bursts that a median would
+/// hide, so every sample has its mean over all rounds.
+pub fn measure(loads: &mut [&mut dyn Workload], schedule: Schedule) -> Result<Vec<Vec<Sample>>> {
+    for turn in 0..schedule.warm_up {
+        loads.iter_mut().try_for_each(|load| load.turn(turn).map(drop))?;
+    }
+    let agent_time = |load: &&mut dyn Workload| AgentTime::of(load.gateway());
+    let delivered = |load: &&mut dyn Workload| -> Result<[u64; 2]> {
+        let [inside, uplink] = load.devices();
+        Ok([uplink.sent()?, inside.sent()?])
+    };
+    let (started, agents) =
+        (Instant::now(), loads.iter().map(agent_time).collect::<Result<Vec<_>>>()?);
+    let (mut samples, mut totals) =
+        (vec![Vec::new(); loads.len()], vec![Totals::default(); loads.len()]);
+    for round in 0..schedule.rounds {
+        let before = loads.iter().map(delivered).collect::<Result<Vec<_>>>()?;
+        let (kernel, mut sums) = (KernelThreads::find()?, vec![Turn::default(); loads.len()]);
+        for turn in 0..schedule.turns_in_round {
+            for (index, load) in loads.iter_mut().enumerate() {
+                let number = schedule.warm_up + round * schedule.turns_in_round + turn;
+                let (turn, deferred) = kernel.during(|| load.turn(number));
+                sums[index] = sums[index].and(turn?);
+                totals[index].kernel_threads += deferred;
             }
         }
-        let sent = (BURST * TURNS * writers) as f64;
-        for (((load, before), spent), samples) in
-            loads.iter().zip(before).zip(spent).zip(&mut samples).filter(|_| round > 0)
-        {
-            let after = load.delivered()?;
-            let delivered =
-                [0, 1].map(|direction| (after[direction] - before[direction]) as f64 / sent);
-            samples.push(Sample {
-                nanoseconds: spent.map(|time| time.as_nanos() as f64 / sent),
-                delivered,
+        for (index, (load, Turn { spent, sent })) in loads.iter().zip(sums).enumerate() {
+            let (after, round_trips) = (delivered(load)?, (sent[0] + sent[1]) as f64 / 2.0);
+            samples[index].push(Sample {
+                written: spent.map(|time| time.as_nanos() as f64 / round_trips),
+                background: 0.0,
+                delivered: [0, 1]
+                    .map(|way| (after[way] - before[index][way]) as f64 / sent[way] as f64),
             });
+            totals[index].round_trips += round_trips;
+            totals[index].written += spent[0] + spent[1];
         }
+    }
+    for (index, (load, totals)) in loads.iter().zip(totals).enumerate() {
+        let share = totals.written.div_duration_f64(started.elapsed());
+        let time = agent_time(load)?.charged_since(agents[index], share) + totals.kernel_threads;
+        let background = time.as_nanos() as f64 / totals.round_trips;
+        samples[index].iter_mut().for_each(|sample| sample.background = background);
     }
     Ok(samples)
 }
@@ -102,8 +152,8 @@ mod tests {
 
     #[test]
     fn a_cost_is_net_of_the_harness_and_a_path_cannot_win_by_dropping_packets() {
-        let harness = Sample { nanoseconds: [100.0; 2], delivered: [0.0; 2] };
-        let path = Sample { nanoseconds: [300.0, 150.0], delivered: [1.0, 0.1] };
-        assert_eq!(path.net_of(&harness), [200.0, 500.0]);
+        let harness = Sample { written: [100.0; 2], background: 10.0, delivered: [0.0; 2] };
+        let path = Sample { written: [300.0, 150.0], background: 30.0, delivered: [1.0, 0.1] };
+        assert_eq!(path.net_of(&harness), [210.0, 600.0]);
     }
 }

@@ -7,14 +7,14 @@ use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::loaded_programs;
 use aya::sys::{Stats, enable_stats};
 
-use super::load::Load;
-use super::measure::measure;
+use super::gateway::Gateway;
+use super::load::{Load, Traffic};
+use super::results::Results;
 
 /// Nanoseconds per packet, by program, including the kernel's reads of the clock. Empty on a kernel
 /// without tcx.
-pub fn profile(load: Load<'_>) -> Result<BTreeMap<String, f64>> {
-    let links = load
-        .gateway
+pub fn profile(gateway: &Gateway) -> Result<BTreeMap<String, f64>> {
+    let links = gateway
         .wgnode
         .as_ref()
         .context("the gateway to profile does not run wgnode")?
@@ -25,7 +25,7 @@ pub fn profile(load: Load<'_>) -> Result<BTreeMap<String, f64>> {
     };
     let ours: Vec<u32> = std::fs::read_dir(links)?.flatten().filter_map(id).collect();
     let _counting = enable_stats(Stats::RunTime)?;
-    measure(&[load], 3, 1)?;
+    Results::of_loads(vec![Load::open(gateway, Traffic::DEFAULT)?], 3)?;
     let programs = loaded_programs()
         .flatten()
         .filter(|program| ours.contains(&program.id()) && program.run_count() > 0);
