@@ -4,44 +4,84 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use wgnode_lab::cluster::objects::{INSTALL, Objects, PEER};
-use wgnode_lab::cluster::{ControlPlane, lan_address};
+use wgnode_lab::cluster::objects::{INSTALL, Objects, PEER, is_ready};
+use wgnode_lab::cluster::{Audit, ControlPlane, lan_address};
 use wgnode_lab::manifest::key;
 use wgnode_lab::vm::Vm;
 use wgnode_lab::{paths, wait};
 
+use super::peers::{self, TIMEOUT};
 use crate::bench::procfs::{mebibytes, resident_mib};
 use crate::bench::report::Spread;
 use crate::bench::rules::{peer_address, pod_tables};
 
-/// How long to wait for any step with 10,000 peers.
-pub const TIMEOUT: Duration = Duration::from_secs(1200);
 const CHANGE_ROUNDS: usize = 11;
 const RELOAD_ROUNDS: usize = 3;
 const LOG: &str = "/run/agent.log";
+/// Longer than a watch of peers lasts, with its grace. An agent that was paused for so long relists.
+const PAUSE: Duration = Duration::from_secs(17);
 
-pub struct Guest(Vm);
+pub struct Guest {
+    vm: Vm,
+    /// The start of a shell command that runs wgnode with the agent's rights.
+    wgnode: String,
+}
 
 impl Guest {
     pub fn start(plane: &ControlPlane) -> Result<Self> {
         let (kubeconfig, wgnode) =
             (plane.kubeconfig_for(INSTALL, "wgnode-agent")?, paths::wgnode()?);
+        let wgnode = format!("KUBECONFIG='{}' '{}'", kubeconfig.display(), wgnode.display());
         plane.register("guest", 2, true)?;
-        let guest = Self(plane.guest_machine()?.boot_for_benchmark()?);
-        guest.run(&format!(
-            "ip address add {}/24 dev eth0 && ip link set eth0 up
-             KUBECONFIG='{}' WGNODE_LOG=wgnode=debug '{}' agent --node-name guest >>{LOG} 2>&1 &
-             echo $! >/run/agent.pid
-             until grep -q ready {LOG}; do kill -0 $! || exit; sleep 1; done",
-            lan_address(2),
-            kubeconfig.display(),
-            wgnode.display()
-        ))?;
+        let guest = Self { vm: plane.guest_machine()?.boot_for_benchmark()?, wgnode };
+        let address = lan_address(2);
+        guest.run(&format!("ip address add {address}/24 dev eth0 && ip link set eth0 up"))?;
+        guest.start_agent()?;
         Ok(guest)
     }
 
+    fn start_agent(&self) -> Result<()> {
+        let script = format!(
+            ": >{LOG}; WGNODE_LOG=wgnode=debug {} agent --node-name guest >>{LOG} 2>&1 &
+             echo $! >/run/agent.pid
+             until grep -q ready {LOG}; do kill -0 $! || exit; sleep 1; done",
+            self.wgnode
+        );
+        self.run(&script).map(drop)
+    }
+
+    /// Replaces the agent by one that must write every peer to the kernel.
+    pub fn restart_on_empty_node(&self) -> Result<()> {
+        self.run(&format!(
+            "pid=$(cat /run/agent.pid); kill -9 $pid
+             while [ -e /proc/$pid/exe ]; do sleep 0.2; done; sleep 1; {} down",
+            self.wgnode
+        ))?;
+        self.start_agent()
+    }
+
+    /// Makes the agent list the peers again, and waits until it has applied that listing.
+    pub fn relist(&self, plane: &ControlPlane, objects: Objects<'_>) -> Result<()> {
+        self.run("kill -STOP $(cat /run/agent.pid)")?;
+        std::thread::sleep(PAUSE);
+        // The agent's watch has ended by now, so only a listing can show it this change.
+        objects.edit(PEER, &peers::name(0), json!({"uploadSpeed": {"config": 99_999}}))?;
+        let audit = Audit::from_now(plane);
+        self.run("kill -CONT $(cat /run/agent.pid)")?;
+        wait::until("the listing", TIMEOUT, || {
+            Ok(is_ready(&objects.get(PEER, &peers::name(0))?).then_some(()))
+        })?;
+        let mut pages = audit.requests()?;
+        pages.retain(|page| {
+            [&*page.account, &page.verb, &page.resource]
+                == ["wgnode-agent", "list", "wireguardpeers"]
+        });
+        ensure!(pages.len() >= 10, "the agent has not listed the peers again");
+        Ok(())
+    }
+
     fn run(&self, script: &str) -> Result<String> {
-        self.0.run(&format!("PATH=$PATH:/usr/sbin:/sbin\n{script}"), TIMEOUT)
+        self.vm.run(&format!("PATH=$PATH:/usr/sbin:/sbin\n{script}"), TIMEOUT)
     }
 
     /// For each round, the mean time of three changes, in seconds: a peer is disabled, enabled, and
@@ -51,7 +91,7 @@ impl Guest {
         self.run(&format!(": >{LOG}"))?;
         for round in 0..CHANGE_ROUNDS {
             let (name, rules) = (
-                format!("p{round}"),
+                peers::name(round as u32),
                 json!([{"action": "Accept", "to": {"port": fastrand::u16(1..)}}]),
             );
             for (place, change, reason) in [
@@ -83,12 +123,14 @@ impl Guest {
         times.map(|(_, time)| Ok(time.trim().parse::<f64>()? / 1e6)).collect()
     }
 
-    /// The agent's resident memory after a metrics scrape and the next drift check, and its peak,
-    /// in MiB.
+    /// The agent's resident memory after a metrics scrape, `status` and the next drift check, and
+    /// its peak so far, in MiB.
     pub fn memory(&self) -> Result<(f64, f64)> {
         let series =
             self.run("curl -fsS --noproxy '*' 127.0.0.1:9586/metrics | grep -c ^wireguard_sent")?;
         ensure!(series.trim() == "10000", "the agent exports {series} peers");
+        let shown = self.run(&format!("{} status -o json | grep -c publicKey", self.wgnode))?;
+        ensure!(shown.trim() == "10000", "`status` shows {shown} peers");
         std::thread::sleep(Duration::from_secs(5));
         let status = self.run("cat /proc/$(cat /run/agent.pid)/status")?;
         Ok((resident_mib(&status)?, mebibytes(&status, "VmHWM:")?))
