@@ -1,7 +1,7 @@
 //! A stock WireGuard client: the kernel's where there is one, and else wireguard-go.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -23,6 +23,11 @@ impl Client {
     /// Does what wg-quick does with `config`, except for DNS. `host` must have a route to the
     /// endpoint that is more specific than the config's AllowedIPs.
     pub fn connect(host: &Netns, config: &str) -> Result<Self> {
+        Self::connect_with(host, config, None)
+    }
+
+    /// Like [`Self::connect`]. A given `wireguard_go` is run even if the kernel has WireGuard.
+    pub fn connect_with(host: &Netns, config: &str, wireguard_go: Option<&Path>) -> Result<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         // Device names must be unique on the machine: wireguard-go names its control socket after
         // the device, in one folder for all network namespaces.
@@ -30,8 +35,10 @@ impl Client {
         let mut client =
             Self { host: host.clone(), device, addresses: Vec::new(), userspace: None };
         let device = &client.device;
-        if host.run(&format!("ip link add {device} type wireguard")).is_err() {
-            let mut command = host.command("wireguard-go");
+        if wireguard_go.is_some()
+            || host.run(&format!("ip link add {device} type wireguard")).is_err()
+        {
+            let mut command = host.command(wireguard_go.unwrap_or("wireguard-go".as_ref()));
             command.args(["--foreground", device]);
             let daemon = Daemon::spawn("wireguard-go", command)?;
             daemon.wait_until("wireguard-go's socket", Duration::from_secs(20), || {
@@ -69,6 +76,11 @@ impl Client {
 
     pub fn device(&self) -> &str {
         &self.device
+    }
+
+    /// The id of the wireguard-go process, unless the device is the kernel's.
+    pub fn pid(&self) -> Option<u32> {
+        self.userspace.as_ref().map(Daemon::pid)
     }
 
     /// The client's addresses in the tunnel, IPv4 first.

@@ -1,5 +1,7 @@
 //! A gateway without wgnode: stock WireGuard on a site's node, for netfilter to be compared with.
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use crate::client::{Client, key_pair};
@@ -16,6 +18,11 @@ impl PlainTunnel {
     /// Runs the server on `host`: the site's gateway, or a namespace to which the gateway forwards
     /// UDP port 51820.
     pub fn connect(site: &Site, host: &Netns) -> Result<Self> {
+        Self::connect_with(site, host, None)
+    }
+
+    /// Like [`Self::connect`], with both ends as in [`Client::connect_with`].
+    pub fn connect_with(site: &Site, host: &Netns, wireguard_go: Option<&Path>) -> Result<Self> {
         let ((server_key, server_public), (client_key, client_public)) = (key_pair()?, key_pair()?);
         for host in [&site.gateway, host] {
             host.sysctl("net.ipv4.ip_forward", "1")?;
@@ -30,8 +37,8 @@ impl PlainTunnel {
              [Peer]\nPublicKey = {server_public}\nAllowedIPs = 0.0.0.0/0, ::/0\nEndpoint = {ENDPOINT}:51820\n"
         );
         Ok(Self {
-            server: Client::connect(host, &server)?,
-            client: Client::connect(&site.host("client")?, &client)?,
+            server: Client::connect_with(host, &server, wireguard_go)?,
+            client: Client::connect_with(&site.host("client")?, &client, wireguard_go)?,
         })
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
 use crate::process::{run, run_as_progress};
 use crate::root;
@@ -49,27 +50,38 @@ pub(super) fn unpack_behind(metapackage: &str, folder: &Path) -> Result<()> {
     })
 }
 
-/// Unpacks packages of another architecture with all their dependencies. apt keeps its lists for
-/// that in a folder of its own, so the machine's are not changed.
-pub(super) fn unpack_foreign(architecture: &str, packages: &[&str], folder: &Path) -> Result<()> {
-    let state = tempfile::tempdir_in(folder)?;
-    for name in ["lists/partial", "archives/partial"] {
-        fs::create_dir_all(state.path().join(name))?;
-    }
+/// Unpacks a package of another Debian suite, from the machine's mirror and without its
+/// dependencies. Its version goes into the file `version`.
+pub(super) fn unpack_from_suite(suite: &str, package: &str, folder: &Path) -> Result<()> {
+    let state = private_state(folder)?;
+    let sources = state.path().join("sources.list");
+    with_fresh_lists(|| {
+        let mirrors = run(Command::new("apt-get")
+            .args(["indextargets", "--format", "$(REPO_URI)"])
+            .args(["Label: Debian", "Identifier: Packages"]))?;
+        let mirror = mirrors.lines().next().context("apt's sources name no Debian mirror")?;
+        Ok(fs::write(&sources, format!("deb [target=Packages] {mirror} {suite} main\n"))?)
+    })?;
     let options = [
-        format!("APT::Architecture={architecture}"),
-        format!("APT::Architectures={architecture}"),
-        format!("Dir::State={}", state.path().display()),
-        format!("Dir::Cache={}", state.path().display()),
-        "Dir::State::status=/dev/null".to_owned(),
-        "Debug::NoLocking=1".to_owned(),
-        "APT::Sandbox::User=root".to_owned(),
+        format!("Dir::Etc::SourceList={}", sources.display()),
+        "Dir::Etc::SourceParts=/dev/null".to_owned(),
     ];
-    let apt = || {
-        let mut command = Command::new("apt-get");
-        command.arg("-q").args(options.iter().flat_map(|option| ["-o", option]));
-        command
-    };
+    let downloads = tempfile::tempdir_in(folder)?;
+    let apt = || private_apt(state.path(), &options);
+    run_as_progress(apt().arg("update"))?;
+    run_as_progress(apt().args(["download", package]).current_dir(&downloads))?;
+    let archive = fs::read_dir(&downloads)?.next().context("apt downloaded nothing")??.path();
+    run(Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(folder))?;
+    let version = run(Command::new("dpkg-deb").arg("--field").arg(&archive).arg("Version"))?;
+    Ok(fs::write(folder.join("version"), version.trim())?)
+}
+
+/// Unpacks packages of another architecture with all their dependencies.
+pub(super) fn unpack_foreign(architecture: &str, packages: &[&str], folder: &Path) -> Result<()> {
+    let state = private_state(folder)?;
+    let options =
+        [format!("APT::Architecture={architecture}"), format!("APT::Architectures={architecture}")];
+    let apt = || private_apt(state.path(), &options);
     // One unreachable source fails the update, though it may not be one that we need.
     if let Err(error) = run_as_progress(apt().arg("update")) {
         eprintln!("warning: {error:#}");
@@ -81,6 +93,29 @@ pub(super) fn unpack_foreign(architecture: &str, packages: &[&str], folder: &Pat
         dpkg-deb --fsys-tarfile "$archive" | tar -x --keep-directory-symlink -C "$2" || exit
     done"#;
     run(Command::new("sh").args(["-c", extract, "sh"]).arg(state.path()).arg(folder)).map(drop)
+}
+
+/// A temporary folder for apt's lists, so that the machine's are not changed.
+fn private_state(parent: &Path) -> Result<TempDir> {
+    let state = tempfile::tempdir_in(parent)?;
+    for name in ["lists/partial", "archives/partial"] {
+        fs::create_dir_all(state.path().join(name))?;
+    }
+    Ok(state)
+}
+
+/// `apt-get` with its lists in `state`, as on a machine that has no package installed.
+fn private_apt(state: &Path, options: &[String]) -> Command {
+    let own = [
+        format!("Dir::State={}", state.display()),
+        format!("Dir::Cache={}", state.display()),
+        "Dir::State::status=/dev/null".to_owned(),
+        "Debug::NoLocking=1".to_owned(),
+        "APT::Sandbox::User=root".to_owned(),
+    ];
+    let mut command = Command::new("apt-get");
+    command.arg("-q").args(own.iter().chain(options).flat_map(|option| ["-o", option]));
+    command
 }
 
 fn download_into(packages: &[&str], folder: &Path) -> Result<()> {

@@ -36,6 +36,7 @@ pub(super) fn install(tool: &Tool) -> Result<()> {
     match tool.source {
         Source::Apt(_) => bail!("an apt package is installed on the machine, not in the cache"),
         Source::Unpacked(packages) => apt::unpack(packages, &folder)?,
+        Source::Newer { suite, package } => apt::unpack_from_suite(suite, package, &folder)?,
         Source::Kernel(metapackage) => {
             apt::unpack_behind(metapackage, &folder)?;
             prepare_modules(&folder)?;

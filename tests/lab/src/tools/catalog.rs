@@ -164,6 +164,13 @@ pub const PROMETHEUS: Tool = Tool {
 pub const IPERF: Tool =
     Tool { name: "iperf3", programs: &["iperf3"], source: Source::Unpacked(&["iperf3"]) };
 
+/// The rival of the userspace device. Debian 12's wireguard-go has neither GSO nor GRO.
+pub const WIREGUARD_GO: Tool = Tool {
+    name: "wireguard-go-trixie",
+    programs: &[],
+    source: Source::Newer { suite: "trixie", package: "wireguard-go" },
+};
+
 pub(crate) const CNI_PLUGINS: Tool =
     Tool { name: "cni-plugins", programs: &[], source: Source::Conda(&["cni-plugins"]) };
 

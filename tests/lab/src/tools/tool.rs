@@ -29,6 +29,8 @@ pub(super) enum Source {
     Apt(&'static [&'static str]),
     /// Debian packages, and those of their dependencies that the machine lacks, unpacked.
     Unpacked(&'static [&'static str]),
+    /// One package of a newer Debian suite, unpacked. It must run with the machine's libraries.
+    Newer { suite: &'static str, package: &'static str },
     /// The kernel that this Debian metapackage stands for, unpacked.
     Kernel(&'static str),
     /// Debian's arm64 packages with all their dependencies, a kernel among them, unpacked.
@@ -56,6 +58,12 @@ impl Tool {
         found.with_context(|| format!("{name} (of {}) is not installed", self.name))
     }
 
+    /// The package's version, for a tool from a newer Debian suite.
+    pub fn version(&self) -> Result<String> {
+        std::fs::read_to_string(self.folder()?.join("version"))
+            .with_context(|| format!("{} is not installed", self.name))
+    }
+
     /// A command for one of its programs that finds the libraries unpacked beside it.
     pub fn command(&self, name: &str) -> Result<Command> {
         let mut command = Command::new(self.program(name)?);
@@ -80,7 +88,9 @@ impl Tool {
             Source::Apt(packages) | Source::Unpacked(packages) | Source::Arm64Root(packages) => {
                 (&["apt-get"], *packages)
             }
-            Source::Kernel(package) => (&["apt-get"], std::slice::from_ref(package)),
+            Source::Kernel(package) | Source::Newer { package, .. } => {
+                (&["apt-get"], std::slice::from_ref(package))
+            }
             Source::Conda(packages) => (&["micromamba"], *packages),
             Source::RustLibrary => (&["micromamba", "rustup"], &["rust-src"][..]),
             Source::BpfLinker => return None,
