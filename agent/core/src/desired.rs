@@ -109,14 +109,15 @@ impl Member {
         }
         let accepted_routes: HashSet<IpNetwork> =
             record.routes.iter().filter_map(|text| text.parse().ok()).collect();
+        let addresses = record.addresses.iter().map(|text| text.parse().ok());
+        let (mut addresses, mut rules) = (addresses.collect::<Option<Vec<_>>>()?, settings.rules);
+        // A collected list has room for at least four items, which adds up over 10,000 peers.
+        addresses.shrink_to_fit();
+        rules.iter_mut().for_each(Vec::shrink_to_fit);
         Some(Self {
             name: peer.name().to_owned(),
             public_key: record.public_key.parse().ok()?,
-            addresses: record
-                .addresses
-                .iter()
-                .map(|text| text.parse().ok())
-                .collect::<Option<_>>()?,
+            addresses,
             // A route that leaves the spec is revoked at once.
             routes: (settings.routes.into_iter())
                 .filter(|route| accepted_routes.contains(route))
@@ -125,7 +126,7 @@ impl Member {
             dns: settings.dns.map(|dns| dns.items.iter().filter_map(Host::address).collect()),
             allowed_ips: settings.allowed_ips.map(|list| list.items),
             expires_at: settings.expires_at,
-            rules: settings.rules,
+            rules,
             upload: settings.upload,
             download: settings.download,
             is_outdated: (peer.status.conditions.iter())

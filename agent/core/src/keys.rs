@@ -61,7 +61,11 @@ impl fmt::Debug for PublicKey {
 
 /// A private or a preshared key. It has no `Display`, and `Debug` hides it.
 #[derive(Clone)]
-pub struct SecretKey {
+pub struct SecretKey(Box<Secret>);
+
+/// It is boxed because most peers have no preshared key, and an absent one should take no room.
+#[derive(Clone)]
+struct Secret {
     bytes: [u8; 32],
     /// The public key, cached: deriving it for 10,000 peers would dominate each resolve.
     public: OnceLock<PublicKey>,
@@ -69,7 +73,7 @@ pub struct SecretKey {
 
 impl SecretKey {
     pub fn from_bytes(bytes: [u8; 32]) -> Self {
-        Self { bytes, public: OnceLock::new() }
+        Self(Box::new(Secret { bytes, public: OnceLock::new() }))
     }
 
     /// A private key from random bytes, clamped as `wg genkey` does.
@@ -84,24 +88,24 @@ impl SecretKey {
     }
 
     pub fn public_key(&self) -> PublicKey {
-        *self.public.get_or_init(|| {
-            let secret = x25519_dalek::StaticSecret::from(self.bytes);
+        *self.0.public.get_or_init(|| {
+            let secret = x25519_dalek::StaticSecret::from(self.0.bytes);
             PublicKey(x25519_dalek::PublicKey::from(&secret).to_bytes())
         })
     }
 
     pub fn expose_bytes(&self) -> [u8; 32] {
-        self.bytes
+        self.0.bytes
     }
 
     pub fn expose_base64(&self) -> String {
-        STANDARD.encode(self.bytes)
+        STANDARD.encode(self.0.bytes)
     }
 }
 
 impl PartialEq for SecretKey {
     fn eq(&self, other: &Self) -> bool {
-        self.bytes == other.bytes
+        self.0.bytes == other.0.bytes
     }
 }
 
@@ -109,7 +113,7 @@ impl Eq for SecretKey {}
 
 impl Drop for SecretKey {
     fn drop(&mut self) {
-        self.bytes.zeroize();
+        self.0.bytes.zeroize();
     }
 }
 

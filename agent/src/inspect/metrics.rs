@@ -4,13 +4,17 @@
 use prometheus::core::Collector;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
 
-use super::model::{GatewayStatus, PeerState, PeerStatus};
-use crate::node::Role;
+use super::model::{GatewayStatus, PeerState};
+use super::peer_metrics;
+use crate::telemetry::Metrics;
 
-/// The labels of the three `wireguard_*` metrics, which match wireguard-operator's.
-const PEER: &[&str] = &["interface", "public_key", "peer_name", "allowed_ips"];
+pub(super) fn of(status: GatewayStatus) -> Result<Metrics> {
+    let registry = registry(&status)?;
+    Ok(Metrics { registry, text: Box::new(peer_metrics::text(status.networks)) })
+}
 
-pub(super) fn registry(status: &GatewayStatus) -> Result<Registry> {
+/// The metrics of the node and of its networks.
+fn registry(status: &GatewayStatus) -> Result<Registry> {
     fn registered<C: Collector + Clone + 'static>(
         registry: &Registry,
         metric: Result<C>,
@@ -45,19 +49,6 @@ pub(super) fn registry(status: &GatewayStatus) -> Result<Registry> {
         capacity.with_label_values(&[&table.family]).set(table.capacity.into());
     }
 
-    let sent = counter("wireguard_sent_bytes_total", "Bytes sent to the peer.", PEER)?;
-    let received =
-        counter("wireguard_received_bytes_total", "Bytes received from the peer.", PEER)?;
-    let handshake = gauge(
-        "wireguard_latest_handshake_seconds",
-        "Unix time of the last handshake, or 0.",
-        PEER,
-    )?;
-    let peer_drops = counter(
-        "wgnode_peer_drops_total",
-        "Packets of a known peer that the datapath dropped.",
-        &["network", "peer_name", "reason"],
-    )?;
     let healthy = gauge(
         "wgnode_network_healthy",
         "1 if this gateway serves the network with no error or warning.",
@@ -78,31 +69,6 @@ pub(super) fn registry(status: &GatewayStatus) -> Result<Registry> {
         refused.with_label_values(&[&id]).set(
             network.peers.iter().filter(|peer| peer.state == PeerState::Refused).count() as i64,
         );
-
-        // wireguard-operator's dashboard counts peers by their series, so only one gateway may export
-        // a given peer.
-        let is_exported = |peer: &&PeerStatus| match network.role {
-            Role::Active => matches!(peer.state, PeerState::Connected | PeerState::Idle),
-            Role::Shared => peer.state == PeerState::Connected,
-            Role::Standby => false,
-        };
-        for peer in network.peers.iter().filter(is_exported) {
-            let prefixes: Vec<String> = peer.allowed_ips.iter().map(ToString::to_string).collect();
-            let labels = [
-                &network.device,
-                peer.public_key.as_deref().unwrap_or_default(),
-                &peer.name,
-                &prefixes.join(","),
-            ];
-            sent.with_label_values(&labels).inc_by(peer.sent_bytes);
-            received.with_label_values(&labels).inc_by(peer.received_bytes);
-            handshake
-                .with_label_values(&labels)
-                .set(peer.last_handshake.map_or(0, |time| time.as_second()));
-            for (reason, count) in &peer.drops {
-                peer_drops.with_label_values(&[&id, &peer.name, reason]).inc_by(*count);
-            }
-        }
     }
     Ok(registry)
 }
@@ -114,12 +80,14 @@ mod tests {
     use super::*;
     use crate::inspect::fixtures::{ALICE_KEY, healthy_status};
     use crate::inspect::model::NetworkStatus;
+    use crate::node::Role;
 
     fn scrape(change: impl FnOnce(&mut NetworkStatus)) -> String {
         let mut status = healthy_status();
         status.networks[0].device = "wgn0".to_owned();
         change(&mut status.networks[0]);
-        TextEncoder::new().encode_to_string(&registry(&status).unwrap().gather()).unwrap()
+        let Metrics { registry, text } = of(status).unwrap();
+        TextEncoder::new().encode_to_string(&registry.gather()).unwrap() + &String::from_iter(text)
     }
 
     #[test]
@@ -140,6 +108,28 @@ mod tests {
             r#"wgnode_peer_drops_total{network="default/vpn",peer_name="alice",reason="policy"} 3"#,
         ] {
             assert!(text.lines().any(|found| found == line), "{line} in {text}");
+        }
+    }
+
+    #[test]
+    fn each_metric_is_described_once_and_has_every_peer_under_its_escaped_name() {
+        let text = scrape(|network| {
+            let peer = |number| {
+                let mut peer = healthy_status().networks.remove(0).peers.remove(0);
+                peer.name = format!("\"\\\n{number}");
+                peer.drops.extend((number == 299).then(|| ("policy".to_owned(), 1)));
+                peer
+            };
+            network.peers = (0..300).map(peer).collect();
+        });
+        for (name, series) in [("wireguard_sent_bytes_total", 300), ("wgnode_peer_drops_total", 1)]
+        {
+            let mut lines = text.lines().skip_while(|line| !line.contains(name));
+            assert!(lines.next().unwrap().starts_with(&format!("# HELP {name} ")));
+            assert_eq!(lines.next(), Some(&*format!("# TYPE {name} counter")));
+            let own: Vec<_> = lines.take_while(|line| line.starts_with(name)).collect();
+            assert_eq!((own.len(), text.matches(name).count()), (series, series + 2));
+            assert!(own[series - 1].contains(r#"peer_name="\"\\\n299""#), "{own:?}");
         }
     }
 

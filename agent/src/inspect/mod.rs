@@ -13,6 +13,7 @@ mod inspection;
 mod metrics;
 pub mod model;
 mod outline;
+mod peer_metrics;
 mod question;
 mod server;
 mod services;

@@ -5,19 +5,17 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures::FutureExt;
-use prometheus::Registry;
-use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use super::inspection::Inspection;
 use super::outline::Outline;
 use super::question::{PeerName, Question};
-use super::socket::Listener;
+use super::socket::{Answer, Listener};
 use super::trace::{self, Packet};
 use super::{doctor, drops, flows, metrics, status, system};
 use crate::kube::client::Requests;
 use crate::node::{SnapshotHandle, node_facts};
-use crate::telemetry::{self, Listen};
+use crate::telemetry::{self, Listen, Metrics};
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/wgnode";
 
@@ -59,12 +57,12 @@ struct Inspector {
 }
 
 impl Inspector {
-    async fn metrics(self) -> Result<Registry> {
-        self.run(async |inspection| Ok(metrics::registry(&status::read(&inspection, None).await?)?))
+    async fn metrics(self) -> Result<Metrics> {
+        self.run(async |inspection| Ok(metrics::of(status::without_drift(&inspection).await?)?))
             .await
     }
 
-    async fn answer(self, question: Question) -> Result<Value> {
+    async fn answer(self, question: Question) -> Result<Answer> {
         self.run(async move |inspection| dispatch(&inspection, question).await).await
     }
 
@@ -80,27 +78,29 @@ impl Inspector {
     }
 }
 
-async fn dispatch(inspection: &Inspection, question: Question) -> Result<Value> {
+async fn dispatch(inspection: &Inspection, question: Question) -> Result<Answer> {
     let view = &inspection.view;
     let find = |peer: Option<PeerName>| peer.map(|name| view.find(&name)).transpose();
-    Ok(match question {
-        Question::Status { peer } => json!(status::read(inspection, find(peer)?).await?),
+    match question {
+        Question::Status { peer } => Answer::of(&status::read(inspection, find(peer)?).await?),
         Question::Doctor { peer } => {
             // No peer can be found before the first listing, and the node's findings say why.
             let peer = find(peer.filter(|_| view.desired.is_some()))?;
-            json!(doctor::check_running(inspection, peer).await?)
+            Answer::of(&doctor::check_running(inspection, peer).await?)
         }
         Question::Trace { peer, to, port, transport } => {
             let packet = Packet::new(to, port, transport);
-            json!(trace::run(inspection, view.find(&peer)?, packet).await)
+            Answer::of(&trace::run(inspection, view.find(&peer)?, packet).await)
         }
-        Question::Flows { peer } => json!(flows::read(inspection, find(peer)?)?),
-        Question::Drops { peer } => json!(drops::read(inspection, find(peer)?)?),
-        Question::Outline => json!(Outline::of(view.desired()?)),
+        Question::Flows { peer } => Answer::of(&flows::read(inspection, find(peer)?)?),
+        Question::Drops { peer } => Answer::of(&drops::read(inspection, find(peer)?)?),
+        Question::Outline => Answer::of(&Outline::of(view.desired()?)),
         Question::NodeFacts => {
             let Inspection { options, maps, .. } = inspection;
-            json!(node_facts(&view.topology, options, |device| maps.alias_on(device)))
+            Answer::of(&node_facts(&view.topology, options, |device| maps.alias_on(device)))
         }
-        Question::System => json!(system::describe(&view.topology, Some(telemetry::recent_log()))),
-    })
+        Question::System => {
+            Answer::of(&system::describe(&view.topology, Some(telemetry::recent_log())))
+        }
+    }
 }

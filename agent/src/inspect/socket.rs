@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
+use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
@@ -29,6 +29,15 @@ fn short_path(folder: &File) -> String {
     format!("/proc/self/fd/{}/{FILE}", folder.as_raw_fd())
 }
 
+/// A successful answer, as it is sent. A `serde_json::Value` would take ten times the memory.
+pub(super) struct Answer(Vec<u8>);
+
+impl Answer {
+    pub fn of(value: &impl Serialize) -> Result<Self> {
+        Ok(Self(serde_json::to_vec(&Ok::<_, String>(value))?))
+    }
+}
+
 /// The server's end. Dropping it removes the socket file.
 pub(super) struct Listener {
     listener: UnixListener,
@@ -44,7 +53,7 @@ impl Listener {
         })
     }
 
-    pub async fn serve<F: Future<Output = Result<Value>> + Send + 'static>(
+    pub async fn serve<F: Future<Output = Result<Answer>> + Send + 'static>(
         mut self,
         answer: impl Fn(Question) -> F + Clone + Send + 'static,
     ) {
@@ -81,7 +90,7 @@ impl Drop for Listener {
     }
 }
 
-async fn reply<F: Future<Output = Result<Value>>>(
+async fn reply<F: Future<Output = Result<Answer>>>(
     mut stream: UnixStream,
     answer: impl FnOnce(Question) -> F,
 ) -> Result<()> {
@@ -95,7 +104,11 @@ async fn reply<F: Future<Output = Result<Value>>>(
             env!("CARGO_PKG_VERSION")
         )),
     };
-    Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
+    let bytes = match answer {
+        Ok(Answer(bytes)) => bytes,
+        Err(message) => serde_json::to_vec(&Err::<(), _>(message))?,
+    };
+    Ok(stream.write_all(&bytes).await?)
 }
 
 /// The client's end: it reaches the gateway that runs on this machine.
@@ -139,8 +152,6 @@ impl Socket {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[tokio::test]
@@ -149,7 +160,7 @@ mod tests {
         let folder = parent.path().join("x".repeat(200));
         let answer = |question| async move {
             match question {
-                Question::System => Ok(json!(7)),
+                Question::System => Answer::of(&7),
                 _ => bail!("not now"),
             }
         };

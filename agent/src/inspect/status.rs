@@ -29,6 +29,19 @@ type DropCounts = HashMap<u64, BTreeMap<String, u64>>;
 
 /// With `only`, the answer has just that peer and its network.
 pub(super) async fn read(inspection: &Inspection, only: Option<Peer<'_>>) -> Result<GatewayStatus> {
+    gather(inspection, only, true).await
+}
+
+/// Spares the time and the memory that comparing every peer with the kernel takes.
+pub(super) async fn without_drift(inspection: &Inspection) -> Result<GatewayStatus> {
+    gather(inspection, None, false).await
+}
+
+async fn gather(
+    inspection: &Inspection,
+    only: Option<Peer<'_>>,
+    finds_drift: bool,
+) -> Result<GatewayStatus> {
     let Inspection { view, maps, devices, .. } = inspection;
     let mut drops = DropCounts::new();
     for (key, record) in maps.drops()? {
@@ -44,6 +57,7 @@ pub(super) async fn read(inspection: &Inspection, only: Option<Peer<'_>>) -> Res
         }
         let (drift, sessions) = match devices.get(&network.id) {
             Some(device) => match device.read().await {
+                Ok((_, sessions)) if !finds_drift => (Vec::new(), sessions),
                 Ok((state, sessions)) => {
                     let mut drift = device_drift(network, &state);
                     if let Some(bound) = bound {

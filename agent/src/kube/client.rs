@@ -15,7 +15,7 @@ use super::names::MANAGER;
 
 /// The deadline of every request but a watch.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-pub const PAGE_SIZE: u32 = 500;
+const PAGE_SIZE: u32 = 500;
 
 pub trait Kind:
     Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static

@@ -14,9 +14,11 @@ use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::client::{Kind, PAGE_SIZE, REQUEST_TIMEOUT, version, within};
+use super::client::{Kind, REQUEST_TIMEOUT, version, within};
 use crate::telemetry::{Watchdog, note_answer};
 
+/// A page is decoded as a whole, and with its managed fields a peer then takes about 20 KiB.
+const PAGE_SIZE: u32 = 100;
 const RETRY: Duration = Duration::from_secs(1);
 /// How long past its end a watch may stay open, and the deadline of the requests between two watches.
 const GRACE: Duration = Duration::from_secs(5);

@@ -13,8 +13,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::BoxFuture;
-use http_body_util::Full;
-use hyper::body::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Bytes, Frame};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -34,8 +35,16 @@ const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
 
+type Body = UnsyncBoxBody<Bytes, Infallible>;
+
+pub struct Metrics {
+    pub registry: Registry,
+    /// Further metrics in the text format. A piece is asked for only when it can be sent.
+    pub text: Box<dyn Iterator<Item = String> + Send>,
+}
+
 /// Builds the metrics that are particular to a role. It is called for each scrape.
-pub type Collect = Arc<dyn Fn() -> BoxFuture<'static, Result<Registry>> + Send + Sync>;
+pub type Collect = Arc<dyn Fn() -> BoxFuture<'static, Result<Metrics>> + Send + Sync>;
 
 /// The value of `--metrics-address`: an address, or `None` for `off`.
 #[derive(Clone, Copy)]
@@ -105,7 +114,7 @@ async fn respond(
     path: String,
     collect: Option<&Collect>,
     turn: &Mutex<()>,
-) -> Result<Response<Full<Bytes>>, Infallible> {
+) -> Result<Response<Body>, Infallible> {
     let (status, text) = match path.as_str() {
         "/healthz" | "/readyz" if let Some(cause) = watchdog::stall() => {
             (StatusCode::SERVICE_UNAVAILABLE, cause + "\n")
@@ -116,31 +125,37 @@ async fn respond(
             (StatusCode::SERVICE_UNAVAILABLE, "the resources have not been listed yet\n".to_owned())
         }
         "/metrics" => {
-            // A scrape of 10,000 peers takes about 55 MiB, so concurrent ones wait their turn.
+            // A scrape of 10,000 peers reads megabytes, so concurrent ones wait their turn.
             let _one_at_a_time = turn.lock().await;
             match metrics(collect).await {
-                Ok(text) => (StatusCode::OK, text),
+                Ok(body) => return Ok(response(StatusCode::OK, body)),
                 Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
             }
         }
         _ => (StatusCode::NOT_FOUND, "see /metrics\n".to_owned()),
     };
-    let mut response = Response::new(Full::from(text));
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
-    Ok(response)
+    Ok(response(status, Full::from(text).boxed_unsync()))
 }
 
-async fn metrics(collect: Option<&Collect>) -> Result<String> {
-    let registry = match collect {
+fn response(status: StatusCode, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
+    response
+}
+
+async fn metrics(collect: Option<&Collect>) -> Result<Body> {
+    let Metrics { registry, text } = match collect {
         Some(collect) => collect().await?,
-        None => Registry::new(),
+        None => Metrics { registry: Registry::new(), text: Box::new(std::iter::empty()) },
     };
     let render = move || {
         process::register(&registry)?;
         TextEncoder::new().encode_to_string(&registry.gather())
     };
-    Ok(tokio::task::spawn_blocking(render).await??)
+    let pieces = [tokio::task::spawn_blocking(render).await??].into_iter().chain(text);
+    let frames = pieces.map(|piece| Ok(Frame::data(Bytes::from(piece))));
+    Ok(StreamBody::new(futures::stream::iter(frames)).boxed_unsync())
 }
 
 #[cfg(test)]

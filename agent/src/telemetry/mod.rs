@@ -5,7 +5,7 @@ mod logging;
 mod process;
 mod watchdog;
 
-pub use self::http::{Listen, serve};
+pub use self::http::{Listen, Metrics, serve};
 pub use self::logging::{LogFormat, init_logging, recent_log};
 pub use self::process::{Pass, note_networks, note_pass, set_ready};
 pub use self::watchdog::{Watchdog, note_answer, stale_watch, stall};

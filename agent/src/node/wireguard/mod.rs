@@ -1,5 +1,6 @@
 //! A WireGuard device: in the kernel, or else in this process.
 
+mod attributes;
 mod handshakes;
 mod netlink;
 mod partial;

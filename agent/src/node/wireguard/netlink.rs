@@ -1,130 +1,121 @@
-//! The kernel's WireGuard, over generic netlink.
+//! The kernel's WireGuard, over generic netlink. Reads and writes go one message at a time, so that
+//! a device with 10,000 peers is never held in memory as messages.
 
 use std::io;
-use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result, anyhow, bail};
-use ipnetwork::IpNetwork;
-use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
-use wgnode_core::keys::{PublicKey, SecretKey};
-use wireguard_control::{
-    Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo,
-};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
+use netlink_packet_generic::ctrl::nlas::GenlCtrlAttrs;
+use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
+use netlink_packet_generic::{GenlFamily, GenlMessage};
+use netlink_packet_wireguard::{WireguardAttribute, WireguardCmd, WireguardMessage};
+use netlink_sys::protocols::NETLINK_GENERIC;
+use wgnode_core::diff::{DeviceDiff, DeviceState};
 
-use super::session::{Session, Sessions};
+use super::attributes;
+use super::session::Sessions;
 use crate::entropy;
+use crate::node::netlink::Netlink;
 use crate::node::port::port_in_use;
 
-/// wireguard-control cannot split one peer over several messages, and its error for a peer that is
-/// too large would print the keys. So allowed IPs are added in chunks.
-const PREFIXES_AT_ONCE: usize = 64;
-
 #[derive(Clone)]
-pub struct KernelDevice(InterfaceName);
+pub struct KernelDevice {
+    name: String,
+}
 
 impl KernelDevice {
     pub fn new(name: &str) -> Result<Self> {
-        name.parse().map(Self).map_err(|error| anyhow!("the device name {name}: {error}"))
+        ensure!((1..libc::IFNAMSIZ).contains(&name.len()), "{name:?} is not a device's name");
+        Ok(Self { name: name.to_owned() })
     }
 
     /// A dump can miss peers if another process writes to the device meanwhile. The missed peers
     /// are then written again, which is harmless, and the next read is complete.
     pub fn read(&self) -> Result<(DeviceState, Sessions)> {
-        let device = Device::get(&self.0, Backend::Kernel).map_err(without_payload);
-        let device = device.context("reading the WireGuard device")?;
-        let secret = |key: Option<Key>| {
-            key.filter(|key| key.0 != [0; 32]).map(|key| SecretKey::from_bytes(key.0))
-        };
-        let mut state = DeviceState {
-            private_key: secret(device.private_key),
-            listen_port: device.listen_port.unwrap_or(0),
-            ..DeviceState::default()
-        };
-        let sessions = (device.peers.iter().filter(|peer| peer.config.endpoint.is_some()))
-            .map(|PeerInfo { config, stats }| {
-                let session = Session {
-                    endpoint: config.endpoint,
-                    handshake: stats.last_handshake_time.filter(|time| *time != UNIX_EPOCH),
-                    received: stats.rx_bytes,
-                    sent: stats.tx_bytes,
-                };
-                (PublicKey(config.public_key.0), session)
-            })
-            .collect();
-        // A peer that spans two messages is listed twice, the second time with allowed IPs only.
-        for part in device.peers.into_iter().map(|peer| peer.config) {
-            let peer: &mut DevicePeer =
-                state.peers.entry(PublicKey(part.public_key.0)).or_default();
-            peer.preshared_key = peer.preshared_key.take().or(secret(part.preshared_key));
-            let prefixes = part.allowed_ips.iter().map(|ip| IpNetwork::new(ip.address, ip.cidr));
-            peer.allowed_ips.extend(prefixes.flatten());
-            peer.allowed_ips.sort();
-            peer.allowed_ips.dedup();
+        const CONTEXT: &str = "reading the WireGuard device";
+        let (mut state, mut sessions, mut is_whole) =
+            (DeviceState::default(), Sessions::new(), true);
+        let (mut netlink, family) = connect().context(CONTEXT)?;
+        let request = self.message(family, WireguardCmd::GetDevice, None);
+        let dumped = netlink.request(request, NLM_F_DUMP, |bytes| {
+            // The decoder's error is dropped, because it may quote a message that holds keys.
+            match NetlinkMessage::<GenlMessage<WireguardMessage>>::deserialize(bytes) {
+                Ok(NetlinkMessage { payload: NetlinkPayload::InnerMessage(inner), .. }) => {
+                    attributes::read(inner.payload.attributes, &mut state, &mut sessions);
+                }
+                _ => is_whole = false,
+            }
+        });
+        match dumped {
+            // An error with no number says that the device was written during the dump.
+            Err(error)
+                if error.kind() != io::ErrorKind::Interrupted || error.raw_os_error().is_some() =>
+            {
+                Err(error).context(CONTEXT)
+            }
+            _ if !is_whole => Err(anyhow!("a message cannot be decoded")).context(CONTEXT),
+            _ => Ok((state, sessions)),
         }
-        Ok((state, sessions))
     }
 
     pub fn revoke(&self, diff: &DeviceDiff) -> Result<()> {
-        let removal = |key: &PublicKey| PeerConfigBuilder::new(&Key(key.0)).remove();
-        let mut peers: Vec<_> = diff.removed.iter().map(removal).collect();
-        // Replacing a peer's allowed IPs would drop its packets for a moment. Giving a prefix to
-        // another peer does not, so move the lost prefixes to a throwaway peer and then remove
-        // that.
-        let lost: Vec<IpNetwork> =
-            diff.written.iter().flat_map(|change| change.lost.clone()).collect();
-        if !lost.is_empty() {
-            let throwaway = entropy::private_key()?.public_key();
-            peers.extend(additions(throwaway, &lost));
-            peers.push(removal(&throwaway));
-        }
-        self.write(DeviceUpdate::new(), &peers).context("removing peers from the WireGuard device")
+        let loses_prefixes = diff.written.iter().any(|change| !change.lost.is_empty());
+        let throwaway = loses_prefixes.then(entropy::private_key).transpose()?;
+        self.write(attributes::revocations(diff, throwaway.map(|key| key.public_key())))
+            .context("removing peers from the WireGuard device")
     }
 
     pub fn grant(&self, diff: &DeviceDiff) -> Result<()> {
-        let mut update = DeviceUpdate::new();
-        if let Some(key) = &diff.private_key {
-            update = update.set_private_key(Key(key.expose_bytes()));
-        }
-        let mut peers = Vec::new();
-        for change in &diff.written {
-            let mut peer = PeerConfigBuilder::new(&Key(change.public_key.0));
-            if change.preshared_key_changed {
-                let key = change.peer.preshared_key.as_ref();
-                peer = peer.set_preshared_key(Key(key.map_or([0; 32], SecretKey::expose_bytes)));
-            }
-            peers.push(peer);
-            peers.extend(additions(change.public_key, &change.gained));
-        }
-        self.write(update, &peers).context("writing peers to the WireGuard device")?;
+        self.write(attributes::grants(diff)).context("writing peers to the WireGuard device")?;
 
         // The port is set last, so that the peers are still served on the old one if it is in use.
         let Some(port) = diff.listen_port else { return Ok(()) };
-        match self.write(DeviceUpdate::new().set_listen_port(port), &[]) {
+        match self.write([WireguardAttribute::ListenPort(port)]) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(port_in_use(port)),
             result => result.context("setting the listen port"),
         }
     }
 
-    fn write(&self, update: DeviceUpdate, peers: &[PeerConfigBuilder]) -> io::Result<()> {
-        let update = update.add_peers(peers);
-        if update == DeviceUpdate::new() {
+    /// Sends each attribute in a message of its own, in order.
+    fn write(&self, attributes: impl IntoIterator<Item = WireguardAttribute>) -> io::Result<()> {
+        let mut attributes = attributes.into_iter().peekable();
+        if attributes.peek().is_none() {
             return Ok(());
         }
-        update.apply(&self.0, Backend::Kernel).map_err(without_payload)
+        let (mut netlink, family) = connect()?;
+        attributes.try_for_each(|attribute| {
+            let request = self.message(family, WireguardCmd::SetDevice, Some(attribute));
+            netlink.request(request, NLM_F_ACK, |_| {})
+        })
+    }
+
+    fn message(
+        &self,
+        family: u16,
+        cmd: WireguardCmd,
+        attribute: Option<WireguardAttribute>,
+    ) -> NetlinkMessage<GenlMessage<WireguardMessage>> {
+        let name = WireguardAttribute::IfName(self.name.clone());
+        let attributes = [name].into_iter().chain(attribute).collect();
+        let mut message = GenlMessage::from_payload(WireguardMessage { cmd, attributes });
+        message.set_resolved_family_id(family);
+        message.into()
     }
 }
 
-fn additions(peer: PublicKey, prefixes: &[IpNetwork]) -> impl Iterator<Item = PeerConfigBuilder> {
-    prefixes.chunks(PREFIXES_AT_ONCE).map(move |chunk| {
-        let add = |peer: PeerConfigBuilder, prefix: &IpNetwork| {
-            peer.add_allowed_ip(prefix.ip(), prefix.prefix())
-        };
-        chunk.iter().fold(PeerConfigBuilder::new(&Key(peer.0)), add)
-    })
-}
-
-/// Strips the text from wireguard-control's own errors, which quote the failed message with its
-/// keys.
-fn without_payload(error: io::Error) -> io::Error {
-    if error.raw_os_error().is_some() { error } else { error.kind().into() }
+/// A socket, and the number of WireGuard's family. The kernel chooses that when it loads the module.
+fn connect() -> io::Result<(Netlink, u16)> {
+    let nlas = vec![GenlCtrlAttrs::FamilyName(WireguardMessage::family_name().to_owned())];
+    let request = GenlMessage::from_payload(GenlCtrl { cmd: GenlCtrlCmd::GetFamily, nlas });
+    let (mut netlink, mut family) = (Netlink::new(NETLINK_GENERIC), None);
+    netlink.request(request.into(), 0, |bytes| {
+        let answer = NetlinkMessage::<GenlMessage<GenlCtrl>>::deserialize(bytes);
+        if let Ok(NetlinkPayload::InnerMessage(inner)) = answer.map(|answer| answer.payload) {
+            family = inner.payload.nlas.iter().find_map(|attribute| match attribute {
+                GenlCtrlAttrs::FamilyId(id) => Some(*id),
+                _ => None,
+            });
+        }
+    })?;
+    Ok((netlink, family.ok_or(io::ErrorKind::InvalidData)?))
 }
