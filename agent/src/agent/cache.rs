@@ -10,14 +10,15 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::Event;
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
-use wgnode_core::assemble::{ClusterNode, peer_entry};
+use wgnode_core::assemble::ClusterNode;
 use wgnode_core::desired::{Entry, Member};
 use wgnode_core::keys::GatewayKeys;
 
+use super::known_peer::{KnownPeer, awaits_report};
 use crate::kube::cache::Cache;
 use crate::kube::client::{Kind, version};
 use crate::kube::cluster_addresses::api_servers;
-use crate::kube::names::{GATEWAY_LABEL, KEYS_ENTRY};
+use crate::kube::names::{self, GATEWAY_LABEL, KEYS_ENTRY};
 use crate::kube::nodes::NodeAddresses;
 use crate::node::PeerChanges;
 
@@ -30,13 +31,6 @@ pub enum Change {
     Service(Box<Event<Service>>),
     ApiServers(Box<Event<EndpointSlice>>),
     DaemonSet(Box<Event<PartialObjectMeta<DaemonSet>>>),
-}
-
-#[derive(PartialEq)]
-pub struct KnownPeer {
-    /// The peer's `spec.wireguardRef`.
-    network: String,
-    entry: Entry,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -75,6 +69,8 @@ pub struct AgentCache {
     /// had the label since the agent started.
     needs_label: bool,
     work: Option<Work>,
+    /// Whether a peer has changed that the controller may be waiting to make ready.
+    is_report_awaited: bool,
 }
 
 impl AgentCache {
@@ -92,6 +88,7 @@ impl AgentCache {
             outdated: BTreeSet::new(),
             needs_label: has_daemon_set,
             work: Some(Work::Everything),
+            is_report_awaited: false,
         }
     }
 
@@ -125,8 +122,11 @@ impl AgentCache {
             Change::Peer(mut event) => {
                 if let Event::Apply(peer) | Event::InitApply(peer) = &mut *event {
                     self.restore_record(peer);
+                    self.is_report_awaited |= awaits_report(peer);
                 }
-                for (id, before) in self.peers.apply(*event, known_peer) {
+                // The peers of a listing are applied only at its end.
+                self.is_report_awaited |= matches!(*event, Event::InitDone);
+                for (id, before) in self.peers.apply(*event, KnownPeer::of) {
                     self.note_peer(id, before.flatten());
                 }
                 false
@@ -140,7 +140,8 @@ impl AgentCache {
     /// A peer that has lost its status goes on with the key and the addresses that it had.
     fn restore_record(&self, peer: &mut WireguardPeer) {
         if peer.status.accepted.is_none()
-            && let Some(Some(KnownPeer { network, entry: Ok(member) })) = self.peers.get(&peer.id())
+            && let Some(Some(KnownPeer { network, recorded: Ok(member), .. })) =
+                self.peers.get(&peer.id())
             && *network == peer.spec.wireguard_ref
         {
             peer.status.accepted = member.record_for(peer);
@@ -149,23 +150,33 @@ impl AgentCache {
 
     fn note_peer(&mut self, id: ObjectId, before: Option<KnownPeer>) {
         let now = self.peers.get(&id).and_then(Option::as_ref);
-        if before.as_ref() == now {
+        let now = now.map(|peer| (&peer.network, self.entry_of(&id.namespace, peer).clone()));
+        let before = before.as_ref();
+        let before = before.map(|peer| (&peer.network, self.entry_of(&id.namespace, peer).clone()));
+        if before == now {
             return;
         }
+        let is_outdated = matches!(&now, Some((_, Ok(member))) if member.is_outdated);
         if let Work::Peers(changes) =
             self.work.get_or_insert_with(|| Work::Peers(PeerChanges::new()))
         {
-            let left = before.iter().map(|peer| (&peer.network, None));
-            for (network, entry) in
-                left.chain(now.map(|peer| (&peer.network, Some(peer.entry.clone()))))
-            {
+            let left = before.iter().map(|(network, _)| (*network, None));
+            for (network, entry) in left.chain(now.map(|(network, entry)| (network, Some(entry)))) {
                 changes.entry(id.sibling(network)).or_default().insert(id.name.clone(), entry);
             }
         }
-        match now.is_some_and(|peer| peer.entry.as_ref().is_ok_and(|member| member.is_outdated)) {
+        match is_outdated {
             true => self.outdated.insert(id),
             false => self.outdated.remove(&id),
         };
+    }
+
+    fn entry_of<'a>(&self, namespace: &str, peer: &'a KnownPeer) -> &'a Entry {
+        peer.entry(|| {
+            let secret = names::gateway_secret(&ObjectId::new(namespace, &peer.network));
+            let (_, found) = self.keys.iter().find(|(id, _)| id.name == secret)?;
+            found.as_ref().map(|(_, keys)| &keys.private_key)
+        })
     }
 
     pub fn node_name(&self) -> &str {
@@ -176,7 +187,7 @@ impl AgentCache {
     pub fn peers_of(&self, network: &ObjectId) -> BTreeMap<String, Entry> {
         let entries = self.peers.named_in(&network.namespace).filter_map(|(name, peer)| {
             let peer = peer.as_ref().filter(|peer| peer.network == network.name)?;
-            Some((name.to_owned(), peer.entry.clone()))
+            Some((name.to_owned(), self.entry_of(&network.namespace, peer).clone()))
         });
         entries.collect()
     }
@@ -185,7 +196,7 @@ impl AgentCache {
     pub fn outdated_peers(&self, network: &ObjectId) -> impl Iterator<Item = &Arc<Member>> {
         self.outdated.iter().filter(|id| id.namespace == network.namespace).filter_map(|id| {
             let peer = self.peers.get(id)?.as_ref().filter(|peer| peer.network == network.name)?;
-            peer.entry.as_ref().ok()
+            peer.recorded.as_ref().ok()
         })
     }
 
@@ -221,6 +232,10 @@ impl AgentCache {
         self.work.take()
     }
 
+    pub fn take_report_awaited(&mut self) -> bool {
+        std::mem::take(&mut self.is_report_awaited)
+    }
+
     pub fn needs_label(&self) -> bool {
         self.needs_label
     }
@@ -246,10 +261,6 @@ fn differs<K: Kind, V: PartialEq>(
 /// Whether a Node with these labels is a gateway.
 pub fn is_labelled(labels: &BTreeMap<String, String>) -> bool {
     labels.get(GATEWAY_LABEL).is_some_and(|value| value == "true")
-}
-
-fn known_peer(peer: WireguardPeer) -> Option<KnownPeer> {
-    Some(KnownPeer { entry: peer_entry(&peer)?, network: peer.spec.wireguard_ref })
 }
 
 fn gateway_keys(secret: Secret) -> Option<(u64, Arc<GatewayKeys>)> {
@@ -363,6 +374,47 @@ mod tests {
             let spec = json!({"wireguardRef": "vpn", "publicKey": public_key, "address": address});
             cache.apply(Change::Peer(written("laptop", json!({"spec": spec}))));
             assert_eq!(cache.peers_of(&id("vpn"))["laptop"].is_ok(), stays, "{spec}");
+        }
+    }
+
+    #[test]
+    fn a_provisional_record_is_programmed_exactly_while_the_server_key_authenticates_it() {
+        let mut cache = synced([provisional_peer("laptop", 1)]);
+        assert!(cache.peers_of(&id("vpn"))["laptop"].is_err(), "there is no key yet");
+        for (key, is_served) in [(1, true), (2, false), (1, true)] {
+            assert_eq!(work_after(&mut cache, server_key("vpn", key)), ["everything"]);
+            assert_eq!(cache.peers_of(&id("vpn"))["laptop"].is_ok(), is_served);
+        }
+        assert!(work_after(&mut cache, peer("laptop", "vpn")).is_empty(), "the status agrees");
+
+        for (name, key, is_served) in [("phone", 1, true), ("forged", 2, false)] {
+            cache.apply(provisional_peer(name, key));
+            let Some(Work::Peers(changes)) = cache.take_work() else { panic!("{name}") };
+            assert_eq!(matches!(changes[&id("vpn")][name], Some(Ok(_))), is_served);
+        }
+    }
+
+    #[test]
+    fn a_report_is_awaited_only_for_a_peer_that_has_a_record_and_is_not_ready() {
+        let ready_at = |generation: i64| {
+            let mut object = peer_object("vpn");
+            let status = json!({"status": "ready", "observedGeneration": generation});
+            json_patch::merge(
+                &mut object,
+                &json!({"metadata": {"generation": 2}, "status": status}),
+            );
+            Change::Peer(written("laptop", object))
+        };
+        let mut cache = synced([]);
+        assert!(cache.take_report_awaited(), "a listing has ended");
+        for (change, is_awaited) in [
+            (Change::Peer(written("laptop", json!({}))), false),
+            (provisional_peer("laptop", 1), true),
+            (ready_at(2), false),
+            (ready_at(1), true),
+        ] {
+            cache.apply(change);
+            assert_eq!(cache.take_report_awaited(), is_awaited);
         }
     }
 

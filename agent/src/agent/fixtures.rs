@@ -2,14 +2,16 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use k8s_openapi::ByteString;
 use kube::runtime::watcher::Event;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use wgnode_api::ObjectId;
-use wgnode_core::keys::PublicKey;
+use wgnode_core::keys::{PublicKey, SecretKey};
 
 use super::cache::{AgentCache, Change};
-use crate::kube::names::GATEWAY_LABEL;
+use crate::kube::names::{self, GATEWAY_LABEL, KEYS_ENTRY};
+use crate::kube::provisional;
 
 pub const NODE: &str = "one";
 pub const INSTALL: &str = "wgnode-system";
@@ -80,6 +82,25 @@ pub fn peer_object(network: &str) -> Value {
 
 pub fn peer(name: &str, network: &str) -> Change {
     Change::Peer(written(name, peer_object(network)))
+}
+
+/// The gateways' Secret of `network`, with a server key that repeats the byte `key`.
+pub fn server_key(network: &str, key: u8) -> Change {
+    let keys = json!({"privateKey": SecretKey::from_bytes([key; 32]), "presharedKeys": {}});
+    let data = json!({KEYS_ENTRY: ByteString(keys.to_string().into())});
+    Change::Keys(written(&names::gateway_secret(&id(network)), json!({"data": data})))
+}
+
+/// A peer of `vpn` with no status, whose provisional record was issued under that server key.
+pub fn provisional_peer(name: &str, key: u8) -> Change {
+    let mut object = peer_object("vpn");
+    let record = serde_json::from_value(object["status"].take()["accepted"].take()).unwrap();
+    object["metadata"] = json!({"uid": name, "generation": 1});
+    let new = serde_json::from_value(object.clone()).unwrap();
+    let issued = provisional::issue(&new, &record, &SecretKey::from_bytes([key; 32]));
+    let annotations = json!({provisional::ANNOTATION: issued});
+    object["metadata"] = json!({"uid": name, "generation": 2, "annotations": annotations});
+    Change::Peer(written(name, object))
 }
 
 /// A peer whose keys have been rotated since it last connected.

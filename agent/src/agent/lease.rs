@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use wgnode_api::ObjectId;
 
 use super::options::Options;
+use super::pace::Pace;
 use crate::kube::client::{Requests, status_code};
 use crate::kube::lease_health::{RENEW_EVERY, RETRY_AFTER, VALID};
 use crate::kube::names::{self, GATEWAY_ROLE, ROLE_LABEL};
@@ -22,8 +23,6 @@ use crate::telemetry;
 
 /// The Lease's duration across a restart: long enough to pull the next agent's image.
 const RESTART_SECONDS: i32 = 120;
-/// The least time between two writes, however fast peers change.
-const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// A renewal that has no answer yet is sent again, this many times in all and this far apart.
 const ATTEMPTS: u32 = 5;
 const NEXT_ATTEMPT: Duration = Duration::from_secs(1);
@@ -41,10 +40,11 @@ impl Heartbeat {
         Self { requests, id, node: options.node.clone() }
     }
 
-    /// Renews the Lease on a timer and whenever the report changes, from the first report on.
+    /// Renews the Lease on a timer and whenever `reports` signals a change, from the first report on.
     /// An agent that makes no progress lets it expire, since it would apply no revocation.
     pub async fn run(self, mut reports: watch::Receiver<Option<GatewayReport>>) {
         let (mut is_failing, mut was_stalled) = (false, false);
+        let mut pace = Pace::new(Instant::now());
         loop {
             let (started, report) = (Instant::now(), reports.borrow_and_update().clone());
             let stall = telemetry::stall();
@@ -64,7 +64,7 @@ impl Heartbeat {
                 is_failing = renewed.is_err();
             }
             let next = started + if is_failing { RETRY_AFTER } else { RENEW_EVERY };
-            sleep(MIN_WRITE_INTERVAL).await;
+            sleep(pace.pause_after_write(Instant::now())).await;
             if let Ok(Err(_)) = timeout_at(next, reports.changed()).await {
                 return;
             }

@@ -6,8 +6,10 @@
 mod cache;
 #[cfg(test)]
 mod fixtures;
+mod known_peer;
 mod lease;
 mod options;
+mod pace;
 mod planner;
 mod run;
 mod shutdown;

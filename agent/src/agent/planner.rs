@@ -149,6 +149,7 @@ impl NodePlanner {
             networks: networks.collect(),
             addresses: self.addresses.clone(),
             peers_version: cache.peers.newest(),
+            reads_provisional_records: true,
         }
     }
 }

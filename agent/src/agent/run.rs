@@ -227,7 +227,7 @@ impl Agent {
         self.gateway.revoke_only(&inputs, is_spared).await
     }
 
-    fn publish(&self) {
+    fn publish(&mut self) {
         let Some(planner) = &self.planner else { return };
         if self.reports.borrow().is_none() {
             tracing::info!("ready: this node is programmed");
@@ -242,8 +242,14 @@ impl Agent {
                 .values_mut()
                 .for_each(|served| _ = served.error.get_or_insert(stale.clone()));
         }
-        let report = Some(report);
-        self.reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
+        // A newer version of the peers that nobody waits for goes out with the next renewal.
+        let is_awaited = self.cache.take_report_awaited();
+        self.reports.send_if_modified(|last| {
+            if let Some(last) = last.as_mut().filter(|_| !is_awaited) {
+                last.peers_version = report.peers_version;
+            }
+            last.replace(report) != *last
+        });
     }
 
     /// Returns the watches and the cache, which keep working after the gateway has stopped.

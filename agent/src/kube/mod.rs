@@ -10,6 +10,7 @@ pub mod install;
 pub mod lease_health;
 pub mod names;
 pub mod nodes;
+pub mod provisional;
 pub mod report;
 pub mod secrets;
 pub mod services;

@@ -22,6 +22,8 @@ pub struct GatewayReport {
     pub addresses: Vec<IpAddr>,
     /// Every peer whose `resourceVersion` is no greater has been applied.
     pub peers_version: u64,
+    /// Whether that includes peers with only a provisional record. An older agent ignores those.
+    pub reads_provisional_records: bool,
     pub networks: BTreeMap<ObjectId, ServedNetwork>,
 }
 

@@ -25,6 +25,7 @@ use crate::kube::cache::Cache;
 use crate::kube::conditions::Phase;
 use crate::kube::names::{KEYS_ROLE, NETWORK_ANNOTATION, ROLE_LABEL};
 use crate::kube::nodes::NodeAddresses;
+use crate::kube::provisional;
 
 /// What a network's plan asks the cache to keep for later plans.
 #[derive(Default)]
@@ -38,6 +39,8 @@ pub struct Needs {
     pub listen_port: Option<i32>,
     /// Since when the network has been about to move to another gateway.
     pub failing_over_since: Option<Instant>,
+    /// The peers whose first status waits for the gateways' reports, and since when.
+    pub provisional_since: BTreeMap<String, Instant>,
 }
 
 pub struct ControllerCache {
@@ -50,6 +53,7 @@ pub struct ControllerCache {
     pub nodes: Cache<NodeAddresses>,
     pub reserved_ports: BTreeMap<ObjectId, i32>,
     pub failing_over_since: BTreeMap<ObjectId, Instant>,
+    pub provisional_since: BTreeMap<ObjectId, BTreeMap<String, Instant>>,
     awaiting_report: BTreeSet<ObjectId>,
 }
 
@@ -64,6 +68,7 @@ impl ControllerCache {
             nodes: Cache::default(),
             reserved_ports: BTreeMap::new(),
             failing_over_since: BTreeMap::new(),
+            provisional_since: BTreeMap::new(),
             awaiting_report: BTreeSet::new(),
         }
     }
@@ -143,6 +148,8 @@ impl ControllerCache {
         self.secrets.set_used(network, needs.secrets);
         set(&mut self.reserved_ports, network, needs.listen_port);
         set(&mut self.failing_over_since, network, needs.failing_over_since);
+        let provisional = Some(needs.provisional_since).filter(|peers| !peers.is_empty());
+        set(&mut self.provisional_since, network, provisional);
         self.awaiting_report.remove(network);
         self.awaiting_report.extend(needs.awaits_report.then(|| network.clone()));
     }
@@ -167,10 +174,10 @@ fn slim(mut peer: WireguardPeer) -> Box<WireguardPeer> {
         peer.metadata.managed_fields = None;
     }
     peer.metadata.labels = None;
-    peer.metadata
-        .annotations
-        .iter_mut()
-        .for_each(|all| all.retain(|name, _| name == CONFIG_DELIVERED));
+    let is_new = provisional::has_no_status(&peer);
+    let is_read =
+        |name: &str| name == CONFIG_DELIVERED || is_new && name == provisional::ANNOTATION;
+    peer.metadata.annotations.iter_mut().for_each(|all| all.retain(|name, _| is_read(name)));
     peer.metadata.annotations.take_if(|all| all.is_empty());
     Box::new(peer)
 }

@@ -16,6 +16,8 @@ pub struct Member<'a> {
     pub resolved: PeerOutcome,
     /// False until its Secrets have been read. Nothing is written for it until then.
     pub has_secrets: bool,
+    /// Whether the record in `peer` is its provisional one. Its stored status is then empty.
+    pub is_provisional: bool,
 }
 
 impl<'a> Member<'a> {
@@ -32,6 +34,6 @@ impl<'a> Member<'a> {
             let cause = "too long for the entry of its second config, so it has none";
             resolved.outcome.warnings.push(Problem::new("metadata.name", cause));
         }
-        Self { peer, resolved, has_secrets }
+        Self { peer, resolved, has_secrets, is_provisional: false }
     }
 }

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use wgnode_api::{NetworkRecord, ObjectId, Wireguard, WireguardPeer, WireguardStatus};
+use wgnode_core::keys::SecretKey;
 use wgnode_core::resolve::{self, Input, Outcome, Verdict, secrets_of};
 
 use self::draft::Draft;
@@ -38,6 +39,8 @@ use super::write::{Attempts, Plan, PlanBuilder, Write};
 use crate::kube::client::{merge_patch, version};
 use crate::kube::install::refuse_install_namespace;
 use crate::kube::names::owner;
+use crate::kube::provisional::Provisional;
+use crate::kube::report::GatewayReport;
 
 const OLD_ORPHAN_MESSAGE: &str = "Waiting for wireguard resource";
 /// How long a network's status is left as it is while the failover loop moves the network. Without
@@ -79,7 +82,7 @@ fn plan_deleted(draft: &mut Draft<'_>, network: &ObjectId) {
     // wireguard-operator says the same in its own words, and while it runs it would put them back.
     let members: Vec<_> = (peers_of(draft.cache, network).into_iter())
         .filter(|peer| !peer.status.message.starts_with(OLD_ORPHAN_MESSAGE))
-        .map(|peer| Member { peer, resolved: resolve::orphan(peer), has_secrets: true })
+        .map(|peer| Member::new(peer, resolve::orphan(peer), true))
         .collect();
     peers::plan(draft, &members, &peers::Network::default());
 }
@@ -114,6 +117,11 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
 
     let copy = cache.secrets.get(&copy_id);
     let copied_keys = copy.and_then(keys::parse_gateway_keys);
+    let server_key = copied_keys.as_ref().map(|keys| &keys.private_key);
+    let provisional: Vec<_> =
+        peers.iter().map(|peer| with_provisional_record(peer, server_key?)).collect();
+    let peers: Vec<_> =
+        peers.iter().zip(&provisional).map(|(peer, new)| new.as_deref().unwrap_or(peer)).collect();
     let resolution = resolve::resolve(&Input {
         wireguard,
         peers: &peers,
@@ -123,9 +131,13 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
     });
     let (outcome, record) = (&resolution.network, resolution.network.record.as_ref());
     draft.needs.listen_port = record.map(|record| record.listen_port);
-    let mut members: Vec<_> = (peers.iter().zip(resolution.peers).zip(has_secrets))
-        .map(|((peer, resolved), has_secrets)| Member::new(peer, resolved, has_secrets))
-        .collect();
+    let mut members: Vec<_> =
+        (peers.iter().zip(resolution.peers).zip(has_secrets).zip(&provisional))
+            .map(|(((peer, resolved), has_secrets), provisional)| Member {
+                is_provisional: provisional.is_some(),
+                ..Member::new(peer, resolved, has_secrets)
+            })
+            .collect();
     let mut gateway_keys = resolution.gateway_keys;
     gateway_keys.iter_mut().for_each(|wanted| {
         keys::refuse_beyond_capacity(wanted, copied_keys.as_ref(), &mut members)
@@ -165,11 +177,22 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
         new_record: is_new_record.then(|| Kind::Wireguard.named(network.clone())),
         has_gateway: !wireguard.status.gateway.is_empty(),
         confirmed,
+        server_key,
         record,
         keys,
         configs,
     };
     peers::plan(draft, &members, &network);
+}
+
+/// The peer with its provisional record in its status, if it has one. Gateways may be serving that
+/// record already, so it holds its key and addresses as a stored one does.
+fn with_provisional_record(
+    peer: &WireguardPeer,
+    server_key: &SecretKey,
+) -> Option<Box<WireguardPeer>> {
+    let (provisional, peer) = Provisional::of(peer)?;
+    provisional.is_authentic(server_key).then(|| peer.into())
 }
 
 /// The network's status, and the gateways in use if all of them have its record and its keys.
@@ -194,11 +217,12 @@ fn judge_network<'a>(
     let keys = cache.secrets.get(&keys::gateway_secret(cache, &network));
     let confirmed = facts.in_use().map(|gateway| {
         let served = facts.confirmation(gateway)?;
-        let peers_version = gateway.report.peers_version;
+        let GatewayReport { peers_version, reads_provisional_records, .. } = gateway.report;
         (served.error.is_none() && keys?.version == served.keys_version).then_some(Gateway {
             node: &gateway.node,
             served,
             peers_version,
+            reads_provisional_records,
         })
     });
     (facts.status(), confirmed.collect::<Option<_>>().unwrap_or_default())

@@ -28,6 +28,7 @@ pub struct Gateway<'a> {
     pub served: &'a ServedNetwork,
     /// It has applied every peer whose `resourceVersion` is no greater.
     pub peers_version: u64,
+    pub reads_provisional_records: bool,
 }
 
 /// What a peer's status depends on, besides the peer and its outcome.
@@ -156,7 +157,7 @@ fn summary(
     let was_confirmed = peer.status.observed_generation == peer.metadata.generation
         && has_reason(peer, &[PROGRAMMED, NO_ADDRESS]);
     let mut is_applied = !facts.confirmed.is_empty();
-    for Gateway { node, served, peers_version } in facts.confirmed {
+    for Gateway { node, served, peers_version, .. } in facts.confirmed {
         if let Some(cause) = served.refused.get(peer.name()) {
             return summary(Phase::Error, "GatewayError", format!("on {node}: {cause}"));
         }

@@ -20,6 +20,7 @@ pub struct Agent {
     pub served: ServedNetwork,
     /// While true it renews its Lease, but applies nothing new.
     pub is_stuck: bool,
+    pub reads_provisional_records: bool,
     last: Option<(Instant, GatewayReport)>,
 }
 
@@ -27,7 +28,7 @@ impl Agent {
     pub fn new(address: IpAddr) -> Self {
         let served =
             ServedNetwork { implementation: Some(Implementation::Kernel), ..Default::default() };
-        Self { address, served, is_stuck: false, last: None }
+        Self { address, served, is_stuck: false, reads_provisional_records: true, last: None }
     }
 
     pub fn step(&mut self, node: &str, store: &mut Store, now: Now) {
@@ -72,6 +73,7 @@ impl Agent {
         GatewayReport {
             addresses: vec![self.address],
             peers_version: peers.max().unwrap_or(0),
+            reads_provisional_records: self.reads_provisional_records,
             networks: networks.collect(),
         }
     }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use k8s_openapi::ByteString;
-use serde_json::Value;
+use serde_json::{Value, json};
 use wgnode_api::ObjectId;
 use wgnode_core::keys::{GatewayKeys, PRIVATE_KEY, SecretKey};
 
 use super::store::Store;
 use crate::controller::request::{Answer, Failure, Kind, Request, Target, Verb};
-use crate::kube::names::{self, DEFAULT_NAMESPACE, KEYS_ENTRY};
+use crate::kube::names::{self, DEFAULT_NAMESPACE, KEYS_ENTRY, MANAGER};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
@@ -93,10 +93,15 @@ impl Server {
     fn apply(&mut self, request: &Request) -> Result<Option<Value>, u16> {
         let (kind, id) = (format!("{:?}", request.target.kind), &request.target.id);
         let before = self.store.get(&kind, id).cloned();
-        let body = match request.adds_key {
+        let mut body = match request.adds_key {
             true => request.body_with_key(&self.new_key()),
             false => request.body.clone(),
         };
+        // The API server notes who wrote each field. The controller reads that of this one only.
+        if request.verb == Verb::Patch && body["spec"]["publicKey"].is_string() {
+            let entry = json!({"manager": MANAGER, "fieldsV1": {"f:spec": {"f:publicKey": {}}}});
+            body["metadata"]["managedFields"] = json!([entry]);
+        }
         let after = match request.verb {
             Verb::Get => return Ok(before),
             Verb::Create => Some(self.store.create(&kind, id, &body)?),

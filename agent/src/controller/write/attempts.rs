@@ -82,6 +82,10 @@ impl Attempts {
         self.backoffs.get(target)?.failure.as_ref().filter(|failure| !failure.is_conflict())
     }
 
+    pub fn has_backoff(&self, target: &Target) -> bool {
+        self.backoffs.contains_key(target)
+    }
+
     /// Only the very same request waits. A different one may be the user's fix, and goes at once.
     pub fn backoff_of(&self, request: &Request) -> Option<&Backoff> {
         self.backoffs.get(&request.target).filter(|backoff| *backoff.request == *request)

@@ -134,6 +134,11 @@ impl<'a> PlanBuilder<'a> {
         self.attempts.failure_of(target).is_some()
     }
 
+    /// Whether the last request for the object failed in any way, or changed nothing.
+    pub fn was_in_vain(&self, target: &Target) -> bool {
+        self.attempts.has_backoff(target)
+    }
+
     /// Leaves an object's write, and so its dependants, to a later plan.
     pub fn hold(&mut self, target: Target) {
         self.held.insert(target);

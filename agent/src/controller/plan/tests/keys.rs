@@ -6,14 +6,13 @@ use crate::controller::request::Kind;
 use crate::controller::simulation::{Cluster, Fault, NETWORK, PEER};
 
 #[test]
-fn a_new_peer_costs_one_read_its_key_its_config_and_three_writes_to_itself() {
+fn a_new_peer_costs_one_read_its_key_its_config_and_two_writes_to_itself() {
     let mut cluster = Cluster::serving(json!({}), &[]);
     cluster.add_peer("laptop", json!({}));
     let expected = [
         "Get Secret laptop-peer",
         "Create Secret laptop-peer",
         "Patch Secret vpn-peer-configs",
-        "PatchStatus WireguardPeer laptop",
         "Patch WireguardPeer laptop",
         "PatchStatus WireguardPeer laptop",
     ];

@@ -5,4 +5,5 @@ mod keys;
 mod migration;
 mod peers;
 mod platforms;
+mod provisional;
 mod services;

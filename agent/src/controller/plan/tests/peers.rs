@@ -22,6 +22,8 @@ fn a_peer_is_ready_only_once_its_gateway_reports_it() {
     cluster.add_peer("second", json!({}));
     cluster.edit(PEER, "first", json!({"uploadSpeed": {"config": 1}}));
     assert_eq!(cluster.reason(PEER, "first"), "", "its status is of the last generation");
+    assert_eq!(cluster.reason(PEER, "second"), "");
+    cluster.run(9);
     assert_eq!(cluster.get(PEER, "second")["status"]["status"], "pending");
     cluster.agents.get_mut("one").unwrap().is_stuck = false;
     cluster.settle();
@@ -35,7 +37,7 @@ fn what_a_gateway_refuses_or_warns_of_is_in_the_status() {
     served.refused.insert("laptop".to_owned(), "its route is the node's".to_owned());
     (served.refused_more, served.warning) = (true, Some("FORWARD drops".to_owned()));
     cluster.add_peer("unnamed", json!({}));
-    cluster.settle();
+    cluster.run(11);
     cluster.assert_status(PEER, "laptop", "GatewayError", "on one: its route is the node's");
     assert_eq!(cluster.condition(PEER, "unnamed", "Ready")["reason"], "WaitingForGateway");
     assert_eq!(cluster.condition(NETWORK, "vpn", "Degraded")["reason"], "ForwardingBlocked");
