@@ -1,10 +1,16 @@
 //! A WireGuard device: in the kernel, or else in this process.
 
 mod attributes;
+mod coalesce;
+mod datagrams;
 mod handshakes;
+mod layout;
 mod netlink;
 mod partial;
+mod segment;
 mod session;
+mod thread;
+mod tun;
 mod udp;
 mod userspace;
 

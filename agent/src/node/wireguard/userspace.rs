@@ -11,16 +11,17 @@ use anyhow::{Context, Result};
 use gotatun::device::configure::{PeerMut, PeerStats};
 use gotatun::device::uapi::UapiServer;
 use gotatun::device::{Device, DeviceBuilder, Peer};
-use gotatun::tun::tun_async_device::TunDevice;
 use gotatun::x25519::StaticSecret;
 use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
 use super::session::{Session, Sessions};
+use super::thread::DeviceThread;
+use super::tun::{self, TunReader, TunWriter};
 use super::udp::StickyUdp;
 use crate::node::port::try_port;
 
-type Transports = (StickyUdp, TunDevice, TunDevice);
+type Transports = (StickyUdp, TunWriter, TunReader);
 
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
@@ -51,6 +52,7 @@ pub fn remove_dead_sockets() {
 /// traffic.
 pub struct UserspaceDevice {
     device: Arc<Device<Transports>>,
+    thread: DeviceThread,
     socket: PathBuf,
     /// While this is false the device reports port 0, so that the next diff sets the port again.
     is_listening: bool,
@@ -106,22 +108,27 @@ fn has_data(received: usize, sent: usize) -> bool {
 
 impl UserspaceDevice {
     pub async fn create(name: &str) -> Result<Self> {
-        let mut builder = DeviceBuilder::new()
-            .with_udp(StickyUdp)
-            .create_tun(name)
-            .context("the userspace WireGuard device needs /dev/net/tun")?;
+        let thread = DeviceThread::spawn().context("starting the userspace device's thread")?;
+        let device = thread.enter(Self::build(name)).await?;
+        Ok(Self {
+            device: Arc::new(device),
+            thread,
+            is_listening: false,
+            socket: Path::new(SOCKETS).join(format!("{name}.sock")),
+        })
+    }
+
+    async fn build(name: &str) -> Result<Device<Transports>> {
+        let (writer, reader) =
+            tun::create(name).context("the userspace WireGuard device needs /dev/net/tun")?;
+        let mut builder = DeviceBuilder::new().with_udp(StickyUdp).with_ip_pair(writer, reader);
         // The control socket for `wg show`. It reveals the private key, so the process's umask
         // restricts it to root.
         match UapiServer::default_unix_socket(name, None, None) {
             Ok(server) => builder = builder.with_uapi(server),
             Err(error) => tracing::debug!("`wg show` will not see {name}: {error}"),
         }
-        let device = builder.build().await.context("starting the userspace WireGuard device")?;
-        Ok(Self {
-            device: Arc::new(device),
-            is_listening: false,
-            socket: Path::new(SOCKETS).join(format!("{name}.sock")),
-        })
+        builder.build().await.context("starting the userspace WireGuard device")
     }
 
     pub async fn stop(self) {
@@ -134,7 +141,8 @@ impl UserspaceDevice {
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         };
-        device.stop().await;
+        self.thread.enter(device.stop()).await;
+        self.thread.stop().await;
         std::fs::remove_file(self.socket).ok();
     }
 
@@ -214,7 +222,8 @@ impl UserspaceDevice {
                     device.set_private_key(StaticSecret::from(key.expose_bytes())).await;
                 }
             });
-            match written.await {
+            // This write starts gotatun's tasks anew.
+            match self.thread.enter(written).await {
                 Ok(()) => break,
                 Err(error) if Instant::now() > deadline => return Err(error.into()),
                 Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
