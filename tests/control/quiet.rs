@@ -100,3 +100,18 @@ fn the_secrets_of_others_are_never_read() -> Outcome {
     assert!(kibibytes < 20 << 10, "the controller has {kibibytes} KiB");
     Ok(())
 }
+
+#[test]
+fn a_new_peer_takes_three_writes_besides_its_config_and_is_served_once_it_is_ready() -> Outcome {
+    let site = Site::new()?;
+    let (_objects, _controller, _gateway) = site.serve(json!({}))?;
+    site.connect("first", json!({}))?;
+    site.settle()?;
+    let audit = site.audit();
+    assert!(site.connect("laptop", json!({}))?.pings(SERVER));
+    let mut writes = writes_after_a_pause(&audit)?;
+    writes.retain(|write| write.name != "vpn-peer-configs");
+    let resources: Vec<_> = writes.iter().map(|write| write.resource.as_str()).collect();
+    assert_eq!(resources, ["secrets", "wireguardpeers", "wireguardpeers/status"]);
+    Ok(())
+}

@@ -51,8 +51,10 @@ pub fn issue(peer: &WireguardPeer, record: &PeerRecord, server_key: &SecretKey) 
     Some(format!("{} {record}", STANDARD.encode(tag)))
 }
 
+/// The CRD gives an object without a status the observed generation -1.
 pub fn has_no_status(peer: &WireguardPeer) -> bool {
-    peer.status == PeerStatus::default()
+    let observed_generation = peer.status.observed_generation.filter(|observed| *observed < 0);
+    peer.status == PeerStatus { observed_generation, ..PeerStatus::default() }
 }
 
 fn annotation(peer: &WireguardPeer) -> Option<&String> {

@@ -48,6 +48,10 @@ impl Store {
             "namespace": id.namespace, "name": id.name, "uid": format!("uid-{}", self.version),
             "generation": 1, "creationTimestamp": created,
         }});
+        if kind == "WireguardPeer" {
+            // The CRD's default.
+            object["status"] = json!({"observedGeneration": -1});
+        }
         json_patch::merge(&mut object, body);
         Ok(self.save(kind, id, object))
     }

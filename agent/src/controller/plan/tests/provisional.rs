@@ -13,7 +13,10 @@ fn with_provisional_laptop() -> Cluster {
     cluster.add_peer("laptop", json!({}));
     cluster.settle();
     let laptop = cluster.get(PEER, "laptop");
-    assert!(laptop["status"].is_null() && laptop["spec"]["address"] == "10.8.0.3", "{laptop}");
+    assert!(
+        laptop["status"]["status"].is_null() && laptop["spec"]["address"] == "10.8.0.3",
+        "{laptop}"
+    );
     cluster
 }
 
