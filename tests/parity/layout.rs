@@ -80,6 +80,10 @@ impl Layout {
         layout
     }
 
+    pub fn removes_an_ipv6_address(&self) -> bool {
+        self.changes.iter().any(|line| line.starts_with("ip address del") && line.contains(':'))
+    }
+
     fn add_uplink(&mut self, random: &mut Rng, number: u8, is_bridge: bool) {
         let cable = format!("up{number}");
         let device = if is_bridge { format!("br{number}") } else { cable.clone() };

@@ -291,7 +291,10 @@ fn on_seeded_node_layouts_all_that_works_through_masquerade_works() -> Result<()
     // Without tcx, pods see the pool, by design.
     let has_pods = wgnode_tests::has_tcx()?;
     let (first, count) = (setting("WGNODE_FIRST_LAYOUT", 0)?, setting("WGNODE_LAYOUTS", LAYOUTS)?);
-    for seed in first..first + count {
+    // Whether other changes move a flow can depend on the multipath hash, whose key each boot draws.
+    let surely_moves = (first + count..)
+        .find(|seed| Layout::draw(&mut Rng::with_seed(*seed), has_pods).removes_an_ipv6_address());
+    for seed in (first..first + count).chain(surely_moves) {
         let mut random = Rng::with_seed(seed);
         let layout = Layout::draw(&mut random, has_pods);
         let Layout { on_gateway, changes, sysctls, .. } = &layout;
