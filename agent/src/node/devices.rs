@@ -33,7 +33,7 @@ impl Devices {
         self.open.iter()
     }
 
-    /// Makes the next plan read each device again.
+    /// As [`Device::invalidate`], for each device.
     pub fn invalidate(&mut self) {
         self.open.values_mut().for_each(Device::invalidate);
     }

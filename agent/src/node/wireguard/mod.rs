@@ -16,7 +16,7 @@ mod userspace;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail};
 use netlink_packet_route::link::InfoKind;
@@ -81,7 +81,13 @@ pub struct Device {
     wants_userspace: bool,
     /// As last read or written. `None` when it must be read again.
     state: Option<DeviceState>,
+    read_at: Instant,
     handshakes: Handshakes,
+}
+
+/// Reading a device takes time for each peer, so a large one is read less often.
+fn is_read_due(peers: usize, since_last: Duration) -> bool {
+    peers <= 1000 || since_last >= Duration::from_millis(3 * peers.min(10_000) as u64)
 }
 
 impl Device {
@@ -107,7 +113,14 @@ impl Device {
             _ => links::claim(handle, &name, &network.id).await?,
         };
         let handshakes = Handshakes::new(SystemTime::now());
-        Ok(Self { index, backend, wants_userspace, state: None, handshakes })
+        Ok(Self {
+            index,
+            backend,
+            wants_userspace,
+            state: None,
+            read_at: Instant::now(),
+            handshakes,
+        })
     }
 
     pub fn implementation(&self) -> Implementation {
@@ -131,9 +144,10 @@ impl Device {
         }
     }
 
-    /// Makes the next plan read the device again.
+    /// Makes the next plan read the device again, unless it is large and has been read lately.
     pub fn invalidate(&mut self) {
-        self.state = None;
+        let since = self.read_at.elapsed();
+        self.state.take_if(|state| is_read_due(state.peers.len(), since));
     }
 
     /// Returns the state that serves `network`, and the diff that leads there. Until
@@ -169,6 +183,7 @@ impl Device {
     async fn read(&mut self) -> Result<DeviceState> {
         let (state, sessions) = self.reader().read().await?;
         self.handshakes.on_read(&state, sessions);
+        self.read_at = Instant::now();
         Ok(state)
     }
 
@@ -209,5 +224,16 @@ impl Device {
         self.handshakes.on_write(diff, SystemTime::now());
         self.state = Some(state);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_device_is_read_in_every_pass_and_the_largest_every_half_minute() {
+        let wait = |peers| (0..).find(|seconds| is_read_due(peers, Duration::from_secs(*seconds)));
+        assert_eq!([1000, 2000, 10_000, 65_000].map(wait), [0, 6, 30, 30].map(Some));
     }
 }
