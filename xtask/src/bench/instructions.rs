@@ -44,6 +44,8 @@ pub fn run(report: &mut Report) -> Result<()> {
         "The flowtable's count over ours",
         Spread::of_ratios(&flowtable, &ours),
     );
+    let meaning = "The direct path's instructions for a packet and its reply, without encryption";
+    report.add("instructions_direct", meaning, Spread::of(direct.clone()));
     report.add(
         "direct_vs_flowtable",
         "The flowtable's instructions for a packet over the direct path's, without encryption",

@@ -136,6 +136,8 @@ pub fn many_flows(rig: &Rig, rounds: usize, report: &mut Report) -> Result<()> {
     let measure = || Results::of_loads(loads, 4 * rounds);
     let (results, direct_percent) = tables::direct_percent(&rig.wgnode, measure)?;
     report_variant(&results, "100000_flows", "for 100,000 equally busy flows", report);
+    let [iptables, nftables, ours] = results.costs();
+    ours.report_beside(iptables.faster(&nftables), "100000_flows", report);
     let meaning = "The share of those packets that went direct, the warm-up included";
     report.add("100000_flows_direct_percent", meaning, direct_percent);
 

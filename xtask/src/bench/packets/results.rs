@@ -18,6 +18,8 @@ pub struct Costs {
     pub net: Vec<f64>,
     /// With the benchmark's own overhead: the system call, and making and freeing the packet.
     pub gross: Vec<f64>,
+    /// The part that the agent and the kernel's threads took.
+    background: f64,
 }
 
 impl Results {
@@ -55,13 +57,20 @@ impl Results {
     fn costs_of(&self, gateway: usize) -> Costs {
         let gross = self.0[gateway + 1].iter().map(|sample| sample.net_of(&Sample::NOTHING));
         let sum = |[request, reply]: [f64; 2]| request + reply;
-        Costs { net: self.net(gateway).map(sum).collect(), gross: gross.map(sum).collect() }
+        let samples = self.0[gateway + 1].iter();
+        let background = Spread::of(samples.map(|sample| sample.background)).median();
+        Costs {
+            net: self.net(gateway).map(sum).collect(),
+            gross: gross.map(sum).collect(),
+            background,
+        }
     }
 
     pub fn path(&self, gateway: usize, key: &'static str, name: &'static str) -> PathCost {
         let [from_peer, reply] =
             [0, 1].map(|way| Spread::of(self.net(gateway).map(|costs| costs[way])).median());
-        let (samples, Costs { net, gross }) = (&self.0[gateway + 1], self.costs_of(gateway));
+        let (samples, Costs { net, gross, background }) =
+            (&self.0[gateway + 1], self.costs_of(gateway));
         PathCost {
             key,
             name,
@@ -69,7 +78,7 @@ impl Results {
             reply,
             both: Spread::of(net),
             gross: Spread::of(gross).median(),
-            background: Spread::of(samples.iter().map(|sample| sample.background)).median(),
+            background,
             delivered: samples.iter().flat_map(|sample| sample.delivered).fold(1.0, f64::min),
         }
     }
@@ -88,6 +97,15 @@ impl Costs {
     pub fn faster<'a>(&'a self, other: &'a Self) -> &'a Self {
         let median = |costs: &Self| Spread::of(costs.net.iter().copied()).median();
         if median(self) <= median(other) { self } else { other }
+    }
+
+    /// Reports these costs of ours in nanoseconds, beside a rival's.
+    pub fn report_beside(&self, rival: &Self, key: &str, report: &mut Report) {
+        let net = |costs: &Self| Spread::of(costs.net.iter().copied());
+        report.add(format!("{key}_ns"), "Our cost for two packets", net(self));
+        let meaning = "The part of that which the agent and the kernel's threads took";
+        report.add(format!("{key}_background_ns"), meaning, self.background);
+        report.add(format!("{key}_masquerade_ns"), "The faster masquerade's cost", net(rival));
     }
 
     /// Reports these costs over `under`: net of the benchmark's overhead, and with it.

@@ -28,6 +28,7 @@ pub fn new_flows(rig: &Rig, report: &mut Report) -> Result<()> {
     let meaning =
         "The faster masquerade's cost over ours, for a new flow, its reply and its removal";
     iptables.faster(&nftables).report_over(&ours, "new_flows_vs_masquerade", meaning, report);
+    ours.report_beside(iptables.faster(&nftables), "new_flows", report);
 
     let with_rules = &Gateway::build(Path::WgnodeWithRules, 1000)?;
     let script = |turn| script::new_flows(turn, NEW_FLOWS_IN_TURN, with_rules.peers, 9005);
@@ -44,6 +45,7 @@ pub fn mixed(rig: &Rig, report: &mut Report) -> Result<()> {
     let [iptables, nftables, ours] = results.costs();
     let meaning = "The faster masquerade's cost over ours, for a campus's mix of TCP and DNS flows";
     iptables.faster(&nftables).report_over(&ours, "mixed_vs_masquerade", meaning, report);
+    ours.report_beside(iptables.faster(&nftables), "mixed", report);
     report.add(
         "mixed_direct_percent",
         "The share of the mix's packets that went direct",

@@ -68,7 +68,7 @@ pub fn remove_flows(gateway: &Gateway) -> Result<Duration> {
             0u64.wrapping_sub(Flow { sent_at: 0, answered_at: 0, ..flow }.expires_at(key.protocol));
         flows.insert(key, Flow { sent_at: long_ago, answered_at: 0, ..flow }, EXIST).ok();
     }
-    wait::until("the agent to remove the flows", Duration::from_secs(30), || {
+    wait::until("the agent to remove the flows", Duration::from_secs(60), || {
         Ok((flows.keys().next().is_none() && ports.keys().next().is_none()).then_some(()))
     })?;
     // The sweep goes on to correct the peers' quotas.

@@ -141,7 +141,7 @@ fn native_agent(
     );
 
     // The agent's other threads belong to the userspace WireGuard device, and are not counted.
-    let own = ["wgnode", OFFLOAD_THREAD, "sweep"];
+    let own = ["wgnode", OFFLOAD_THREAD, "sweep", "watch"];
     let before = thread_time(agent.pid(), &own)?;
     std::thread::sleep(IDLE);
     let share = (thread_time(agent.pid(), &own)? - before).div_duration_f64(IDLE);
