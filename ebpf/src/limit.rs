@@ -4,7 +4,7 @@ use wgnode_abi::flow::Way;
 use wgnode_abi::peer::{PeerLimits, flag};
 use wgnode_abi::{Address, Counter, MILLISECOND, PeerEntry, SECOND};
 
-use crate::maps::{self, ENDED, LIMITS, METERS, entry};
+use crate::maps::{self, ENDED, LIMITS, METERS, QUOTA_PRESSURE, entry};
 use crate::skb;
 
 /// A peer gets at most 100 ICMP errors a second, with a burst of 100.
@@ -12,9 +12,14 @@ const BETWEEN_REJECTIONS: u64 = 10 * MILLISECOND;
 
 /// Applies the speed limit on the kernel's path. A peer without a limit skips the map lookup.
 #[inline(always)]
-pub fn police<A: Address>(peer: &PeerEntry<A>, way: Way, bytes: u32) -> Result<(), Counter> {
+pub fn police<A: Address>(
+    peer: &PeerEntry<A>,
+    way: Way,
+    bytes: u32,
+    now: u64,
+) -> Result<(), Counter> {
     match peer.has(flag::LIMITED).then(|| LIMITS.get(peer.slot)).flatten() {
-        Some(limits) => charge(limits, peer.slot, way, bytes, skb::now()),
+        Some(limits) => charge(limits, peer.slot, way, bytes, now),
         None => Ok(()),
     }
 }
@@ -76,15 +81,24 @@ pub fn flows_of(slot: u32) -> u64 {
 /// Fails if the slot has used up its flow quota.
 #[inline(always)]
 pub fn check_flow_quota(slot: u32) -> Result<(), Counter> {
-    match LIMITS.get(slot) {
-        Some(limits) if flows_of(slot) >= limits.flows => Err(Counter::OverQuota),
-        _ => Ok(()),
-    }
+    if has_room(slot, 1) { Ok(()) } else { Err(Counter::OverQuota) }
 }
 
 #[inline(always)]
 pub fn has_half_of_quota(slot: u32) -> bool {
-    LIMITS.get(slot).is_some_and(|limits| 2 * flows_of(slot) < limits.flows)
+    has_room(slot, 2)
+}
+
+/// Whether the slot has used less than its quota divided by `divisor`.
+#[inline(always)]
+fn has_room(slot: u32, divisor: u64) -> bool {
+    let (flows, Some(limits)) = (flows_of(slot), LIMITS.get(slot)) else { return false };
+    if 2 * flows >= limits.flows
+        && let Some(pressure) = entry(QUOTA_PRESSURE.get_ptr_mut(0))
+    {
+        *pressure = pressure.wrapping_add(1);
+    }
+    divisor * flows < limits.flows
 }
 
 #[inline(always)]

@@ -7,6 +7,8 @@
 
 mod action;
 mod alias;
+mod arrival;
+mod clock;
 mod direct;
 mod drops;
 mod hooks;

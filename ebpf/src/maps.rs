@@ -3,28 +3,58 @@
 //! the programs are loaded.
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
-use aya_ebpf::macros::map;
+use aya_ebpf::btf_maps::{self, ArrayOfMaps};
+use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
-use wgnode_abi::offload::{Approval, Offload};
-use wgnode_abi::peer::{Meter, PeerLimits, RangeKey};
+use wgnode_abi::offload::{CELLS_IN_PAGE, Control, MOST_PAGES, Offload, PAGE_FLAGS, Route};
+use wgnode_abi::peer::{Meter, OtherPrefixes, PeerLimits, RangeKey};
 use wgnode_abi::policy::PolicyKey;
 use wgnode_abi::{
     Alias, Counter, DropKey, Drops, PeerEntry, SourceKey, Uplink, V4, V6, maps as size,
 };
 
-pub const ACTIVITY_BITS: u32 = 14;
 pub const VERDICT_CACHE_BITS: u32 = 10;
 
-/// Counts the packets on the kernel's path of all flows that hash to one cell. Approval is requested
-/// for the flow whose packet reaches the threshold, which is most likely the busiest of them.
+pub type OffloadPages<A> = ArrayOfMaps<
+    btf_maps::Array<Offload<A>, { CELLS_IN_PAGE as usize }, { PAGE_FLAGS as usize }>,
+    { MOST_PAGES as usize },
+>;
+
+/// What an ingress hook knows about the last packet that it passed to the kernel on this CPU.
 #[repr(C)]
-pub struct Activity {
-    pub since: u64,
-    /// No request is made before this time.
-    pub quiet_until: u64,
-    pub packets: u32,
-    padding: u32,
+pub struct Arrival<A> {
+    /// The address of the packet's buffer, or 0 once an egress hook has taken this record.
+    pub buffer: u64,
+    /// When `peer` was looked up, or 0 if it was not.
+    pub looked_up_at: u64,
+    pub peer: PeerEntry<A>,
+    /// The address that `peer` was found under.
+    pub address: A,
+    /// The key of the packet's offload.
+    pub key: Tuple<A>,
+    pub length: u32,
+    pub device: u32,
+    /// The generation of offloads before the packet crossed netfilter.
+    pub generation: u32,
+    /// For a reply, the peer's port that the masquerade was undone to.
+    pub port: u16,
+    pub is_offloadable: bool,
+}
+
+/// An offload that is being made. It does not fit on the stack.
+#[repr(C)]
+pub struct Draft<A> {
+    /// The key of the flow's direction from the peer.
+    pub flow: Tuple<A>,
+    pub route: Route<A>,
+}
+
+/// The coarse clock, as it was read during a timer tick.
+#[repr(C)]
+pub struct Clock {
+    pub tick: u64,
+    pub now: u64,
 }
 
 /// A destination and port that a policy has accepted. A policy table's id is a hash of its content,
@@ -71,10 +101,13 @@ pub trait Tables: Sized + 'static {
     /// Not an LRU map: that would evict live flows, or a flow without its port.
     fn flows() -> &'static HashMap<Tuple<Self>, Flow<Self>>;
     fn ports() -> &'static HashMap<Tuple<Self>, Owner<Self>>;
-    fn offloads() -> &'static HashMap<Tuple<Self>, Offload<Self>>;
-    fn approvals() -> &'static HashMap<Tuple<Self>, Approval<Self>>;
+    fn others() -> &'static Array<OtherPrefixes>;
+    fn offloads() -> &'static OffloadPages<Self>;
+    fn control() -> &'static Array<Control>;
+    fn arrival() -> &'static PerCpuArray<Arrival<Self>>;
+    fn draft() -> &'static PerCpuArray<Draft<Self>>;
     fn verdicts() -> &'static PerCpuArray<CachedVerdict<Self>>;
-    fn requests() -> &'static RingBuf;
+    fn events() -> &'static RingBuf;
     /// Keyed by the packet's tuple, with the fragment id in place of the ports.
     fn fragments() -> &'static LruHashMap<Tuple<Self>, FragmentAddress<Self>>;
     /// Scratch space in which a new flow is built, since it does not fit on the stack.
@@ -97,8 +130,14 @@ const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
 
 #[rustfmt::skip]
 macro_rules! tables {
-    ($a:ty, $v:literal, $flow_flags:expr) => {
+    ($a:ty, $v:literal, $offloads:ident) => {
+        // A map of maps is defined by its BTF, in which it must have the name of its symbol.
+        #[btf_map]
+        static $offloads: OffloadPages<$a> = OffloadPages::<$a>::new();
+
         impl Tables for $a {
+            #[inline(always)]
+            fn offloads() -> &'static OffloadPages<$a> { &$offloads }
             table!(peers, concat!("peers", $v, "_1"), HashMap<$a, PeerEntry<$a>>,
                 HashMap::pinned(size::PEERS, ON_DEMAND));
             table!(sites, concat!("sites", $v, "_1"), LpmTrie<$a, PeerEntry<$a>>,
@@ -110,19 +149,23 @@ macro_rules! tables {
             table!(sources, concat!("sources", $v, "_1"), LpmTrie<SourceKey<$a>, $a>,
                 LpmTrie::pinned(size::SOURCES, ON_DEMAND));
             table!(flows, concat!("flows", $v, "_1"), HashMap<Tuple<$a>, Flow<$a>>,
-                HashMap::pinned(size::FLOWS, $flow_flags));
+                HashMap::pinned(size::FLOWS, ON_DEMAND));
             table!(ports, concat!("ports", $v, "_1"), HashMap<Tuple<$a>, Owner<$a>>,
-                HashMap::pinned(size::FLOWS, $flow_flags));
+                HashMap::pinned(size::FLOWS, ON_DEMAND));
             table!(ranges, concat!("ranges", $v, "_1"), LpmTrie<RangeKey<$a>, u32>,
                 LpmTrie::pinned(size::RANGES, ON_DEMAND));
-            table!(offloads, concat!("offloads", $v), HashMap<Tuple<$a>, Offload<$a>>,
-                HashMap::with_max_entries(size::OFFLOADS, ON_DEMAND));
-            table!(approvals, concat!("approvals", $v), HashMap<Tuple<$a>, Approval<$a>>,
-                HashMap::with_max_entries(size::OFFLOADS, ON_DEMAND));
+            table!(others, concat!("others", $v), Array<OtherPrefixes>,
+                Array::with_max_entries(1, 0));
+            table!(control, concat!("control", $v), Array<Control>,
+                Array::with_max_entries(1, 0));
+            table!(arrival, concat!("arrival", $v), PerCpuArray<Arrival<$a>>,
+                PerCpuArray::with_max_entries(1, 0));
+            table!(draft, concat!("draft", $v), PerCpuArray<Draft<$a>>,
+                PerCpuArray::with_max_entries(1, 0));
             table!(verdicts, concat!("verdicts", $v), PerCpuArray<CachedVerdict<$a>>,
                 PerCpuArray::with_max_entries(1 << VERDICT_CACHE_BITS, 0));
-            table!(requests, concat!("requests", $v), RingBuf,
-                RingBuf::with_byte_size(1 << 20, 0));
+            table!(events, concat!("events", $v), RingBuf,
+                RingBuf::with_byte_size(1 << 18, 0));
             table!(fragments, concat!("fragments", $v, "_1"), LruHashMap<Tuple<$a>, FragmentAddress<$a>>,
                 LruHashMap::pinned(4096, 0));
             table!(scratch, concat!("scratch", $v), PerCpuArray<Flow<$a>>,
@@ -131,9 +174,8 @@ macro_rules! tables {
     };
 }
 
-tables!(V4, "4", 0);
-// Most gateways carry no IPv6, so its flow tables are not preallocated.
-tables!(V6, "6", ON_DEMAND);
+tables!(V4, "4", OFFLOADS4);
+tables!(V6, "6", OFFLOADS6);
 
 #[map(name = "policy_1")]
 pub static POLICY: LpmTrie<PolicyKey, u64> = LpmTrie::pinned(size::POLICY, ON_DEMAND);
@@ -156,8 +198,12 @@ pub static ENDED: Array<u64> = Array::pinned(size::PEERS, 0);
 #[map(name = "drops_1")]
 pub static DROPS: HashMap<DropKey, Drops> = HashMap::pinned(size::DROPS, ON_DEMAND);
 
-#[map(name = "activity")]
-pub static ACTIVITY: Array<Activity> = Array::with_max_entries(1 << ACTIVITY_BITS, 0);
+/// How often a new flow has found half of its quota used. It prompts the agent to sweep.
+#[map(name = "quota_pressure")]
+pub static QUOTA_PRESSURE: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
+#[map(name = "clock")]
+pub static CLOCK: PerCpuArray<Clock> = PerCpuArray::with_max_entries(1, 0);
 
 /// A ring, in which a new fragment replaces the oldest.
 #[map(name = "held")]

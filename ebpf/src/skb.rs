@@ -39,6 +39,15 @@ unsafe impl Plain for wgnode_abi::V4 {}
 // SAFETY: an array of integers.
 unsafe impl Plain for wgnode_abi::V6 {}
 
+/// How bytes get into the packet.
+#[derive(Clone, Copy)]
+pub enum Write {
+    /// By [`Skb::overwrite`].
+    Directly,
+    /// By [`Skb::store`], which also updates a sum that the network card took of the whole packet.
+    ByHelper,
+}
+
 #[derive(Clone, Copy)]
 pub struct Skb(pub *mut __sk_buff);
 
@@ -133,6 +142,14 @@ impl Skb {
         changed(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, size, flags.into()) })
     }
 
+    #[inline(always)]
+    pub fn write<T: Plain>(self, offset: u32, value: &T, write: Write) -> Result<(), Counter> {
+        match write {
+            Write::Directly => self.overwrite(offset, value),
+            Write::ByHelper => self.store(offset, value, BPF_F_RECOMPUTE_CSUM),
+        }
+    }
+
     /// Updates the transport checksum at `offset` for a change of `difference` in the bytes it
     /// covers.
     #[inline(always)]
@@ -206,6 +223,12 @@ impl Skb {
 pub fn now() -> u64 {
     // SAFETY: the helper takes nothing and cannot fail.
     unsafe { helpers::bpf_ktime_get_coarse_ns() }
+}
+
+#[inline(always)]
+pub fn timer_ticks() -> u64 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { helpers::bpf_jiffies64() }
 }
 
 #[inline(always)]

@@ -6,7 +6,6 @@ mod closed;
 mod cni;
 mod direct;
 mod limits;
-mod maps;
 mod nat;
 mod packets;
 mod policy;
@@ -14,4 +13,4 @@ mod ports;
 mod topologies;
 mod uplinks;
 
-use wgnode_tests::{eventually, site_with_alice};
+use wgnode_tests::{eventually, maps, site_with_alice};

@@ -115,6 +115,16 @@ fn a_site_behind_a_peer_and_the_nodes_side_reach_each_other() -> Result<()> {
     let (socket, large) = (udp(&site.server, 0, (addresses[0], ECHO))?, vec![7; 3000]);
     socket.set_read_timeout(Some(traffic::patience() / 4))?;
     eventually("a fragmented echo", || Ok(exchange(&socket, &large)? == large))?;
+    socket.set_read_timeout(Some(traffic::patience()))?;
+
+    // Flows go direct whichever side has opened them.
+    for socket in [&socket, &udp(&printer, 0, (SERVER[0], ECHO))?] {
+        let before = maps::count(&site, Counter::Direct)?;
+        eventually("the flow to go direct", || {
+            (0..10).try_for_each(|_| exchange(socket, b"x").map(drop))?;
+            Ok(maps::count(&site, Counter::Direct)? > before + 40)
+        })?;
+    }
 
     let probe = Probe::start(&printer, SERVER[0])?;
     site.wgnode.reload("vpn.yaml", &office("172.16.5.0/24"))?;

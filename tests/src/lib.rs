@@ -1,5 +1,6 @@
 //! Helpers that several test targets share, and that xtask does not need.
 
+pub mod maps;
 pub mod programs;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
@@ -54,7 +55,7 @@ pub fn until_direct(
 ) -> Result<()> {
     eventually("the flow to go direct", || {
         (0..20).try_for_each(|_| keep_busy())?;
-        // An offload lasts a second, and under emulation `wgnode flows` takes longer than that to
+        // A busy flow's offload lasts a second, and under emulation `wgnode flows` takes longer to
         // answer. So the flow must stay busy during the query.
         std::thread::scope(|scope| {
             let query = scope.spawn(|| site.wgnode.goes_direct(port));

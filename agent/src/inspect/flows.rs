@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use wgnode_abi::flow::Tuple;
+use wgnode_abi::offload::{Offload, age, ticks};
 use wgnode_abi::{SECOND, V4, V6};
 
 use super::inspection::Inspection;
@@ -25,16 +26,17 @@ pub(super) fn read(inspection: &Inspection, only: Option<Peer<'_>>) -> Result<Ve
 fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Peer<'_>>) -> Result<Vec<Flow>> {
     // Each direction has its own offload entry. Keying by the egress tuple merges the two.
     let mut offloaded = HashMap::new();
-    for (key, offload) in maps.offloads::<A>()? {
-        let Some(peer) = peers.get(&maps.limits(offload.slot).id) else { continue };
-        // The key of an outbound entry holds the device's index above the protocol number.
-        let is_outbound = key.protocol > 0xff;
-        let (sent, egress) = if is_outbound {
-            (key, offload.leaves_as)
-        } else {
-            (offload.leaves_as.reversed(), key.reversed())
+    let time = now();
+    for Offload { key, route, used_at, .. } in maps.active_offloads::<A>()? {
+        let Some(peer) = peers.get(&maps.limits(route.slot.into()).id) else { continue };
+        let (arrives, leaves) = (key.without_device(), route.leaves_as.without_device());
+        let (sent, egress) = match key.device() {
+            0 => (leaves.reversed(), arrives.reversed()),
+            _ => (arrives, leaves),
         };
-        offloaded.insert(egress, (Tuple { protocol: egress.protocol, ..sent }, peer));
+        let idle = u64::from(age(used_at, time) / ticks(SECOND));
+        let (_, _, least) = offloaded.entry(egress).or_insert((sent, peer, idle));
+        *least = idle.min(*least);
     }
     let row = |sent: &Tuple<A>, egress: &Tuple<A>, peer: &Peer<'_>, state, idle_seconds, direct| {
         let (source, destination) = endpoints(sent, peer.bound);
@@ -50,7 +52,7 @@ fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Peer<'_>>) -> Result<
         }
     };
 
-    let (mut rows, time) = (Vec::new(), now());
+    let mut rows = Vec::new();
     A::maps(maps).for_each_flow(|key, flow| {
         let Some(peer) = peers.get(&flow.peer) else { return };
         let state = match flow.is_answered() {
@@ -60,13 +62,14 @@ fn of_family<A: HasMaps>(maps: &Maps, peers: &HashMap<u64, Peer<'_>>) -> Result<
         };
         let egress = key.reply_to(flow.address, flow.port).reversed();
         let offload = offloaded.remove(&egress);
-        let sent = offload.map_or(key, |(sent, _)| sent);
-        let idle_seconds = time.saturating_sub(flow.last_seen()) / SECOND;
+        let idle = time.saturating_sub(flow.last_seen()) / SECOND;
+        let (sent, idle_seconds) =
+            offload.map_or((key, idle), |(sent, _, own)| (sent, own.min(idle)));
         rows.push(row(&sent, &egress, peer, state, idle_seconds, offload.is_some()));
     })?;
-    // The remaining offloads have no NAT entry. An offload lasts one second, so they are not idle.
-    for (egress, (sent, peer)) in &offloaded {
-        rows.push(row(sent, egress, peer, FlowState::Open, 0, true));
+    // The remaining offloads have no NAT entry.
+    for (egress, (sent, peer, idle_seconds)) in &offloaded {
+        rows.push(row(sent, egress, peer, FlowState::Open, *idle_seconds, true));
     }
     Ok(rows)
 }

@@ -23,6 +23,7 @@ mod options;
 mod port;
 mod privileges;
 mod return_routes;
+mod routing_events;
 mod sources;
 #[cfg(test)]
 pub mod testing;

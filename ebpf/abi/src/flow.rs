@@ -191,6 +191,12 @@ impl<A: Address> Flow<A> {
         self.answered_at != 0
     }
 
+    /// Whether the flow has been answered, and neither side has ended it.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.is_answered() && self.outbound_ended | self.inbound_ended == 0
+    }
+
     /// Whether a TCP connection was reset, or finished by both sides.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
@@ -240,9 +246,8 @@ impl<A: Address> Flow<A> {
     /// When the flow expires if it stays idle. The timeouts are those of RFC 4787 for UDP, RFC 5382
     /// for TCP and RFC 5508 for ICMP.
     pub fn expires_at(&self, ip_protocol: u32) -> u64 {
-        let open = self.is_answered() && self.outbound_ended | self.inbound_ended == 0;
         let seconds = match u8::try_from(ip_protocol) {
-            Ok(protocol::TCP) if open => TCP_ESTABLISHED_SECONDS,
+            Ok(protocol::TCP) if self.is_open() => TCP_ESTABLISHED_SECONDS,
             Ok(protocol::TCP) => 240,
             Ok(protocol::UDP) => 300,
             _ => 60,
@@ -252,7 +257,7 @@ impl<A: Address> Flow<A> {
 }
 
 #[inline(always)]
-fn is_dns(ip_protocol: u32, server_port: u16) -> bool {
+pub fn is_dns(ip_protocol: u32, server_port: u16) -> bool {
     ip_protocol == u32::from(protocol::UDP) && server_port == 53u16.to_be()
 }
 

@@ -1,21 +1,26 @@
-//! The former names of [`crate::offload`]'s items. Where a field was renamed too, the old name is a
-//! struct of its own with the same layout.
+//! The offloads of release 0.1.0. No map holds these types any more: see [`crate::offload`].
 
 #![expect(deprecated)]
 
 use crate::address::Address;
 use crate::flow::{Tuple, Way};
-use crate::offload::{APPROVAL_LIFETIME, OFFLOAD_LIFETIME, Offload, OffloadRequest};
+use crate::time::SECOND;
 
-#[deprecated(note = "renamed to `offload::OFFLOAD_LIFETIME`")]
-pub const LEASE: u64 = OFFLOAD_LIFETIME;
-#[deprecated(note = "renamed to `offload::APPROVAL_LIFETIME`")]
-pub const APPROVAL: u64 = APPROVAL_LIFETIME;
+#[deprecated(note = "see `offload::Control::lifetime`")]
+pub const LEASE: u64 = SECOND;
+#[deprecated(note = "an approval lasts as long as its flow")]
+pub const APPROVAL: u64 = 2 * SECOND;
 
-#[deprecated(note = "renamed to `offload::OffloadRequest`")]
-pub type Nomination<A> = OffloadRequest<A>;
+#[deprecated(note = "see `offload::Event`")]
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Nomination<A> {
+    pub flow: Tuple<A>,
+    pub device: u32,
+    pub packets: u32,
+}
 
-#[deprecated(note = "use `offload::Offload`, in which `stamp` is `config_hash`")]
+#[deprecated(note = "see `offload::Offload`")]
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lease<A> {
@@ -34,11 +39,11 @@ pub struct Lease<A> {
 
 impl<A: Address> Lease<A> {
     pub fn opposite(&self, way: Way) -> Tuple<A> {
-        Offload { leaves_as: self.leaves_as, to: self.to, ..Offload::default() }.opposite(way)
+        self.leaves_as.reversed().in_tunnel(way.pick(0, self.to))
     }
 }
 
-#[deprecated(note = "use `offload::Approval`, in which `lease` is `offload`")]
+#[deprecated(note = "see `offload::Offload::state`")]
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Approval<A> {

@@ -34,9 +34,8 @@ pub mod maps {
     pub const SOURCES: u32 = 1 << 20;
     /// The default of `--max-flows`.
     pub const FLOWS: u32 = 131_072;
-    pub const OFFLOADS: u32 = 32_768;
-    #[deprecated(note = "renamed to `OFFLOADS`")]
-    pub const LEASES: u32 = OFFLOADS;
+    #[deprecated(note = "the offload table grows with its use")]
+    pub const LEASES: u32 = 32_768;
     pub const DROPS: u32 = 131_072;
     pub const POLICY: u32 = 1 << 20;
 }
@@ -66,6 +65,8 @@ mod pod {
         peer::PeerLimits,
         peer::Terms,
         peer::Meter,
+        peer::OtherPrefixes,
+        offload::Control,
         DropKey,
         Drops
     );
@@ -80,7 +81,6 @@ mod pod {
         flow::Flow<A>,
         flow::Owner<A>,
         offload::Offload<A>,
-        offload::Approval<A>,
         lease::Lease<A>,
         lease::Approval<A>
     );
@@ -103,8 +103,9 @@ mod tests {
         assert_eq!([size_of::<Tuple<V4>>(), size_of::<Tuple<V6>>()], [16, 40]);
         assert_eq!([size_of::<Owner<V4>>(), size_of::<Owner<V6>>()], [16, 28]);
         assert_eq!([size_of::<Flow<V4>>(), size_of::<Flow<V6>>()], [40, 64]);
-        assert_eq!([size_of::<Offload<V4>>(), size_of::<Offload<V6>>()], [72, 96]);
-        assert_eq!([size_of::<Approval<V4>>(), size_of::<Approval<V6>>()], [24, 48]);
+        assert_eq!([size_of::<Offload<V4>>(), size_of::<Offload<V6>>()], [64, 112]);
+        assert_eq!([size_of::<Event<V4>>(), size_of::<Event<V6>>()], [28, 52]);
+        assert_eq!(size_of::<Control>(), 24);
         assert_eq!([size_of::<PeerLimits>(), size_of::<Meter>()], [56, 32]);
         assert_eq!([size_of::<DropKey>(), size_of::<Drops>()], [16, 56]);
         assert_eq!(size_of::<policy::PolicyKey>(), 28);

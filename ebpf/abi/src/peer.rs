@@ -126,6 +126,35 @@ impl Rate {
     }
 }
 
+/// A bit for each value of an address's first 16 bits, which is set if no peer or site has such an
+/// address. It spares the node's other traffic the lookups. All zeros is slow, and never wrong.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OtherPrefixes(pub [u8; 1 << 13]);
+
+impl OtherPrefixes {
+    pub const ALL: Self = Self([u8::MAX; 1 << 13]);
+
+    #[inline(always)]
+    pub fn contains<A: Address>(&self, address: &A) -> bool {
+        let prefix = Self::prefix_of(address);
+        self.0[usize::from(prefix >> 3)] >> (prefix & 7) & 1 != 0
+    }
+
+    /// Removes all addresses from `first` to `last`. Returns whether any was there.
+    pub fn remove<A: Address>(&mut self, first: &A, last: &A) -> bool {
+        (Self::prefix_of(first)..=Self::prefix_of(last)).fold(false, |was_there, prefix| {
+            let (byte, bit) = (&mut self.0[usize::from(prefix >> 3)], 1 << (prefix & 7));
+            (core::mem::replace(byte, *byte & !bit) & bit != 0) | was_there
+        })
+    }
+
+    #[inline(always)]
+    fn prefix_of<A: Address>(address: &A) -> u16 {
+        (u32::from_be(address.words().first().copied().unwrap_or(0)) >> 16) as u16
+    }
+}
+
 /// The values in the map of ranges.
 pub mod range {
     pub const NONE: u32 = 0;
@@ -221,5 +250,15 @@ mod tests {
         assert_eq!(rate(8_000_000).time_for(1_000_000), SECOND);
         assert_eq!(rate(8_000_000).burst, 250 * MILLISECOND);
         assert_eq!(rate(80_000).burst, rate(80_000).time_for(64 << 10));
+    }
+
+    #[test]
+    fn removing_a_range_removes_every_prefix_that_it_touches_and_no_other() {
+        let (mut others, v4) = (OtherPrefixes::ALL, |text: &str| V4::new(text.parse().unwrap()));
+        assert!(others.remove(&v4("10.8.0.0"), &v4("10.15.255.255")));
+        assert!(!others.remove(&v4("10.9.0.2"), &v4("10.9.0.2")));
+        let found = ["10.7.255.255", "10.8.0.0", "10.15.3.1", "10.16.0.0"]
+            .map(|text| others.contains(&v4(text)));
+        assert_eq!(found, [true, false, false, true]);
     }
 }

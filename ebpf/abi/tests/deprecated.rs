@@ -7,7 +7,6 @@ use std::net::Ipv4Addr;
 
 use wgnode_abi::flow::{Flow, RESET, Tuple, Way};
 use wgnode_abi::lease::{APPROVAL, Approval, LEASE, Lease, Nomination};
-use wgnode_abi::offload::{self, Offload};
 use wgnode_abi::peer::{PeerLimits, Purpose, Terms, flag};
 use wgnode_abi::{Peer, PeerEntry, SECOND, V4, V6, maps, protocol};
 
@@ -24,12 +23,10 @@ fn each_old_struct_has_the_layout_of_its_successor() {
     fn check<A>() {
         assert_same_layout!(Peer<A>, PeerEntry<A>, stamp => config_hash,
             id, policy, slot, device, mtu, flags, gateway, padding);
-        assert_same_layout!(Lease<A>, Offload<A>, stamp => config_hash,
-            until, slot, packets, arriving_on, from, to, macs, longest, ethernet, leaves_as);
-        assert_same_layout!(Approval<A>, offload::Approval<A>, lease => offload, until);
     }
     check::<V4>();
     check::<V6>();
+    assert_eq!([size_of::<Lease<V4>>(), size_of::<Approval<V4>>()], [72, 24]);
     assert_same_layout!(Terms, PeerLimits, stamp => config_hash, id, upload, download, flows);
 }
 

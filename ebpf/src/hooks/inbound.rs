@@ -7,10 +7,10 @@ use wgnode_abi::{Counter, PeerEntry, protocol};
 
 use super::{errors, fragments};
 use crate::action::{Action, Outcome};
-use crate::packet::{ACK, End, FIN, Family, Fragment, Kind, Packet, RST, SYN};
+use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, SYN};
 use crate::peers::{is_tunnel, peer_at};
 use crate::skb::{self, Skb};
-use crate::{alias, direct, limit, maps, nat, policy};
+use crate::{alias, arrival, clock, direct, limit, maps, nat, policy};
 
 /// Uplink ingress: takes the direct path, or else undoes the masquerade if the 5-tuple matches a
 /// flow.
@@ -36,7 +36,10 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
     if packet.kind == Kind::IcmpError {
         return errors::inbound(skb, &packet);
     }
-    let reply = &packet.tuple;
+    if packet.changes_state() {
+        direct::end_reply(&packet.tuple);
+    }
+    let (reply, mut arrival) = (&packet.tuple, arrival::record(skb, &packet, Way::Inbound));
     let owner = if nat::is_nat_port(reply.destination_port) { nat::owner(reply) } else { None };
     let flow = owner.as_ref().and_then(|owner| nat::answered(owner, reply));
     let (Some(owner), Some(flow)) = (owner, flow) else {
@@ -44,24 +47,32 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
         return Ok(Action::Pass);
     };
 
+    let now = clock::now();
+    if let Some(arrival) = &mut arrival {
+        // Most flows that get a first reply get no second one, so the first is not counted.
+        arrival.is_offloadable &= flow.is_open();
+    }
     if flow.peer != NODE {
-        *slot = peer_at(&owner.address)
-            .filter(|peer| peer.id == flow.peer)
-            .ok_or(Counter::PeerGone)?
-            .slot;
+        let peer =
+            peer_at(&owner.address).filter(|peer| peer.id == flow.peer).ok_or(Counter::PeerGone)?;
+        *slot = peer.slot;
+        if let Some(arrival) = arrival {
+            arrival.set_peer(peer, owner.address, now);
+            arrival.port = owner.port;
+        }
         if packet.tcp_flags & SYN != 0
             && let Some(uplink) = maps::entry(A::uplinks().get_ptr_mut(owner.uplink))
         {
             packet.clamp_mss(skb, uplink.mtu);
         }
     }
-    nat::note(flow, Way::Inbound, &packet, skb::now());
+    nat::note(flow, Way::Inbound, &packet, now);
     if fragments::record(&packet, &owner.address) && flow.peer != NODE {
         fragments::release(skb, &packet);
         return Ok(Action::Discard);
     }
     if flow.peer != NODE || owner.port != reply.destination_port {
-        packet.rewrite(skb, End::Destination, owner.address, owner.port)?;
+        packet.translate(skb, End::Destination, owner.address, owner.port)?;
     }
     Ok(Action::Pass)
 }
@@ -83,8 +94,10 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
         }
         device => device,
     };
-    let is_from_a_peer = is_tunnel(from);
-    let Some(peer) = peer_at(&packet.tuple.destination) else {
+    let (arrival, now) = (arrival::take(skb, &packet).map(|arrival| &*arrival), clock::now());
+    let masqueraded = arrival.and_then(|arrival| arrival.masqueraded_peer(&packet, now));
+    let is_from_a_peer = masqueraded.is_none() && is_tunnel(from);
+    let Some(peer) = masqueraded.or_else(|| peer_at(&packet.tuple.destination)) else {
         // A blocked peer is missing from the maps but still on the WireGuard device, so drop what
         // is forwarded to it. The node's own packets include multicast, which is no peer's.
         return if from != 0 { Err(Counter::PeerGone) } else { Ok(Action::Pass) };
@@ -99,12 +112,11 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     if peer.policy != UNRESTRICTED && !may_be_answered(&packet, peer) {
         return Err(Counter::PolicyInbound);
     }
-    limit::police(peer, Way::Inbound, skb.len())?;
+    limit::police(peer, Way::Inbound, skb.len(), now)?;
     packet.clamp_mss(skb, peer.mtu);
     // The peer's own packets keep an open TCP connection's flow alive.
-    let changes_state =
-        !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | FIN | RST) != 0;
-    if !is_from_a_peer && changes_state && packet.has_flow() {
+    let changes_state = !packet.tuple.is(protocol::TCP) || packet.changes_state();
+    if !is_from_a_peer && masqueraded.is_none() && changes_state && packet.has_flow() {
         track(&packet, peer)?;
     }
     if peer.has(flag::ALIASED)
@@ -112,12 +124,20 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     {
         let back = alias.reversed();
         alias::swap(skb, &back)?;
+        packet.tuple.source = back.apply(packet.tuple.source);
         packet.tuple.destination = back.apply(packet.tuple.destination);
     }
-    // The node's own packets have no input device, and need no offload.
-    if from != 0 && !is_from_a_peer && peer.has(flag::DIRECT_PATH) {
-        direct::note_accepted(skb, &packet, peer, Way::Inbound);
-        direct::activate(skb, &packet, Way::Inbound);
+    if packet.changes_state() {
+        direct::end_flow(&packet.tuple.reversed().in_tunnel(peer.device));
+    } else if let Some(arrival) = arrival.filter(|arrival| arrival.is_offloadable)
+        && peer.has(flag::DIRECT_PATH)
+    {
+        // The node's own packets have no input device, and need no offload.
+        if arrival.is_from_a_peer(skb) {
+            direct::note_request(skb, &packet, arrival, Some(peer));
+        } else if from != 0 && !is_from_a_peer && arrival.key.device() == 0 {
+            direct::note_reply(skb, &packet, arrival, peer, masqueraded.is_some());
+        }
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)

@@ -1,6 +1,6 @@
 //! The hooks for packets on their way from a peer.
 
-use wgnode_abi::flow::{Flow, NODE, Way};
+use wgnode_abi::flow::{Flow, NODE, Way, is_dns};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::UNRESTRICTED;
 use wgnode_abi::{Alias, Counter, PeerEntry, Uplink};
@@ -9,10 +9,10 @@ use super::{errors, fragments};
 use crate::action::{Action, Outcome};
 use crate::maps::{self, entry};
 use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, RST, SYN};
-use crate::peers::{is_tunnel, peer_at};
+use crate::peers::{may_be_a_peers, peer_at};
 use crate::reject::reject;
 use crate::skb::{self, Skb};
-use crate::{alias, direct, drops, limit, nat, policy, source};
+use crate::{alias, arrival, clock, direct, drops, limit, nat, policy, source};
 
 /// WireGuard ingress: takes the direct path, or else applies policy and the upload limit.
 #[inline(never)]
@@ -48,10 +48,16 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
         drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
         return Ok(reject(skb, &packet, peer.slot));
     }
-    limit::police(peer, Way::Outbound, skb.len())?;
+    let now = clock::now();
+    limit::police(peer, Way::Outbound, skb.len(), now)?;
     packet.clamp_mss(skb, peer.mtu);
-    if peer.has(flag::DIRECT_PATH) {
-        direct::note_accepted(skb, &packet, peer, Way::Outbound);
+    if let Some(arrival) = arrival::record(skb, &packet, Way::Outbound) {
+        let source = packet.tuple.source;
+        arrival.set_peer(peer, alias.map_or(source, |alias| alias.apply(source)), now);
+        arrival.is_offloadable &= peer.has(flag::DIRECT_PATH);
+        if packet.changes_state() {
+            direct::end_flow(&arrival.key);
+        }
     }
     if let Some(alias) = alias {
         alias::swap(skb, alias)?;
@@ -92,27 +98,27 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     if packet.read(skb).is_none() {
         return Ok(Action::Pass);
     }
-    let peer = peer_at(&packet.tuple.source);
+    let has_our_port = packet.has_flow() && nat::is_nat_port(packet.tuple.source_port);
+    // kube-proxy has already masqueraded a peer's packet to a Service, so only its arrival shows
+    // that it came from a peer.
+    let arrival = arrival::take(skb, &packet).filter(|arrival| arrival.is_from_a_peer(skb));
+    let may_be_a_peers = may_be_a_peers(&packet.tuple.source);
+    if arrival.is_none() && !may_be_a_peers && !has_our_port && packet.kind != Kind::IcmpError {
+        return Ok(Action::Pass);
+    }
+    let arrival = arrival.as_deref();
+    let peer = arrival.and_then(|arrival| arrival.peer_at(&packet.tuple.source, clock::now()));
+    let peer = peer.or_else(|| may_be_a_peers.then(|| peer_at(&packet.tuple.source)).flatten());
     *slot = peer.map_or(0, |peer| peer.slot);
     if packet.kind == Kind::IcmpError {
         return errors::outbound(skb, &packet, peer);
-    }
-    // kube-proxy has already masqueraded a peer's packet to a Service, so only its input device
-    // shows that it came from a peer.
-    let may_go_direct = match peer {
-        Some(peer) => peer.has(flag::DIRECT_PATH) && skb.arrived_on() == peer.device,
-        None => is_tunnel(skb.arrived_on()),
-    };
-    let has_our_port = packet.has_flow() && nat::is_nat_port(packet.tuple.source_port);
-    if peer.is_none() && !has_our_port && !may_go_direct {
-        return Ok(Action::Pass);
     }
     let Some(uplink) = entry(A::uplinks().get_ptr_mut(skb.device())) else {
         let may_leave =
             peer.is_none_or(|peer| policy::keeps_address(peer, &packet.tuple.destination));
         return if may_leave { Ok(Action::Pass) } else { Err(Counter::NoSourceAddress) };
     };
-    match peer {
+    let is_open = match peer {
         Some(peer) => masquerade(skb, &mut packet, peer, uplink)?,
         None if has_our_port
             && (uplink.address.same(&packet.tuple.source)
@@ -120,21 +126,27 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
         {
             reserve_node_port(skb, &mut packet)?
         }
-        None => {}
-    }
-    if may_go_direct && uplink.takes_redirects != 0 {
-        direct::activate(skb, &packet, Way::Outbound);
+        None => true,
+    };
+    if let Some(arrival) = arrival
+        && arrival.is_offloadable
+        && is_open
+        && uplink.takes_redirects != 0
+        && !is_dns(packet.tuple.protocol, packet.tuple.destination_port)
+    {
+        direct::note_request(skb, &packet, arrival, None);
     }
     Ok(Action::Pass)
 }
 
+/// Returns whether the translation, if there is one, will outlast an offload.
 #[inline(always)]
 fn masquerade<A: Family>(
     skb: Skb,
     packet: &mut Packet<A>,
     peer: &PeerEntry<A>,
     uplink: &Uplink<A>,
-) -> Result<(), Counter> {
+) -> Result<bool, Counter> {
     packet.clamp_mss(skb, uplink.mtu);
     let key = &packet.tuple;
     let flow = if packet.has_flow() { nat::flow(key) } else { None };
@@ -153,17 +165,17 @@ fn masquerade<A: Family>(
         _ if packet.fragment == Fragment::Later
             && let Some(address) = fragments::lookup(packet) =>
         {
-            return packet.rewrite(skb, End::Source, *address, 0);
+            return packet.rewrite(skb, End::Source, *address, 0).map(|()| false);
         }
-        _ if policy::keeps_address(peer, &key.destination) => return Ok(()),
+        _ if policy::keeps_address(peer, &key.destination) => return Ok(true),
         _ => {
             let address = source::towards(peer.device, skb.device(), &key.destination)
                 .unwrap_or(&uplink.address);
             match flow {
                 Some(flow) if flow.address.same(address) => flow,
-                _ if source::is_unspecified(address) => return Ok(()),
+                _ if source::is_unspecified(address) => return Ok(true),
                 _ if packet.fragment == Fragment::Later => {
-                    return packet.rewrite(skb, End::Source, *address, 0);
+                    return packet.rewrite(skb, End::Source, *address, 0).map(|()| false);
                 }
                 _ if packet.kind == Kind::Malformed => return Err(Counter::Malformed),
                 _ if !packet.has_flow() => return Err(Counter::UnsupportedProtocol),
@@ -190,13 +202,13 @@ fn is_reply<A: Family>(packet: &Packet<A>) -> bool {
 /// masquerade picks at random. Its flow is recorded so that no peer gets that port. If a peer has
 /// the port already, the node's flow is translated to another.
 #[inline(always)]
-fn reserve_node_port<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), Counter> {
+fn reserve_node_port<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<bool, Counter> {
     let key = &packet.tuple;
     // A packet that was translated on an upper device, such as a VLAN, passes this hook again on
     // the lower one.
     let taken_on = nat::owner(&key.reversed()).map_or(0, |owner| owner.uplink);
     if taken_on != 0 && taken_on != skb.device() {
-        return Ok(());
+        return Ok(false);
     }
     if nat::flow(key).is_none() && (taken_on != 0 || limit::check_flow_quota(0).is_ok()) {
         nat::open(key, NODE, 0, &key.source, skb.device()).ok();
@@ -205,21 +217,22 @@ fn reserve_node_port<A: Family>(skb: Skb, packet: &mut Packet<A>) -> Result<(), 
         Some(flow) => translate(skb, packet, flow),
         // The answer would go to the peer that has the port.
         None if taken_on != 0 => Err(Counter::NoFreePort),
-        None => Ok(()),
+        None => Ok(false),
     }
 }
 
-/// Rewrites the source to the flow's, and updates `packet.tuple` to match.
+/// Rewrites the source to the flow's, and updates `packet.tuple` to match. Returns whether the flow
+/// is open.
 #[inline(always)]
 fn translate<A: Family>(
     skb: Skb,
     packet: &mut Packet<A>,
     flow: &mut Flow<A>,
-) -> Result<(), Counter> {
-    nat::note(flow, Way::Outbound, packet, skb::now());
+) -> Result<bool, Counter> {
+    nat::note(flow, Way::Outbound, packet, clock::now());
     if flow.port != packet.tuple.source_port || !flow.address.same(&packet.tuple.source) {
-        packet.rewrite(skb, End::Source, flow.address, flow.port)?;
+        packet.translate(skb, End::Source, flow.address, flow.port)?;
         (packet.tuple.source, packet.tuple.source_port) = (flow.address, flow.port);
     }
-    Ok(())
+    Ok(flow.is_open())
 }

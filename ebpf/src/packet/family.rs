@@ -6,7 +6,7 @@ use wgnode_abi::{Address, Counter};
 use super::checksum::Sum;
 use super::fields::{End, Kind, Packet};
 use crate::maps::Tables;
-use crate::skb::{Plain, Skb};
+use crate::skb::{Plain, Skb, Write};
 
 pub trait Family: Address + Tables + Plain {
     /// The family's EtherType, in network order.
@@ -36,6 +36,17 @@ pub trait Family: Address + Tables + Plain {
         to: &Tuple<Self>,
         way: Way,
     ) -> Result<(), Counter>;
+
+    /// Like [`Self::set_tuple`], but takes `hops` off the hop limit, and writes the transport checksum
+    /// in the same step. `None` if it has changed nothing, since the packet needs the kernel's
+    /// checksum helpers.
+    fn set_tuple_and_checksum(
+        skb: Skb,
+        packet: &Packet<Self>,
+        to: &Tuple<Self>,
+        hops: u8,
+        write: Write,
+    ) -> Option<Result<(), Counter>>;
 
     fn icmp_header(source: Self, destination: Self, payload: u16) -> Self::Header;
 }

@@ -7,7 +7,7 @@ use super::checksum::Sum;
 use super::family::Family;
 use super::fields::{End, Fragment, Kind, Packet};
 use super::headers::Ipv4Header;
-use crate::skb::Skb;
+use crate::skb::{Skb, Write};
 
 impl Family for V4 {
     const ETHER_TYPE: u32 = 0x0800u16.to_be() as u32;
@@ -83,6 +83,39 @@ impl Family for V4 {
     }
 
     #[inline(always)]
+    fn set_tuple_and_checksum(
+        skb: Skb,
+        packet: &Packet<Self>,
+        to: &Tuple<Self>,
+        hops: u8,
+        write: Write,
+    ) -> Option<Result<(), Counter>> {
+        let (from, at) = (&packet.tuple, packet.start + size_of::<Ipv4Header>() as u32);
+        let addresses = Sum::of_addresses(from, to);
+        let change = addresses.and(Sum::of_change(&[from.ports()], &[to.ports()]));
+        let [head, source, destination] =
+            [third_word(packet, hops, addresses), to.source.0[0], to.destination.0[0]];
+        let offset = packet.start + Ipv4Header::TIME_TO_LIVE;
+        if from.is(protocol::TCP) {
+            let [_, sequence, acknowledged, flags, last] = skb.in_place::<[u32; 5]>(at)?;
+            let [old, urgent] = halves(last);
+            let last = word([change.applied_to(old), urgent]);
+            let words =
+                [head, source, destination, to.ports(), sequence, acknowledged, flags, last];
+            is_finished(skb, packet, old).then(|| skb.write(offset, &words, write))
+        } else {
+            let [length, old] = halves(skb.in_place::<[u32; 2]>(at)?[1]);
+            let new = match change.applied_to(old) {
+                _ if old == 0 => 0,
+                0 => 0xffff,
+                new => new,
+            };
+            let words = [head, source, destination, to.ports(), word([length, new])];
+            is_finished(skb, packet, old).then(|| skb.write(offset, &words, write))
+        }
+    }
+
+    #[inline(always)]
     fn icmp_header(source: Self, destination: Self, payload: u16) -> Ipv4Header {
         let mut header = Ipv4Header {
             version_and_length: 0x45,
@@ -107,7 +140,27 @@ impl Family for V4 {
 fn third_word(packet: &Packet<V4>, hops: u8, change: Sum) -> u32 {
     let half = |ttl: u8| u16::from_ne_bytes([ttl, packet.tuple.protocol as u8]);
     let (before, after) = (half(packet.hop_limit), half(packet.hop_limit.wrapping_sub(hops)));
-    let [a, b] = after.to_ne_bytes();
-    let [c, d] = change.and_change(before, after).applied_to(packet.header_checksum).to_ne_bytes();
-    u32::from_ne_bytes([a, b, c, d])
+    word([after, change.and_change(before, after).applied_to(packet.header_checksum)])
+}
+
+/// Whether a TCP or UDP checksum is certainly final. One that a device will finish holds just the sum
+/// of the pseudo-header, and only the kernel's helpers know whether that is so by chance.
+#[inline(always)]
+fn is_finished(skb: Skb, packet: &Packet<V4>, checksum: u16) -> bool {
+    let (tuple, length) =
+        (&packet.tuple, packet.length.wrapping_sub(size_of::<Ipv4Header>() as u32));
+    let rest = (tuple.protocol << 16 | length & 0xffff).to_be();
+    let pseudo_header = !Sum::of(&[tuple.source.0[0], tuple.destination.0[0], rest]).checksum();
+    skb.segment_size() == 0 && checksum != pseudo_header
+}
+
+/// The programs are built for little-endian machines only.
+#[inline(always)]
+fn halves(word: u32) -> [u16; 2] {
+    [word as u16, (word >> 16) as u16]
+}
+
+#[inline(always)]
+fn word([first, second]: [u16; 2]) -> u32 {
+    u32::from(second) << 16 | u32::from(first)
 }

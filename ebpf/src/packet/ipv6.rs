@@ -8,7 +8,7 @@ use super::checksum::Sum;
 use super::family::Family;
 use super::fields::{End, Fragment, Kind, Packet};
 use super::headers::Ipv6Header;
-use crate::skb::Skb;
+use crate::skb::{Skb, Write};
 
 impl Family for V6 {
     const ETHER_TYPE: u32 = 0x86ddu16.to_be() as u32;
@@ -101,6 +101,18 @@ impl Family for V6 {
         let words = [u32::from_ne_bytes(head), a, b, c, d, e, f, g, h];
         skb.store(packet.start + Ipv6Header::PAYLOAD_LENGTH, &words, BPF_F_RECOMPUTE_CSUM)?;
         skb.store(packet.start + header, &to.ports(), 0)
+    }
+
+    /// The headers would not fit on the stack.
+    #[inline(always)]
+    fn set_tuple_and_checksum(
+        _: Skb,
+        _: &Packet<Self>,
+        _: &Tuple<Self>,
+        _: u8,
+        _: Write,
+    ) -> Option<Result<(), Counter>> {
+        None
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use super::fields::{End, Fragment, Kind, Packet};
 use super::headers::{
     DESTINATION_PORT, ECHO_ID, ICMP_CHECKSUM, SOURCE_PORT, TCP_CHECKSUM, UDP_CHECKSUM,
 };
-use crate::skb::Skb;
+use crate::skb::{Skb, Write};
 
 impl<A: Family> Packet<A> {
     /// Sets an address and, if the packet has one, its port.
@@ -30,9 +30,30 @@ impl<A: Family> Packet<A> {
         Ok(())
     }
 
+    /// Like [`Self::rewrite`], but most packets take one call into the kernel, not four.
+    #[inline(always)]
+    pub fn translate(&self, skb: Skb, end: End, address: A, port: u16) -> Result<(), Counter> {
+        let to = match end {
+            End::Source => Tuple { source: address, source_port: port, ..self.tuple },
+            End::Destination => {
+                Tuple { destination: address, destination_port: port, ..self.tuple }
+            }
+        };
+        let is_plain =
+            self.kind == Kind::Ports && self.fragment == Fragment::Whole && !self.has_options;
+        is_plain
+            .then(|| A::set_tuple_and_checksum(skb, self, &to, 0, Write::ByHelper))
+            .flatten()
+            .unwrap_or_else(|| self.rewrite(skb, end, address, port))
+    }
+
     /// Gives a TCP or UDP packet without IP options a new tuple, and decrements its hop limit.
     #[inline(always)]
     pub fn forward_as(&self, skb: Skb, to: &Tuple<A>, way: Way) -> Result<(), Counter> {
+        let write = way.pick(Write::Directly, Write::ByHelper);
+        if let Some(written) = A::set_tuple_and_checksum(skb, self, to, 1, write) {
+            return written;
+        }
         A::set_tuple(skb, self, to, way)?;
         self.adjust(skb, Sum::of_addresses(&self.tuple, to), true)?;
         self.adjust(skb, Sum::of_change(&[self.tuple.ports()], &[to.ports()]), false)

@@ -1,15 +1,14 @@
-//! Read-only access to the maps in the kernel, for diagnostics and for the worker threads.
+//! Access to the maps in the kernel, for diagnostics and for the worker threads.
 
 use std::io;
-use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use aya::maps::lpm_trie::{Key, LpmTrie};
-use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapError, PerCpuArray};
+use aya::maps::{Array, HashMap, IterableMap, MapData, PerCpuArray};
 use aya::{Ebpf, Pod};
 use ipnetwork::IpNetwork;
 use wgnode_abi::flow::{Flow, Tuple};
-use wgnode_abi::offload::Offload;
+use wgnode_abi::offload::{Offload, config_of_both, exit};
 use wgnode_abi::peer::{Meter, PeerLimits, RangeKey, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, UNRESTRICTED};
 use wgnode_abi::{
@@ -19,12 +18,14 @@ use wgnode_core::alias::Alias;
 use wgnode_core::pool::Pool;
 
 use super::clock::now;
-use super::pins::Pins;
+use super::offload::{OffloadTable, Offloads};
+use super::pins::{Pins, take_unpinned};
 use super::syscall;
 
 pub struct Maps {
     v4: FamilyMaps<V4>,
     v6: FamilyMaps<V6>,
+    offloads: Offloads,
     aliases: HashMap<MapData, u32, abi::Alias<V4>>,
     policy: LpmTrie<MapData, PolicyKey, u64>,
     limits: Array<MapData, PeerLimits>,
@@ -32,6 +33,7 @@ pub struct Maps {
     ended: Array<MapData, u64>,
     drops: HashMap<MapData, DropKey, Drops>,
     counters: PerCpuArray<MapData, u64>,
+    quota_pressure: PerCpuArray<MapData, u64>,
 }
 
 pub struct FamilyMaps<A: Address + Pod> {
@@ -41,17 +43,21 @@ pub struct FamilyMaps<A: Address + Pod> {
     uplinks: HashMap<MapData, u32, Uplink<A>>,
     sources: LpmTrie<MapData, SourceKey<A>, A>,
     flows: HashMap<MapData, Tuple<A>, Flow<A>>,
-    offloads: HashMap<MapData, Tuple<A>, Offload<A>>,
 }
 
 /// An address family, which selects its own maps.
 pub trait HasMaps: Address + Pod + Send + Sync {
     fn maps(all: &Maps) -> &FamilyMaps<Self>;
+    fn offloads(all: &Maps) -> &OffloadTable<Self>;
 }
 
 impl HasMaps for V4 {
     fn maps(all: &Maps) -> &FamilyMaps<Self> {
         &all.v4
+    }
+
+    fn offloads(all: &Maps) -> &OffloadTable<Self> {
+        &all.offloads.v4
     }
 }
 
@@ -59,25 +65,18 @@ impl HasMaps for V6 {
     fn maps(all: &Maps) -> &FamilyMaps<Self> {
         &all.v6
     }
-}
 
-/// Opens a second handle on one of the family's unpinned hash maps.
-pub fn unpinned<A: Address, M: TryFrom<Map, Error = MapError>>(
-    ebpf: &Ebpf,
-    name: &str,
-) -> Result<M> {
-    let name = format!("{name}{}", A::VERSION);
-    let Some(Map::HashMap(map)) = ebpf.map(&name) else {
-        anyhow::bail!("the eBPF object has no hash map {name}")
-    };
-    Ok(Map::HashMap(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?)
+    fn offloads(all: &Maps) -> &OffloadTable<Self> {
+        &all.offloads.v6
+    }
 }
 
 impl Maps {
-    pub(super) fn open(ebpf: &Ebpf, pins: &Pins) -> Result<Self> {
+    pub(super) fn open(ebpf: &mut Ebpf, pins: &Pins) -> Result<Self> {
         Ok(Self {
-            v4: FamilyMaps::open(ebpf, pins)?,
-            v6: FamilyMaps::open(ebpf, pins)?,
+            v4: FamilyMaps::open(pins)?,
+            v6: FamilyMaps::open(pins)?,
+            offloads: Offloads::open(ebpf)?,
             aliases: pins.map_of::<V4, _>("aliases")?,
             policy: pins.map("policy")?,
             limits: pins.map("terms")?,
@@ -85,6 +84,7 @@ impl Maps {
             ended: pins.map("ended")?,
             drops: pins.map("drops")?,
             counters: pins.map("counters")?,
+            quota_pressure: take_unpinned(ebpf, "quota_pressure")?,
         })
     }
 
@@ -121,8 +121,14 @@ impl Maps {
         self.opened(slot).saturating_sub(self.ended.get(&slot, 0).unwrap_or(0))
     }
 
-    pub(super) fn for_each_meter(&self, visit: impl FnMut(u32, Meter)) -> io::Result<()> {
-        syscall::for_each(&self.meters, visit)
+    /// The meters of the first `slots` slots.
+    pub(super) fn meters(&self, slots: u32) -> io::Result<Vec<Meter>> {
+        syscall::first(&self.meters, slots)
+    }
+
+    /// How often a new flow has found half of its quota used.
+    pub(super) fn quota_pressure(&self) -> u64 {
+        self.quota_pressure.get(&0, 0).map_or(0, |counts| counts.iter().sum())
     }
 
     /// Whether the peer's compiled policy accepts the packet, by the lookups that the programs
@@ -135,22 +141,27 @@ impl Maps {
                 == ACCEPT
     }
 
-    /// The offloads that are active now, with their keys.
-    pub fn offloads<A: HasMaps>(&self) -> Result<Vec<(Tuple<A>, Offload<A>)>> {
-        let mut all = Vec::new();
-        syscall::for_each(&A::maps(self).offloads, |key, offload| {
-            all.extend(self.is_active(&offload).then_some((key, offload)))
-        })?;
-        Ok(all)
+    pub(super) fn offloads(&self) -> &Offloads {
+        &self.offloads
     }
 
-    fn is_active<A>(&self, offload: &Offload<A>) -> bool {
-        now() < offload.until && self.limits(offload.slot).config_hash == offload.config_hash
+    /// The offloads that would carry a packet now.
+    pub fn active_offloads<A: HasMaps>(&self) -> Result<Vec<Offload<A>>> {
+        let (table, time, mut found) = (A::offloads(self), now(), Vec::new());
+        let control = table.control();
+        table.for_each(|cell| found.extend(cell.is_current(&control, time).then_some(cell)))?;
+        found.retain(|Offload { key, route, seal, exit, .. }| {
+            let config = |slot| self.limits(slot).config_hash;
+            let receiver = if *exit == exit::OTHER_PEER { config(route.link[0]) } else { 0 };
+            let config = config_of_both(config(route.slot.into()), receiver);
+            route.seal(*exit, key.digest(control.seed.into()), control.generation, config) == *seal
+        });
+        Ok(found)
     }
 }
 
 impl<A: Address + Pod> FamilyMaps<A> {
-    fn open(ebpf: &Ebpf, pins: &Pins) -> Result<Self> {
+    fn open(pins: &Pins) -> Result<Self> {
         Ok(Self {
             peers: pins.map_of::<A, _>("peers")?,
             sites: pins.map_of::<A, _>("sites")?,
@@ -158,7 +169,6 @@ impl<A: Address + Pod> FamilyMaps<A> {
             uplinks: pins.map_of::<A, _>("uplinks")?,
             sources: pins.map_of::<A, _>("sources")?,
             flows: pins.map_of::<A, _>("flows")?,
-            offloads: unpinned::<A, _>(ebpf, "offloads")?,
         })
     }
 
@@ -180,10 +190,6 @@ impl<A: Address + Pod> FamilyMaps<A> {
     pub fn source(&self, key: SourceKey<A>) -> Option<A> {
         let usual = self.uplinks.get(&key.uplink, 0).ok()?.address;
         Some(self.sources.get(&Key::new(SourceKey::<A>::BITS, key), 0).unwrap_or(usual))
-    }
-
-    pub fn flow(&self, key: &Tuple<A>) -> Option<Flow<A>> {
-        self.flows.get(key, 0).ok()
     }
 
     pub fn for_each_flow(&self, visit: impl FnMut(Tuple<A>, Flow<A>)) -> io::Result<()> {

@@ -32,7 +32,7 @@ pub use self::clock::now;
 use self::conntrack::ConntrackCleanup;
 pub use self::maps::{HasMaps, Maps};
 use self::node_maps::NodeMaps;
-use self::offload::OffloadWorker;
+use self::offload::{OffloadWatch, OffloadWorker};
 use self::peer_maps::PeerMaps;
 pub use self::peer_maps::{BlockedPeers, CommonEntry};
 pub use self::pins::Pins;
@@ -73,7 +73,7 @@ struct Loaded {
 }
 
 impl Datapath {
-    /// Loads the programs, adopts the maps pinned in `dir`, and starts the offload and sweep threads.
+    /// Loads the programs, adopts the maps pinned in `dir`, and starts the worker threads.
     /// Nothing is attached before [`Self::apply`].
     pub fn open(dir: &Path, options: &Options) -> Result<Self> {
         let pins = Pins::create(dir)?;
@@ -118,8 +118,12 @@ impl Datapath {
         if read_back {
             self.repair_maps()?;
         }
-        let Loaded { attacher, node_maps, peer_maps, upgrade, .. } = &mut self.loaded;
-        node_maps.apply(networks, closed_ranges)?;
+        let Loaded { attacher, node_maps, peer_maps, maps, upgrade, .. } = &mut self.loaded;
+        let (changes, applied) = (node_maps.changes(), node_maps.apply(networks, closed_ranges));
+        if node_maps.changes() != changes {
+            maps.offloads().invalidate()?;
+        }
+        applied?;
         let blocked = peer_maps.apply(networks)?;
         // Packets to a device that is missing from this map are dropped, so the others can go on.
         let error =
@@ -201,15 +205,18 @@ impl Loaded {
         let mut upgrade = Upgrade::begin(pins, options.max_flows)?;
         let mut ebpf = load_maps(&pins.maps(), options.max_flows)?;
         upgrade.note_maps_of(&ebpf);
-        let maps = Arc::new(Maps::open(&ebpf, pins)?);
+        let maps = Arc::new(Maps::open(&mut ebpf, pins)?);
         let cleanup = ConntrackCleanup::new();
-        let peer_maps = PeerMaps::open(pins, options, cleanup.clone())?;
-        let offload = OffloadWorker::open(&mut ebpf, &maps)?;
-        let sweep = SweepWorker::open(pins, Arc::clone(&maps), cleanup.clone())?;
+        let peer_maps = PeerMaps::open(&mut ebpf, pins, options, cleanup.clone())?;
+        let offload = OffloadWorker::open(&mut ebpf, Arc::clone(&maps), options.max_flows)?;
+        let watch = OffloadWatch::open(Arc::clone(&maps))?;
+        let sweep =
+            SweepWorker::open(pins, Arc::clone(&maps), cleanup.clone(), options.flows_per_peer)?;
         let attacher = Attacher::new(ebpf, pins.links())?;
         // The benchmark finds these threads by name, to measure their CPU time.
         let thread = |name: &str| std::thread::Builder::new().name(name.to_owned());
         thread("offload").spawn(move || offload.run()).context("starting the offload thread")?;
+        thread("watch").spawn(move || watch.run()).context("starting the watch thread")?;
         thread("sweep").spawn(move || sweep.run()).context("starting the sweep thread")?;
         let node_maps = NodeMaps::open(pins)?;
         Ok(Self { attacher, node_maps, peer_maps, maps, cleanup, upgrade: Some(upgrade) })

@@ -54,6 +54,14 @@ impl NodeMaps {
             .context("writing the ranges map")
     }
 
+    /// How many entries [`Self::apply`] has written or removed so far.
+    pub fn changes(&self) -> u64 {
+        self.tunnels.changes()
+            + self.aliases.changes()
+            + self.v4.ranges.changes()
+            + self.v6.ranges.changes()
+    }
+
     /// Writes what decides the address that peers are masqueraded to.
     pub fn apply_uplinks(&mut self, topology: &Topology, networks: &[&BoundNetwork]) -> Result<()> {
         (self.v4.apply_uplinks(topology, networks))

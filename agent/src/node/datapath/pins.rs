@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use aya::Ebpf;
 use aya::maps::{Map, MapData, MapError};
 use wgnode_abi::Address;
 
@@ -112,4 +113,17 @@ impl Pins {
 /// The names of the family's two maps that `--max-flows` sizes.
 pub fn flow_maps<A: Address>() -> [String; 2] {
     ["flows", "ports"].map(|name| format!("{name}{}_{LAYOUT}", A::VERSION))
+}
+
+/// Takes an unpinned map out of the loaded object.
+pub fn take_unpinned<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<M> {
+    let map = ebpf.take_map(name).with_context(|| format!("the eBPF object has no map {name}"))?;
+    Ok(map.try_into()?)
+}
+
+pub fn take_unpinned_of<A: Address, M: TryFrom<Map, Error = MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> Result<M> {
+    take_unpinned(ebpf, &format!("{name}{}", A::VERSION))
 }

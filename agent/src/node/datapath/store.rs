@@ -8,6 +8,7 @@ use anyhow::Result;
 use aya::Pod;
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{self, MapData, MapError};
+use wgnode_abi::peer::OtherPrefixes;
 
 use super::syscall;
 
@@ -54,6 +55,21 @@ impl<K: Plain + Eq + Hash, V: Plain> Store<(u32, K), V> for LpmTrie<MapData, K, 
 
     fn erase(&mut self, (bits, data): (u32, K)) -> Result<()> {
         ignore_missing(self.remove(&Key::new(bits, data)))
+    }
+}
+
+/// An array of one element, which cannot be erased.
+impl Store<u32, OtherPrefixes> for maps::Array<MapData, OtherPrefixes> {
+    fn read(&self) -> Result<HashMap<u32, OtherPrefixes>> {
+        Ok(HashMap::from([(0, self.get(&0, 0)?)]))
+    }
+
+    fn write(&mut self, key: u32, value: OtherPrefixes) -> Result<()> {
+        Ok(self.set(key, value, 0)?)
+    }
+
+    fn erase(&mut self, _: u32) -> Result<()> {
+        Ok(())
     }
 }
 

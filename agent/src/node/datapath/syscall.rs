@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use aya::Pod;
-use aya::maps::IterableMap;
+use aya::maps::{Array, HashMap, IterableMap, MapData};
 
 /// `BPF_NOEXIST`: an update that fails if the map has the key already.
 pub const NO_EXIST: u64 = 1;
@@ -18,7 +18,9 @@ const PROG_LOAD: i32 = 5;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const PROG_QUERY: i32 = 16;
+const MAP_LOOKUP_AND_DELETE: i32 = 21;
 const MAP_LOOKUP_BATCH: i32 = 24;
+const MAP_DELETE_BATCH: i32 = 27;
 const PROG_TYPE_SCHED_CLS: u32 = 3;
 const TCX_INGRESS: u32 = 46;
 const TCX_EGRESS: u32 = 47;
@@ -35,36 +37,54 @@ unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i64> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+#[repr(C)]
+#[derive(Default)]
+struct Batch {
+    from: u64,
+    next: u64,
+    keys: u64,
+    values: u64,
+    count: u32,
+    map: u32,
+    flags: [u64; 2],
+}
+
+fn descriptor<K: Pod, V: Pod>(map: &impl IterableMap<K, V>) -> u32 {
+    map.map().fd().as_fd().as_raw_fd() as u32
+}
+
 /// Visits each entry of a hash map or an array once, reading thousands with each system call. aya's
 /// iterator goes key by key, and starts over whenever the programs remove its current key.
 pub fn for_each<K: Pod, V: Pod>(
     map: &impl IterableMap<K, V>,
+    visit: impl FnMut(K, V),
+) -> io::Result<()> {
+    read_batches(map, usize::MAX, visit)
+}
+
+/// The first `count` elements of an array.
+pub fn first<V: Pod>(array: &Array<MapData, V>, count: u32) -> io::Result<Vec<V>> {
+    let mut values = Vec::with_capacity(count as usize);
+    read_batches(array, count as usize, |_, value| values.push(value)).map(|()| values)
+}
+
+fn read_batches<K: Pod, V: Pod>(
+    map: &impl IterableMap<K, V>,
+    mut left: usize,
     mut visit: impl FnMut(K, V),
 ) -> io::Result<()> {
-    #[repr(C)]
-    #[derive(Default)]
-    struct Batch {
-        from: u64,
-        next: u64,
-        keys: u64,
-        values: u64,
-        count: u32,
-        map: u32,
-        flags: [u64; 2],
-    }
-
     let (mut keys, mut values) =
         (Box::<[K]>::new_uninit_slice(BATCH), Box::<[V]>::new_uninit_slice(BATCH));
     let mut cursor = None::<u32>;
-    loop {
+    while left > 0 {
         let mut next = 0u32;
         let mut batch = Batch {
             from: cursor.as_ref().map_or(0, |cursor| std::ptr::from_ref(cursor) as u64),
             next: &raw mut next as u64,
             keys: keys.as_mut_ptr() as u64,
             values: values.as_mut_ptr() as u64,
-            count: BATCH as u32,
-            map: map.map().fd().as_fd().as_raw_fd() as u32,
+            count: BATCH.min(left) as u32,
+            map: descriptor(map),
             ..Batch::default()
         };
         // SAFETY: aya has checked that the map's keys and values have these sizes, and there is
@@ -80,10 +100,46 @@ pub fn for_each<K: Pod, V: Pod>(
             visit(key, value);
         }
         if is_last {
-            return Ok(());
+            break;
         }
-        cursor = Some(next);
+        (cursor, left) = (Some(next), left - batch.count as usize);
     }
+    Ok(())
+}
+
+/// Removes an entry of a hash map, and returns the value that it had.
+pub fn take<K: Pod, V: Pod>(map: &HashMap<MapData, K, V>, key: &K) -> io::Result<V> {
+    let mut value = MaybeUninit::<V>::uninit();
+    let (key, to) = (std::ptr::from_ref(key) as u64, value.as_mut_ptr() as u64);
+    #[repr(C)]
+    struct Element {
+        map: [u32; 2],
+        key: u64,
+        value: u64,
+    }
+    // SAFETY: aya has checked the sizes of the key and the value. On success the kernel has written
+    // the value, and any bytes are a `Pod`.
+    unsafe {
+        bpf(MAP_LOOKUP_AND_DELETE, &mut Element { map: [descriptor(map), 0], key, value: to })?;
+        Ok(value.assume_init())
+    }
+}
+
+/// Removes those of `keys` that a hash map has.
+pub fn remove_all<K: Pod, V: Pod>(map: &HashMap<MapData, K, V>, mut keys: &[K]) -> io::Result<()> {
+    while !keys.is_empty() {
+        let (count, map) = (keys.len() as u32, descriptor(map));
+        let mut batch = Batch { keys: keys.as_ptr() as u64, count, map, ..Batch::default() };
+        // SAFETY: aya has checked the size of the keys, and there are `count` of them.
+        match unsafe { bpf(MAP_DELETE_BATCH, &mut batch) } {
+            // The kernel stops at a missing key, and says how many it has removed before that.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                keys = keys.get(batch.count as usize + 1..).unwrap_or_default();
+            }
+            result => return result.map(drop),
+        }
+    }
+    Ok(())
 }
 
 /// The ids of the programs on a tcx hook, in the order in which they run.

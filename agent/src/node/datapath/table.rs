@@ -13,6 +13,7 @@ use super::store::{Plain, Store};
 pub struct Table<K, V> {
     map: Box<dyn Store<K, V>>,
     entries: HashMap<K, V>,
+    changes: u64,
 }
 
 /// Its keys are a prefix length and the prefix's bits.
@@ -33,7 +34,7 @@ impl<K: Plain + Eq + Hash, V: Plain> PrefixTable<K, V> {
 impl<K: Copy + Eq + Hash, V: Copy + PartialEq> Table<K, V> {
     /// Starts from the entries that the map has, which an earlier process may have written.
     pub fn adopt(map: impl Store<K, V> + 'static) -> Result<Self> {
-        Ok(Self { entries: map.read()?, map: Box::new(map) })
+        Ok(Self { entries: map.read()?, map: Box::new(map), changes: 0 })
     }
 
     pub fn get(&self, key: &K) -> Option<&V> {
@@ -44,10 +45,16 @@ impl<K: Copy + Eq + Hash, V: Copy + PartialEq> Table<K, V> {
         self.entries.iter()
     }
 
+    /// How many entries have been set to a new value or removed.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
     pub fn set(&mut self, key: K, value: V) -> Result<()> {
         if self.entries.get(&key) != Some(&value) {
             self.map.write(key, value)?;
             self.entries.insert(key, value);
+            self.changes += 1;
         }
         Ok(())
     }
@@ -55,6 +62,7 @@ impl<K: Copy + Eq + Hash, V: Copy + PartialEq> Table<K, V> {
     pub fn remove(&mut self, key: &K) -> Result<()> {
         self.map.erase(*key)?;
         self.entries.remove(key);
+        self.changes += 1;
         Ok(())
     }
 

@@ -29,13 +29,19 @@ const ACCEPT: &[u8] = &1u32.to_be_bytes();
 const FAMILY: usize = 16;
 const ATTRIBUTES: usize = 20;
 
-/// The ruleset's generation id, which changes whenever a rule does.
-pub fn generation() -> Vec<u8> {
-    let (request, mut id) =
-        (NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), Vec::new());
-    let keep = |message: &[u8]| id = find(body(message), &[GENERATION_ID]).to_vec();
-    Netfilter::default().request(NetfilterProtoFamily::Unspec, request, 0, keep).ok();
-    id
+/// The ruleset's generation id, which changes whenever a rule does. It is 0 without nftables.
+pub fn generation(netfilter: &mut Netfilter) -> Option<u32> {
+    let (request, mut id) = (NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), None);
+    let keep = |message: &[u8]| id = find(body(message), &[GENERATION_ID]).first_chunk().copied();
+    match netfilter.request(NetfilterProtoFamily::Unspec, request, 0, keep) {
+        Ok(()) => id.map(u32::from_be_bytes),
+        Err(error) => is_missing(&error).then_some(0),
+    }
+}
+
+/// Whether the error is netfilter's answer to a request for a subsystem that the kernel lacks.
+pub fn is_missing(error: &std::io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPROTONOSUPPORT))
 }
 
 pub fn blockers(hook: Hook, is_exception: &dyn Fn(&[u8]) -> bool) -> Vec<Blocker> {

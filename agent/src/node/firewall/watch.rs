@@ -5,13 +5,14 @@ use wgnode_core::pool::{Family, Pool};
 use super::blocker::Blocker;
 use super::scan::forwarding_blockers;
 use super::{legacy, nftables};
+use crate::node::nfnetlink::Netfilter;
 
 #[derive(Default)]
 pub struct FirewallWatch {
     found: Vec<Blocker>,
     /// The nftables generation at the last scan. A node can have thousands of chains, so they are
     /// read again only when it changes.
-    generation: Option<Vec<u8>>,
+    generation: Option<u32>,
     /// The count of opened flows when `found` last changed.
     flows_opened: u64,
     /// Whether a flow has been opened since then. The NAT opens flows after the forward hook, so some
@@ -22,10 +23,11 @@ pub struct FirewallWatch {
 impl FirewallWatch {
     /// `flows_opened` is the number of flows that peers have ever opened on this node.
     pub fn refresh(&mut self, flows_opened: u64) {
-        let generation = Some(nftables::generation());
+        let generation = nftables::generation(&mut Netfilter::default());
         // iptables-legacy has no generation, so its table is read every time.
-        let may_have_changed =
-            generation != self.generation || Family::ALL.into_iter().any(legacy::is_in_use);
+        let may_have_changed = generation.is_none()
+            || generation != self.generation
+            || Family::ALL.into_iter().any(legacy::is_in_use);
         self.generation = generation;
         self.update(may_have_changed.then(forwarding_blockers), flows_opened);
     }

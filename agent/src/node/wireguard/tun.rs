@@ -28,7 +28,8 @@ pub fn create(name: &str) -> io::Result<(TunWriter, TunReader)> {
     let tun = DeviceBuilder::new().name(name).offload(true).inherit_enable_state().build_sync()?;
     tun.set_nonblocking(true)?;
     let (mtu_sender, mtu) = watch::channel(tun.mtu()?);
-    let tun = Arc::new(AsyncFd::with_interest(tun, Interest::READABLE)?);
+    // SAFETY: the device owns its descriptor, and keeps it until it is dropped.
+    let tun = Arc::new(unsafe { AsyncFd::register_with_interest(tun, Interest::READABLE) }?);
     let (sender, queue) = mpsc::channel(PACKETS_PER_BATCH);
     tokio::spawn(write_batches(Arc::clone(&tun), queue));
     tokio::spawn(follow_mtu(Arc::clone(&tun), mtu_sender));

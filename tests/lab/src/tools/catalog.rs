@@ -12,6 +12,7 @@ pub(super) const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
 /// For tests in network namespaces.
 pub const NETWORK: &[Tool] = &[
     IPROUTE,
+    IPSET,
     IPTABLES,
     UTIL_LINUX,
     apt("conntrack", &["conntrack"], &["conntrack"]),

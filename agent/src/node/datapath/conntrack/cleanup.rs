@@ -1,11 +1,13 @@
 //! Deletes the conntrack entries of addresses that peers have released. Otherwise an entry that
 //! kube-proxy translates would deliver the old peer's replies to the next holder of the address.
 //!
-//! Deleting takes a dump of the whole table, so it is deferred until the next sweep, or until the
+//! Deleting takes a dump of the whole table, so it is deferred for some seconds, or until the
 //! address is assigned again.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ipnetwork::IpNetwork;
@@ -17,6 +19,7 @@ use super::client::Conntrack;
 #[derive(Clone)]
 pub struct ConntrackCleanup {
     pending: Arc<Mutex<Released>>,
+    releases: Arc<AtomicU64>,
     delete: Arc<dyn Fn(&Released) + Send + Sync>,
 }
 
@@ -35,11 +38,17 @@ impl ConntrackCleanup {
 
     /// `delete` removes the entries of the addresses that it is given.
     pub fn with(delete: impl Fn(&Released) + Send + Sync + 'static) -> Self {
-        Self { pending: Arc::default(), delete: Arc::new(delete) }
+        Self { pending: Arc::default(), releases: Arc::default(), delete: Arc::new(delete) }
     }
 
     pub fn schedule(&self, prefix: IpNetwork) {
         self.lock().insert(prefix);
+        self.releases.fetch_add(1, Relaxed);
+    }
+
+    /// How many prefixes have ever been scheduled.
+    pub fn releases(&self) -> u64 {
+        self.releases.load(Relaxed)
     }
 
     /// Call this before `prefix` is assigned to a peer.

@@ -8,10 +8,11 @@ use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute as Attribute, ConntrackMessage, ProtoInfo, ProtoInfoTCP, TCPFlags,
 };
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
-use wgnode_abi::Address;
 use wgnode_abi::flow::{TCP_ESTABLISHED_SECONDS, Tuple};
+use wgnode_abi::{Address, protocol};
 
 use super::entry::{self, original};
+use super::timeouts::Timeouts;
 use crate::node::nfnetlink::Netfilter;
 
 // From linux/netfilter/nf_conntrack_tcp.h.
@@ -23,26 +24,17 @@ const MAXACK_SET: u8 = 0x20;
 pub struct Conntrack(Netfilter);
 
 impl Conntrack {
-    /// The tuple of the flow's replies as they reach netfilter, if its packets may bypass
-    /// conntrack. That is the flow reversed, unless netfilter translates it.
-    pub fn offloadable_reply<A: Address>(
-        &mut self,
-        flow: &Tuple<A>,
-    ) -> io::Result<Option<Tuple<A>>> {
-        let mut attributes = Vec::new();
-        let request = ConntrackMessage::Get(vec![original(flow)]);
-        match self
-            .0
-            .request(family(flow.source.ip()), request, 0, |message| attributes = decode(message))
-        {
-            Ok(()) => {}
+    /// Whether the flow's packets may bypass conntrack. Its entry must have `seconds` left.
+    pub fn may_bypass<A: Address>(&mut self, flow: &Tuple<A>, seconds: u32) -> io::Result<bool> {
+        let (request, mut found) = (ConntrackMessage::Get(vec![original(flow)]), Vec::new());
+        match self.0.request(family(flow.source.ip()), request, 0, |entry| found = decode(entry)) {
+            Ok(()) => Ok(entry::may_bypass(&found, flow, seconds)),
             // Without connection tracking netfilter is stateless, so its verdict on one packet
             // holds for all.
-            Err(_) if is_unused() => return Ok(Some(flow.reversed())),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(error),
+            Err(_) if is_unused() => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
         }
-        Ok(entry::offloadable_reply(&attributes, flow))
     }
 
     /// Deletes every entry in which a released address is the source of either direction.
@@ -60,22 +52,26 @@ impl Conntrack {
         if is_unused() { Ok(()) } else { listed }
     }
 
-    /// Prepares a TCP entry for missing most of its connection's packets. Conntrack must not:
+    /// Prepares an entry for missing most of its flow's packets. It gets a longer timeout, and for TCP
+    /// conntrack must not:
     ///
     /// - check sequence numbers, or the next packet that it sees is INVALID;
     /// - take the last data that it saw for unacknowledged, or the entry expires after five idle
     ///   minutes;
     /// - check a reset against the last acknowledgement that it saw, or the entry outlives the
     ///   connection.
-    pub fn relax<A: Address>(&mut self, flow: &Tuple<A>) -> io::Result<()> {
-        let flags = TCPFlags::parse(&[BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET])
-            .map_err(io::Error::other)?;
-        let tcp = vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
-        let change = vec![
-            original(flow),
-            Attribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]),
-            Attribute::CtaTimeout(TCP_ESTABLISHED_SECONDS),
-        ];
+    pub fn refresh<A: Address>(&mut self, flow: &Tuple<A>, timeouts: Timeouts) -> io::Result<()> {
+        let mut change = vec![original(flow)];
+        if flow.is(protocol::TCP) {
+            let flags = [BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET];
+            let flags = TCPFlags::parse(&flags).map_err(io::Error::other)?;
+            let tcp =
+                vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
+            change.push(Attribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]));
+            change.push(Attribute::CtaTimeout(TCP_ESTABLISHED_SECONDS));
+        } else {
+            change.push(Attribute::CtaTimeout(timeouts.for_offloaded_udp()));
+        }
         self.0.request(family(flow.source.ip()), ConntrackMessage::New(change), NLM_F_ACK, |_| ())
     }
 }

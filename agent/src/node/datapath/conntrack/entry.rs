@@ -12,8 +12,8 @@ use wgnode_abi::{Address, protocol};
 /// `TCP_CONNTRACK_ESTABLISHED` in linux/netfilter/nf_conntrack_tcp.h.
 const ESTABLISHED: u8 = 3;
 
-/// The tuple of the replies to `flow`, if its `entry` allows packets to bypass conntrack.
-pub fn offloadable_reply<A: Address>(entry: &[Attribute], flow: &Tuple<A>) -> Option<Tuple<A>> {
+/// Whether `entry` allows the packets of `flow` to bypass conntrack. It must have `seconds` left.
+pub fn may_bypass<A: Address>(entry: &[Attribute], flow: &Tuple<A>, seconds: u32) -> bool {
     // A conntrack helper, such as FTP's, must see every packet, and may shift sequence numbers.
     let excluded = Status::SeqAdjust | Status::Helper | Status::Dying;
     let is_eligible = entry.iter().any(|attribute| {
@@ -25,10 +25,9 @@ pub fn offloadable_reply<A: Address>(entry: &[Attribute], flow: &Tuple<A>) -> Op
             matches!(info, ProtoInfo::TCP(tcp) if tcp.contains(&ProtoInfoTCP::State(ESTABLISHED)))
         }))
     });
-    // For a connection that was opened to the peer, `flow` is the entry's reply tuple.
-    let other =
-        tuples(entry).filter_map(|parts| tuple(parts, flow.protocol)).find(|tuple| tuple != flow);
-    other.filter(|_| is_eligible && (is_established || !flow.is(protocol::TCP)))
+    let lasts =
+        |attribute: &_| matches!(attribute, Attribute::CtaTimeout(left) if *left >= seconds);
+    is_eligible && (is_established || !flow.is(protocol::TCP)) && entry.iter().any(lasts)
 }
 
 /// The first of the entry's two tuples whose source address `matches`, and that address.
@@ -76,24 +75,6 @@ fn addresses(parts: &[TuplePart]) -> Option<(IpAddr, IpAddr)> {
     })
 }
 
-fn tuple<A: Address>(parts: &[TuplePart], protocol: u32) -> Option<Tuple<A>> {
-    let (source, destination) = addresses(parts)?;
-    let (source, destination) = (A::from_ip(source)?, A::from_ip(destination)?);
-    parts.iter().find_map(|part| match part {
-        TuplePart::Proto(all) => match all[..] {
-            [_, ProtoTuple::SourcePort(from), ProtoTuple::DestinationPort(to)] => Some(Tuple {
-                source,
-                destination,
-                source_port: from.to_be(),
-                destination_port: to.to_be(),
-                protocol,
-            }),
-            _ => None,
-        },
-        _ => None,
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use wgnode_abi::V4;
@@ -106,23 +87,25 @@ mod tests {
 
     fn entry(first: Tuple<V4>, reply: Tuple<V4>, status: Status) -> Vec<Attribute> {
         let Attribute::CtaTupleOrig(reply) = original(&reply) else { unreachable!() };
-        vec![original(&first), Attribute::CtaTupleReply(reply), Attribute::CtaStatus(status)]
+        let (status, timeout) = (Attribute::CtaStatus(status), Attribute::CtaTimeout(29));
+        vec![original(&first), Attribute::CtaTupleReply(reply), status, timeout]
     }
 
     #[test]
-    fn a_flow_needs_a_reply_and_no_helper_to_bypass_conntrack() {
+    fn a_flow_needs_a_reply_no_helper_and_enough_time_to_bypass_conntrack() {
         let (flow, seen) = (udp(PEER, SERVER), Status::SeenReply);
-        let reply = |status| offloadable_reply(&entry(flow, flow.reversed(), status), &flow);
-        assert_eq!(reply(seen | Status::Assured), Some(flow.reversed()));
+        let allows =
+            |status, seconds| may_bypass(&entry(flow, flow.reversed(), status), &flow, seconds);
+        assert!(allows(seen | Status::Assured, 29) && !allows(seen, 30));
         for status in [
             Status::Confirmed,
             seen | Status::Helper,
             seen | Status::SeqAdjust,
             seen | Status::Dying,
         ] {
-            assert_eq!(reply(status), None, "{status:?}");
+            assert!(!allows(status, 0), "{status:?}");
         }
-        assert_eq!(offloadable_reply(&[], &flow), None, "a message that could not be decoded");
+        assert!(!may_bypass(&[], &flow, 0), "a message that could not be decoded");
     }
 
     #[test]
@@ -132,18 +115,9 @@ mod tests {
             let mut entry = entry(flow, flow.reversed(), Status::SeenReply);
             let tcp = ProtoInfo::TCP(vec![ProtoInfoTCP::State(*state)]);
             entry.push(Attribute::CtaProtoInfo(vec![tcp]));
-            offloadable_reply(&entry, &flow).is_some()
+            may_bypass(&entry, &flow, 0)
         };
         assert!((0..10).filter(is_allowed).eq([3]));
-    }
-
-    #[test]
-    fn the_reply_is_the_entrys_other_tuple_whichever_side_opened_the_connection() {
-        let (flow, other) = (udp(PEER, "10.96.0.10:53"), udp(SERVER, "192.0.2.1:40000"));
-        for (first, reply) in [(flow, other), (other, flow)] {
-            let entry = entry(first, reply, Status::SeenReply);
-            assert_eq!(offloadable_reply(&entry, &flow), Some(other));
-        }
     }
 
     #[test]

@@ -3,6 +3,8 @@
 mod cleanup;
 mod client;
 mod entry;
+mod timeouts;
 
 pub use self::cleanup::ConntrackCleanup;
 pub use self::client::Conntrack;
+pub use self::timeouts::{CachedTimeouts, Timeouts};

@@ -1,14 +1,17 @@
-//! Approves flows for the direct path. The programs request it for busy flows, and conntrack's entry
-//! for each decides.
+//! The agent's part of the direct path. The programs make and use offloads, and the agent:
 //!
-//! `decide` and `grants` are pure, `round` puts their results in the order that is safe, and `worker`
-//! is the thread that talks to the kernel.
+//! - approves a flow if its conntrack entry allows, and keeps that entry alive (`round`, `worker`);
+//! - ends all offloads when the node's routing or firewall changes (`validity`, `watch`);
+//! - grows the table as it fills (`growth`, `table`).
 
-mod decide;
-#[cfg(test)]
-mod fake;
-mod grants;
+mod growth;
+mod refresh;
 mod round;
+mod table;
+mod validity;
+mod watch;
 mod worker;
 
+pub use self::table::{OffloadTable, Offloads};
+pub use self::watch::OffloadWatch;
 pub use self::worker::OffloadWorker;

@@ -1,5 +1,6 @@
-//! The thread that reads the programs' requests, and runs rounds against conntrack and the maps.
+//! The thread that reads the programs' events, and runs rounds against conntrack and the table.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -7,137 +8,135 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
-use aya::maps::{HashMap, MapData, RingBuf};
+use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use wgnode_abi::flow::{Flow, Tuple};
-use wgnode_abi::offload::{Approval, Offload, OffloadRequest};
-use wgnode_abi::{V4, V6};
+use wgnode_abi::flow::Tuple;
+use wgnode_abi::offload::{Event, Offload, event};
+use wgnode_abi::{MILLISECOND, SECOND, V4, V6};
 use wgnode_core::alias::Alias;
 
-use super::decide::{Facts, busiest};
-use super::grants::{Direction, Grants};
-use super::round::{self, Kernel};
-use crate::node::datapath::clock;
-use crate::node::datapath::conntrack::Conntrack;
-use crate::node::datapath::maps::{HasMaps, Maps, unpinned};
-use crate::node::datapath::syscall::NO_EXIST;
+use super::growth::Growth;
+use super::round::{Kernel, Rounds};
+use crate::node::datapath::clock::now;
+use crate::node::datapath::conntrack::{CachedTimeouts, Conntrack, Timeouts};
+use crate::node::datapath::maps::{HasMaps, Maps};
+use crate::node::datapath::pins::take_unpinned_of;
 
-/// The pause between rounds. With the limit on flows in a round, it bounds the thread's CPU use.
-const PAUSE: Duration = Duration::from_millis(50);
-/// How often expired grants are looked for while no request arrives.
-const EXPIRY_CHECK_MILLISECONDS: u16 = 250;
+/// The pause between rounds, in which events collect.
+const PAUSE: Duration = Duration::from_millis(10);
+/// About what the ring holds. A round must end even if the programs fill it as fast as it is read.
+const EVENTS_PER_ROUND: usize = 8192;
 
 pub struct OffloadWorker {
+    maps: Arc<Maps>,
+    conntrack: Conntrack,
+    timeouts: CachedTimeouts,
     v4: FamilyWorker<V4>,
     v6: FamilyWorker<V6>,
 }
 
 impl OffloadWorker {
-    pub fn open(ebpf: &mut Ebpf, maps: &Arc<Maps>) -> Result<Self> {
-        Ok(Self { v4: FamilyWorker::open(ebpf, maps)?, v6: FamilyWorker::open(ebpf, maps)? })
+    pub fn open(ebpf: &mut Ebpf, maps: Arc<Maps>, max_flows: u32) -> Result<Self> {
+        Ok(Self {
+            maps,
+            conntrack: Conntrack::default(),
+            timeouts: CachedTimeouts::default(),
+            v4: FamilyWorker::open(ebpf, max_flows)?,
+            v6: FamilyWorker::open(ebpf, max_flows)?,
+        })
     }
 
-    /// Never returns. It does not wake at all while no flow is busy.
+    /// Never returns. It does not wake at all while there is no traffic.
     pub fn run(mut self) {
         let mut has_warned = false;
         loop {
-            let is_idle = self.v4.grants.is_empty() && self.v6.grants.is_empty();
-            let timeout =
-                if is_idle { PollTimeout::NONE } else { EXPIRY_CHECK_MILLISECONDS.into() };
-            let rings = [self.v4.requests.as_fd(), self.v6.requests.as_fd()];
-            poll(&mut rings.map(|ring| PollFd::new(ring, PollFlags::POLLIN)), timeout).ok();
-            if let Err(error) = self.v4.round().and(self.v6.round())
+            self.wait();
+            let timeouts = self.timeouts.at(now());
+            let (maps, conntrack) = (&*self.maps, &mut self.conntrack);
+            let mut kernel = LiveKernel { maps, conntrack, timeouts, aliases: HashMap::new() };
+            if let Err(error) = self.v4.round(&mut kernel).and(self.v6.round(&mut kernel))
                 && !std::mem::replace(&mut has_warned, true)
             {
-                tracing::warn!(
-                    "cannot approve flows for the direct path, so they take the kernel's slower \
-                     one: {error:#}"
-                );
+                tracing::warn!("some flows cannot take the direct path: {error:#}");
             }
             std::thread::sleep(PAUSE);
         }
     }
+
+    /// Returns when there is an event, or a refresh is due.
+    fn wait(&mut self) {
+        let timeouts = self.timeouts.at(now());
+        let due = [self.v4.rounds.next_at(timeouts), self.v6.rounds.next_at(timeouts)];
+        let timeout = due.into_iter().flatten().min().map_or(PollTimeout::NONE, |time| {
+            // Conntrack's timeouts may be shortened meanwhile.
+            let milliseconds = time.saturating_sub(now()).min(SECOND) / MILLISECOND;
+            milliseconds.try_into().unwrap_or(PollTimeout::MAX)
+        });
+        let rings = [self.v4.events.as_fd(), self.v6.events.as_fd()];
+        poll(&mut rings.map(|ring| PollFd::new(ring, PollFlags::POLLIN)), timeout).ok();
+    }
 }
 
-struct FamilyWorker<A: HasMaps> {
-    requests: RingBuf<MapData>,
-    grants: Grants<A>,
-    kernel: LiveKernel<A>,
+struct FamilyWorker<A> {
+    events: RingBuf<MapData>,
+    rounds: Rounds<A>,
+    growth: Growth,
 }
 
 impl<A: HasMaps> FamilyWorker<A> {
-    fn open(ebpf: &mut Ebpf, maps: &Arc<Maps>) -> Result<Self> {
-        let name = format!("requests{}", A::VERSION);
-        let ring =
-            ebpf.take_map(&name).with_context(|| format!("the eBPF object has no map {name}"))?;
-        let kernel = LiveKernel {
-            conntrack: Conntrack::default(),
-            maps: Arc::clone(maps),
-            offloads: unpinned::<A, _>(ebpf, "offloads")?,
-            approvals: unpinned::<A, _>(ebpf, "approvals")?,
-        };
-        Ok(Self { requests: ring.try_into()?, grants: Grants::default(), kernel })
+    fn open(ebpf: &mut Ebpf, max_flows: u32) -> Result<Self> {
+        let events = take_unpinned_of::<A, _>(ebpf, "events")?;
+        Ok(Self { events, rounds: Rounds::default(), growth: Growth::new(max_flows) })
     }
 
-    fn round(&mut self) -> Result<()> {
-        let records = std::iter::from_fn(|| self.requests.next().map(|record| parse(&record)));
-        round::run(&mut self.grants, &busiest(records.flatten()), &mut self.kernel)
+    fn round(&mut self, kernel: &mut LiveKernel<'_>) -> Result<()> {
+        let records = std::iter::from_fn(|| self.events.next().map(|record| parse(&record)));
+        let events: Vec<Event<A>> = records.take(EVENTS_PER_ROUND).flatten().collect();
+        let approved = self.rounds.run(&events, kernel.timeouts, now(), kernel);
+
+        let table = A::offloads(kernel.maps);
+        let crowded = events.iter().filter(|event| event.kind == event::CROWDED).count();
+        if let Some(pages) = self.growth.note(crowded as u32, table.pages(), now()) {
+            table.grow(pages)?;
+        }
+        approved.context("querying conntrack")
     }
 }
 
-fn parse<A: HasMaps>(record: &[u8]) -> Option<OffloadRequest<A>> {
-    (record.len() == size_of::<OffloadRequest<A>>()).then(|| {
-        // SAFETY: the size is right, and a request consists of integers without padding.
-        unsafe { record.as_ptr().cast::<OffloadRequest<A>>().read_unaligned() }
+fn parse<A: HasMaps>(record: &[u8]) -> Option<Event<A>> {
+    (record.len() == size_of::<Event<A>>()).then(|| {
+        // SAFETY: the size is right, and an event consists of integers without padding.
+        unsafe { record.as_ptr().cast::<Event<A>>().read_unaligned() }
     })
 }
 
-struct LiveKernel<A: HasMaps> {
-    conntrack: Conntrack,
-    maps: Arc<Maps>,
-    offloads: HashMap<MapData, Tuple<A>, Offload<A>>,
-    approvals: HashMap<MapData, Tuple<A>, Approval<A>>,
+/// Lives for one round.
+struct LiveKernel<'a> {
+    maps: &'a Maps,
+    conntrack: &'a mut Conntrack,
+    timeouts: Timeouts,
+    aliases: HashMap<u32, Option<Alias>>,
 }
 
-impl<A: HasMaps> Facts<A> for LiveKernel<A> {
-    fn alias_on(&self, device: u32) -> Option<Alias> {
-        self.maps.alias_on(device)
+impl<A: HasMaps> Kernel<A> for LiveKernel<'_> {
+    fn alias_on(&mut self, device: u32) -> Option<Alias> {
+        *self.aliases.entry(device).or_insert_with(|| self.maps.alias_on(device))
     }
 
-    fn is_peer(&self, address: A) -> bool {
-        A::maps(&self.maps).peer_at(address).is_some()
+    fn may_bypass(&mut self, flow: &Tuple<A>, seconds: u32) -> io::Result<bool> {
+        self.conntrack.may_bypass(flow, seconds)
     }
 
-    fn nat_flow(&self, key: &Tuple<A>) -> Option<Flow<A>> {
-        A::maps(&self.maps).flow(key)
+    fn refresh(&mut self, flow: &Tuple<A>) {
+        // This fails where conntrack has no entry, and then there is nothing to refresh.
+        self.conntrack.refresh(flow, self.timeouts).ok();
     }
 
-    fn conntrack_reply(&mut self, flow: &Tuple<A>) -> io::Result<Option<Tuple<A>>> {
-        self.conntrack.offloadable_reply(flow)
-    }
-}
-
-impl<A: HasMaps> Kernel<A> for LiveKernel<A> {
-    fn now(&self) -> u64 {
-        clock::now()
+    fn cell(&self, index: u32) -> Option<Offload<A>> {
+        A::offloads(self.maps).cell(index)
     }
 
-    fn relax_conntrack(&mut self, flow: &Tuple<A>) {
-        // This fails where conntrack tracks nothing, and then there is nothing to relax.
-        self.conntrack.relax(flow).ok();
-    }
-
-    fn add_offload(&mut self, key: Tuple<A>, offload: Offload<A>) -> bool {
-        self.offloads.insert(key, offload, NO_EXIST).is_ok()
-    }
-
-    fn set_approval(&mut self, key: Tuple<A>, approval: Approval<A>) -> Result<()> {
-        self.approvals.insert(key, approval, 0).context("writing the approvals map")
-    }
-
-    fn remove(&mut self, direction: &Direction<A>) {
-        // The programs may have removed the offload already, at the end of its connection.
-        self.approvals.remove(&direction.approval_key).ok();
-        self.offloads.remove(&direction.offload_key).ok();
+    fn set_cell(&mut self, index: u32, cell: Offload<A>) {
+        A::offloads(self.maps).set_cell(index, cell);
     }
 }

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
+use aya::Ebpf;
 use wgnode_core::desired::Member;
 
 pub use self::entry::CommonEntry;
@@ -34,9 +35,14 @@ pub struct PeerMaps {
 }
 
 impl PeerMaps {
-    pub fn open(pins: &Pins, options: &Options, cleanup: ConntrackCleanup) -> Result<Self> {
+    pub fn open(
+        ebpf: &mut Ebpf,
+        pins: &Pins,
+        options: &Options,
+        cleanup: ConntrackCleanup,
+    ) -> Result<Self> {
         Ok(Self {
-            tables: PeerTables::open(pins)?,
+            tables: PeerTables::open(ebpf, pins)?,
             slots: Slots::open(pins, options.max_flows)?,
             policies: Policies::open(pins)?,
             cleanup,
@@ -66,6 +72,7 @@ impl PeerMaps {
             }
         }
         self.policies.prune(self.tables.entries().map(|(_, entry)| entry.policy).collect())?;
+        self.tables.mark_other_prefixes()?;
         Ok(blocked)
     }
 
@@ -149,7 +156,9 @@ impl PeerMaps {
     }
 
     fn release(&mut self, key: PeerKey) -> Result<()> {
+        // The sweep that this prompts must find the entry gone.
+        let removed = self.tables.remove(key);
         self.cleanup.schedule(key.prefix());
-        self.tables.remove(key)
+        removed
     }
 }

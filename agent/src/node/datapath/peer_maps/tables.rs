@@ -1,13 +1,16 @@
 //! The maps of peers' addresses and sites, for both families.
 
 use anyhow::Result;
+use aya::Ebpf;
+use aya::maps::Array;
 use ipnetwork::IpNetwork;
+use wgnode_abi::peer::OtherPrefixes;
 use wgnode_abi::{Address, PeerEntry, V4, V6};
 use wgnode_core::desired::Member;
 
 use super::entry::{CommonEntry, PeerKey, entry_for, with_gateway};
 use crate::node::datapath::maps::HasMaps;
-use crate::node::datapath::pins::Pins;
+use crate::node::datapath::pins::{Pins, take_unpinned_of};
 use crate::node::datapath::table::{PrefixTable, Table};
 use crate::node::model::BoundNetwork;
 
@@ -17,8 +20,8 @@ pub struct PeerTables {
 }
 
 impl PeerTables {
-    pub fn open(pins: &Pins) -> Result<Self> {
-        Ok(Self { v4: FamilyTables::open(pins)?, v6: FamilyTables::open(pins)? })
+    pub fn open(ebpf: &mut Ebpf, pins: &Pins) -> Result<Self> {
+        Ok(Self { v4: FamilyTables::open(ebpf, pins)?, v6: FamilyTables::open(ebpf, pins)? })
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (PeerKey, CommonEntry)> {
@@ -41,8 +44,12 @@ impl PeerTables {
     }
 
     pub fn repair(&mut self) -> Result<usize> {
-        let Self { v4, v6 } = self;
-        Ok(v4.peers.repair()? + v4.sites.repair()? + v6.peers.repair()? + v6.sites.repair()?)
+        Ok(self.v4.repair()? + self.v6.repair()?)
+    }
+
+    /// Tells the programs which prefixes hold no peer. Only this adds any, so it may come late.
+    pub fn mark_other_prefixes(&mut self) -> Result<()> {
+        self.v4.mark_other_prefixes().and(self.v6.mark_other_prefixes())
     }
 
     pub fn remove(&mut self, key: PeerKey) -> Result<()> {
@@ -54,13 +61,16 @@ impl PeerTables {
 pub struct FamilyTables<A> {
     pub peers: Table<A, PeerEntry<A>>,
     pub sites: PrefixTable<A, PeerEntry<A>>,
+    /// It has one entry.
+    pub others: Table<u32, OtherPrefixes>,
 }
 
 impl<A: HasMaps> FamilyTables<A> {
-    fn open(pins: &Pins) -> Result<Self> {
+    fn open(ebpf: &mut Ebpf, pins: &Pins) -> Result<Self> {
         Ok(Self {
             peers: Table::of_hash_map(pins.map_of::<A, _>("peers")?)?,
             sites: Table::of_trie(pins.map_of::<A, _>("sites")?)?,
+            others: Table::adopt(take_unpinned_of::<A, Array<_, _>>(ebpf, "others")?)?,
         })
     }
 }
@@ -74,6 +84,16 @@ impl<A: Address> FamilyTables<A> {
             .filter_map(move |(key, entry)| Some((PeerKey::Site(site(key)?), entry)));
         let peers = self.peers.iter().map(|(key, entry)| (PeerKey::Address(key.ip()), entry));
         peers.chain(sites).map(|(key, entry)| (key, with_gateway(entry, ())))
+    }
+
+    fn repair(&mut self) -> Result<usize> {
+        Ok(self.others.repair()? + self.peers.repair()? + self.sites.repair()?)
+    }
+
+    fn mark_other_prefixes(&mut self) -> Result<()> {
+        let mut others = OtherPrefixes::ALL;
+        self.entries().for_each(|(key, _)| _ = remove_prefix::<A>(&mut others, key.prefix()));
+        self.others.set(0, others)
     }
 
     fn holder(&self, key: PeerKey) -> Option<u64> {
@@ -93,6 +113,12 @@ impl<A: Address> FamilyTables<A> {
         member: &Member,
     ) -> Result<()> {
         let Some(address) = A::from_ip(key.prefix().ip()) else { return Ok(()) };
+        // This comes first, or the peer's packets would leave without being masqueraded.
+        if let Some(mut others) = self.others.get(&0).copied()
+            && remove_prefix::<A>(&mut others, key.prefix())
+        {
+            self.others.set(0, others)?;
+        }
         let entry = entry_for(key, common, bound, member);
         match key {
             PeerKey::Address(_) => self.peers.set(address, entry),
@@ -107,4 +133,10 @@ impl<A: Address> FamilyTables<A> {
             PeerKey::Site(prefix) => self.sites.remove(&(prefix.prefix().into(), address)),
         }
     }
+}
+
+/// Returns whether any address of `prefix` was in `others`.
+fn remove_prefix<A: Address>(others: &mut OtherPrefixes, prefix: IpNetwork) -> bool {
+    let ends = A::from_ip(prefix.network()).zip(A::from_ip(prefix.broadcast()));
+    ends.is_some_and(|(first, last)| others.remove(&first, &last))
 }

@@ -1,6 +1,6 @@
 use std::sync::mpsc;
 
-use wgnode_abi::peer::PeerLimits;
+use wgnode_abi::peer::{OtherPrefixes, PeerLimits};
 use wgnode_abi::policy::{PolicyKey, UNRESTRICTED};
 use wgnode_abi::{PeerEntry, V4};
 
@@ -16,6 +16,7 @@ const RULES: &str = "egressNetworkPolicies: [{action: Accept, to: {port: 7}}]";
 struct Pinned {
     peers: Memory<V4, PeerEntry<V4>>,
     sites: Memory<(u32, V4), PeerEntry<V4>>,
+    others: Memory<u32, OtherPrefixes>,
     limits: Memory<u32, PeerLimits>,
     policy: Memory<(u32, PolicyKey), u64>,
 }
@@ -25,6 +26,7 @@ impl Pinned {
         Self {
             peers: Memory::new(100),
             sites: Memory::new(100),
+            others: Memory::new(1),
             limits: Memory::new(100),
             policy: Memory::new(100),
         }
@@ -34,10 +36,12 @@ impl Pinned {
         let v4 = FamilyTables {
             peers: Table::adopt(self.peers.clone()).unwrap(),
             sites: Table::adopt(self.sites.clone()).unwrap(),
+            others: Table::adopt(self.others.clone()).unwrap(),
         };
         let v6 = FamilyTables {
             peers: Table::adopt(Memory::new(100)).unwrap(),
             sites: Table::adopt(Memory::new(100)).unwrap(),
+            others: Table::adopt(Memory::new(1)).unwrap(),
         };
         PeerMaps {
             tables: PeerTables { v4, v6 },
@@ -180,4 +184,21 @@ fn a_change_does_not_take_an_address_from_a_peer_that_it_does_not_name() {
     let alice = pinned.peer_at("10.8.0.2");
     assert_eq!(maps.change(&network, &[], &[Arc::new(member("bob", &["10.8.0.2"]))]), None);
     assert_eq!(pinned.peer_at("10.8.0.2"), alice);
+}
+
+#[test]
+fn no_prefix_of_a_peer_or_a_site_is_ever_marked_as_anothers() {
+    let (pinned, network) = (Pinned::new(), bound(5, "", &[alice()]));
+    let others = || {
+        let others = pinned.others.entries()[&0];
+        ["10.8.0.2", "172.17.9.9", "10.244.0.5"].map(|address| others.contains(&v4(address)))
+    };
+    let mut maps = pinned.open();
+    apply(&mut maps, &network);
+    assert_eq!(others(), [false, true, true]);
+    let office = member("office", &["10.8.0.3", "172.16.0.0/15"]);
+    maps.change(&network, &[], &[Arc::new(office)]).unwrap();
+    assert_eq!(others(), [false, false, true]);
+    apply(&mut maps, &network);
+    assert_eq!(others(), [false, true, true]);
 }

@@ -46,20 +46,29 @@ pub struct Scan<'a, A> {
     expiry: Expiry<'a>,
     counts: &'a mut FlowCounts,
     /// A cache, since looking up an address's holder costs a system call.
-    holders: HashMap<A, Option<u64>>,
+    holders: Option<HashMap<A, Option<u64>>>,
     pub to_remove: Vec<Tuple<A>>,
     pub kept: u32,
 }
 
 impl<'a, A: Address> Scan<'a, A> {
-    /// Adds the kept flows to `counts`, which gets an entry for every slot that had a flow.
-    pub fn new(expiry: Expiry<'a>, counts: &'a mut FlowCounts) -> Self {
-        Self { expiry, counts, holders: HashMap::new(), to_remove: Vec::new(), kept: 0 }
+    /// Adds the kept flows to `counts`, which gets an entry for every slot that had a flow. Without
+    /// `checks_peers`, every flow is taken to have its peer.
+    pub fn new(expiry: Expiry<'a>, counts: &'a mut FlowCounts, checks_peers: bool) -> Self {
+        Self {
+            expiry,
+            counts,
+            holders: checks_peers.then(HashMap::new),
+            to_remove: Vec::new(),
+            kept: 0,
+        }
     }
 
     pub fn visit(&mut self, key: Tuple<A>, flow: &Flow<A>, holder_of: impl Fn(A) -> Option<u64>) {
         let count = self.counts.entry(flow.slot).or_default();
-        let holder = *self.holders.entry(key.source).or_insert_with(|| holder_of(key.source));
+        let holder = self.holders.as_mut().map_or(Some(flow.peer), |holders| {
+            *holders.entry(key.source).or_insert_with(|| holder_of(key.source))
+        });
         if self.expiry.should_remove(&key, flow, holder) {
             self.to_remove.push(key);
         } else {
@@ -176,11 +185,15 @@ mod tests {
             (udp("10.8.0.2:3", SERVER), idle_for(301)),
             (udp("10.8.0.3:1", SERVER), Flow { peer: 13, slot: 2, ..idle_for(0) }),
         ];
-        let mut scan = Scan::new(ROOMY, &mut counts);
+        let mut scan = Scan::new(ROOMY, &mut counts, true);
         flows.iter().for_each(|(key, flow)| scan.visit(*key, flow, holder_of));
         assert_eq!((scan.kept, scan.to_remove), (2, vec![flows[2].0, flows[3].0]));
         assert_eq!(counts, FlowCounts::from([(SLOT, 2), (2, 0)]));
         assert_eq!(lookups.get(), 2);
+
+        let mut scan = Scan::new(ROOMY, &mut counts, false);
+        flows.iter().for_each(|(key, flow)| scan.visit(*key, flow, holder_of));
+        assert_eq!((scan.to_remove, lookups.get()), (vec![flows[2].0], 2));
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! Removes NAT flows that have expired or whose peer is gone, which frees their ports and their share
 //! of the peer's quota.
 //!
-//! `expiry` and `usage` are pure, and `worker` is the thread that reads and writes the maps.
+//! `expiry`, `schedule` and `usage` are pure, and `worker` is the thread that reads and writes the maps.
 
 mod expiry;
+mod schedule;
 mod usage;
 mod worker;
 

@@ -1,13 +1,9 @@
-//! Tracks how full the flow tables and the peers' quotas are, and so how often to sweep.
+//! Tracks how full the flow tables and the peers' quotas are.
 //!
 //! The programs only count the flows that a slot opens. Each sweep counts those that are left, and
 //! writes the difference as the slot's number of ended flows.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
-
-const INTERVAL: Duration = Duration::from_secs(5);
-const INTERVAL_WHEN_CROWDED: Duration = Duration::from_secs(1);
 
 /// The number of flows by slot.
 pub type FlowCounts = HashMap<u32, u64>;
@@ -43,12 +39,6 @@ impl Usage {
     /// before then, and that slot's count must still be corrected although no flow names it.
     pub fn zeroed_counts(&self) -> FlowCounts {
         self.occupied.iter().map(|slot| (*slot, 0)).collect()
-    }
-
-    /// The time until the next sweep.
-    pub fn interval(&self, is_a_table_crowded: bool) -> Duration {
-        let is_crowded = is_a_table_crowded || !self.crowded.is_empty();
-        if is_crowded { INTERVAL_WHEN_CROWDED } else { INTERVAL }
     }
 }
 
@@ -86,13 +76,6 @@ mod tests {
     fn a_slot_is_counted_again_until_a_sweep_finds_it_empty() {
         let usage = Usage::new(&FlowCounts::from([(1, 3), (2, 0)]), |_| 40);
         assert_eq!(usage.zeroed_counts(), FlowCounts::from([(1, 0)]));
-    }
-
-    #[test]
-    fn sweeps_are_more_frequent_while_a_table_or_a_quota_is_crowded() {
-        let with = |flows| Usage::new(&FlowCounts::from([(1, flows)]), |_| 40);
-        let intervals = [with(1).interval(false), with(1).interval(true), with(20).interval(false)];
-        assert_eq!(intervals.map(|interval| interval.as_secs()), [5, 1, 1]);
     }
 
     #[test]

@@ -2,23 +2,28 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use aya::maps::{Array, HashMap, MapData};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
-use wgnode_abi::{DropKey, Drops, V4, V6};
+use wgnode_abi::maps::PEERS;
+use wgnode_abi::{Counter, DropKey, Drops, V4, V6};
 
 use super::expiry::{Expiry, Scan, is_orphan, is_stale_drop};
+use super::schedule::{Schedule, Signals, Sweep};
 use super::usage::{FlowCounts, Usage, corrected_ended, is_crowded, is_nearly_full};
 use crate::node::datapath::clock::now;
 use crate::node::datapath::conntrack::ConntrackCleanup;
 use crate::node::datapath::maps::{HasMaps, Maps};
 use crate::node::datapath::pins::Pins;
-use crate::node::datapath::syscall;
+use crate::node::datapath::syscall::{self, NO_EXIST};
 
-/// A full sweep also looks for what a killed agent left behind, and for removed peers' drop records.
-/// That reads several more maps whole, and is rarely needed.
-const SWEEPS_PER_FULL_SWEEP: u32 = 60;
+const TICK: Duration = Duration::from_secs(1);
+/// Deleting conntrack entries and returning memory to the kernel both cost a pass over all there is.
+const TICKS_PER_CLEANUP: u32 = 5;
+/// How many ports are freed with one system call.
+const PORTS_AT_ONCE: usize = 256;
 
 pub struct SweepWorker {
     maps: Arc<Maps>,
@@ -28,10 +33,16 @@ pub struct SweepWorker {
     drops: HashMap<MapData, DropKey, Drops>,
     cleanup: ConntrackCleanup,
     usage: Usage,
+    flows_per_peer: u64,
 }
 
 impl SweepWorker {
-    pub fn open(pins: &Pins, maps: Arc<Maps>, cleanup: ConntrackCleanup) -> Result<Self> {
+    pub fn open(
+        pins: &Pins,
+        maps: Arc<Maps>,
+        cleanup: ConntrackCleanup,
+        flows_per_peer: u32,
+    ) -> Result<Self> {
         Ok(Self {
             maps,
             v4: NatTables::open(pins)?,
@@ -40,39 +51,56 @@ impl SweepWorker {
             drops: pins.map("drops")?,
             cleanup,
             usage: Usage::default(),
+            flows_per_peer: flows_per_peer.into(),
         })
     }
 
     pub fn run(mut self) {
-        for round in 0u32.. {
-            std::thread::sleep(self.usage.interval(self.v4.is_crowded || self.v6.is_crowded));
-            self.cleanup.flush();
-            crate::memory::trim();
-            if let Err(error) = self.sweep(round % SWEEPS_PER_FULL_SWEEP == 0) {
+        let mut schedule = Schedule::new(self.signals(), now());
+        let capacity = V4::maps(&self.maps).capacity().into();
+        for tick in 1u32.. {
+            std::thread::sleep(TICK);
+            let kept = self.v4.kept.max(self.v6.kept);
+            if let Some(sweep) = schedule.due(self.signals(), kept, capacity, now())
+                && let Err(error) = self.sweep(&sweep)
+            {
                 tracing::warn!("cannot remove expired NAT flows, and will try again: {error:#}");
+            }
+            if tick.is_multiple_of(TICKS_PER_CLEANUP) {
+                self.cleanup.flush();
+                crate::memory::trim();
             }
         }
     }
 
-    fn sweep(&mut self, is_full: bool) -> Result<()> {
+    fn signals(&self) -> Signals {
+        Signals {
+            opened: self.maps.count(Counter::Opened),
+            pressure: self.maps.quota_pressure() + self.maps.count(Counter::TableFull),
+            releases: self.cleanup.releases(),
+        }
+    }
+
+    fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
         let mut counts = self.usage.zeroed_counts();
-        self.v4.expire(&self.maps, &self.usage, &mut counts)?;
-        self.v6.expire(&self.maps, &self.usage, &mut counts)?;
-        if is_full {
+        self.v4.expire(&self.maps, &self.usage, sweep, &mut counts)?;
+        self.v6.expire(&self.maps, &self.usage, sweep, &mut counts)?;
+        if sweep.is_full {
             self.v4.free_orphans()?;
             self.v6.free_orphans()?;
-            // An agent may have been killed between removing a slot's last flows and recording that.
-            self.maps.for_each_meter(|slot, meter| {
-                if meter.opened > 0 {
-                    counts.entry(slot).or_default();
-                }
-            })?;
             self.remove_stale_drops()?;
         }
-        self.usage = Usage::new(&counts, |slot| self.maps.limits(slot).flows);
-        for (slot, flows) in counts {
-            let ended = self.ended.get(&slot, 0).unwrap_or(0);
-            if let Some(ended) = corrected_ended(self.maps.opened(slot), ended, flows) {
+        let nodes_quota = self.maps.limits(0).flows;
+        self.usage =
+            Usage::new(&counts, |slot| if slot == 0 { nodes_quota } else { self.flows_per_peer });
+        // An agent may have been killed between removing a slot's last flows and recording that.
+        let last = if sweep.is_full { Some(PEERS - 1) } else { counts.keys().max().copied() };
+        let slots = last.map_or(0, |last| last + 1);
+        let (meters, ended) = (self.maps.meters(slots)?, syscall::first(&self.ended, slots)?);
+        for ((slot, meter), ended) in (0..).zip(meters).zip(ended) {
+            let flows = counts.get(&slot).copied().or(sweep.is_full.then_some(0));
+            if let Some(ended) = flows.and_then(|flows| corrected_ended(meter.opened, ended, flows))
+            {
                 self.ended.set(slot, ended, 0)?;
             }
         }
@@ -95,48 +123,59 @@ impl SweepWorker {
 struct NatTables<A: HasMaps> {
     flows: HashMap<MapData, Tuple<A>, Flow<A>>,
     ports: HashMap<MapData, Tuple<A>, Owner<A>>,
-    /// Whether half of the table was in use after the last sweep.
-    is_crowded: bool,
-    is_nearly_full: bool,
+    /// How many flows the last sweep has left.
+    kept: u64,
 }
 
 impl<A: HasMaps> NatTables<A> {
     fn open(pins: &Pins) -> Result<Self> {
-        Ok(Self {
-            flows: pins.map_of::<A, _>("flows")?,
-            ports: pins.map_of::<A, _>("ports")?,
-            is_crowded: false,
-            is_nearly_full: false,
-        })
+        let (flows, ports) = (pins.map_of::<A, _>("flows")?, pins.map_of::<A, _>("ports")?);
+        Ok(Self { flows, ports, kept: 0 })
     }
 
-    fn expire(&mut self, maps: &Maps, usage: &Usage, counts: &mut FlowCounts) -> Result<()> {
+    fn expire(
+        &mut self,
+        maps: &Maps,
+        usage: &Usage,
+        sweep: &Sweep,
+        counts: &mut FlowCounts,
+    ) -> Result<()> {
         let maps = A::maps(maps);
-        let holder_of = |address| maps.peer_at(address).map(|peer| peer.id);
+        let (holder_of, capacity) =
+            (|address| maps.peer_at(address).map(|peer| peer.id), maps.capacity());
         let expiry = Expiry {
             now: now(),
-            is_table_crowded: self.is_crowded,
+            is_table_crowded: is_crowded(self.kept, capacity.into()),
             crowded_slots: &usage.crowded,
-            is_table_nearly_full: self.is_nearly_full,
+            is_table_nearly_full: is_nearly_full(self.kept, capacity.into()),
             nearly_full_slots: &usage.nearly_full,
         };
-        let mut scan = Scan::new(expiry, counts);
+        let mut scan = Scan::new(expiry, counts, sweep.checks_peers);
         maps.for_each_flow(|key, flow| scan.visit(key, &flow, holder_of))?;
-        for key in scan.to_remove {
-            // The scan takes a while, in which the flow may have had a packet or its peer been added.
-            let Some(flow) = maps.flow(&key) else { continue };
-            // As in the programs, only whoever removes the flow removes its port. A second removal
-            // could hit the port after a new flow has taken it.
-            if expiry.should_remove(&key, &flow, holder_of(key.source))
-                && self.flows.remove(&key).is_ok()
-            {
-                self.ports.remove(&key.reply_to(flow.address, flow.port)).ok();
-            }
+        self.kept = scan.kept.into();
+        // The scan takes a while, in which a flow may have had a packet or its peer been added.
+        let still_goes = |key: &Tuple<A>, flow: &Flow<A>| {
+            expiry.should_remove(key, flow, Some(flow.peer))
+                || expiry.should_remove(key, flow, holder_of(key.source))
+        };
+        for keys in scan.to_remove.chunks(PORTS_AT_ONCE) {
+            let ports: Vec<_> =
+                keys.iter().filter_map(|key| self.remove(key, still_goes)).collect();
+            syscall::remove_all(&self.ports, &ports)?;
         }
-        let (kept, capacity) = (scan.kept.into(), maps.capacity().into());
-        (self.is_crowded, self.is_nearly_full) =
-            (is_crowded(kept, capacity), is_nearly_full(kept, capacity));
         Ok(())
+    }
+
+    /// Returns the key of the port to free. As in the programs, only whoever removes a flow frees its
+    /// port: a second removal could hit the port after a new flow has taken it.
+    fn remove(
+        &mut self,
+        key: &Tuple<A>,
+        should_remove: impl Fn(&Tuple<A>, &Flow<A>) -> bool,
+    ) -> Option<Tuple<A>> {
+        let flow = syscall::take(&self.flows, key).ok()?;
+        let is_back = !should_remove(key, &flow) && self.flows.insert(key, flow, NO_EXIST).is_ok();
+        (!is_back).then(|| key.reply_to(flow.address, flow.port))
     }
 
     fn free_orphans(&mut self) -> Result<()> {
