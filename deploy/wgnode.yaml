@@ -210,6 +210,13 @@ spec:
                 maximum: 65535
                 minimum: 0
                 type: integer
+              floatingAddress:
+                description: |-
+                  An address on the gateways' link that the active gateway holds, or one of each family with a
+                  comma between. Clients connect to it, unless externalAddress or address is set.
+                pattern: >-
+                  ^\s*(?<one_or_two_addresses_with_no_prefix_length>[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?)?\s*$
+                type: string
               gatewayMode:
                 description: |-
                   ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
@@ -224,6 +231,13 @@ spec:
                   Whether peers' packets leave the gateway with the gateway's address as their
                   source.
                 properties:
+                  address:
+                    description: |-
+                      The source of masqueraded flows: an address on the gateways' link, or one of each family with
+                      a comma between. It moves with the active gateway, so those flows outlive a failover.
+                    pattern: >-
+                      ^\s*(?<one_or_two_addresses_with_no_prefix_length>[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?)?\s*$
+                    type: string
                   enabled:
                     description: |-
                       Set to false to keep peers' source addresses. The hosts that they reach must route the pool
@@ -465,13 +479,23 @@ spec:
                     description: The port in client configs.
                     format: int32
                     type: integer
+                  floatingAddress:
+                    description: The addresses that the active gateway holds for clients.
+                    type: string
                   listenPort:
                     description: The UDP port that gateways listen on.
                     format: int32
                     type: integer
                   masquerade:
-                    description: The destinations for which peers keep their source addresses.
+                    description: >-
+                      The source of masqueraded flows, and the destinations for which peers keep
+                      their own.
                     properties:
+                      address:
+                        description: |-
+                          The source of masqueraded flows: an address on the gateways' link, or one of each family with
+                          a comma between. It moves with the active gateway, so those flows outlive a failover.
+                        type: string
                       enabled:
                         description: |-
                           Set to false to keep peers' source addresses. The hosts that they reach must route the pool
@@ -1042,7 +1066,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, create, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
   # The agent reads its Pod and DaemonSet on shutdown, to tell an upgrade from an uninstall.
   - apiGroups: [""]
     resources: [pods]
@@ -1061,7 +1085,7 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [delete]
@@ -1129,6 +1153,8 @@ spec:
             - --max-flows=131072
             - --flows-per-peer=16384
             - --alias-range=250.0.0.0/7
+            - --failover-after=400ms
+            - --failover-port=9587
             - --log-format=text
           env:
             - {name: WGNODE_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -1148,7 +1174,8 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, BPF, PERFMON]
+              # NET_RAW is only for a failover: to announce floating addresses, and to wake clients.
+              add: [NET_ADMIN, BPF, PERFMON, NET_RAW]
           volumeMounts:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}

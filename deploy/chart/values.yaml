@@ -17,6 +17,8 @@ openshift: false
 priorityQuota: true
 # text or json
 logFormat: text
+# The prefixes in which networks may have a floatingAddress or a masquerade.address.
+floatingRanges: []
 
 agent:
   # Turns IPv6 forwarding on. Networks with peerCIDRv6 need it.
@@ -28,6 +30,10 @@ agent:
   aliasRange: 250.0.0.0/7
   # The node's port for metrics and probes.
   metricsPort: 9586
+  # The UDP and TCP port on which gateways talk to each other. 0 leaves failover to the controller.
+  failoverPort: 9587
+  # How long a gateway must be silent before a standby takes over, from 100ms to 5s.
+  failoverAfter: 400ms
   priorityClassName: system-node-critical
   # The gateway label alone decides where agents run, so a gateway may be tainted to keep other pods
   # off.

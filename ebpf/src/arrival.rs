@@ -32,13 +32,23 @@ pub fn record<A: Family>(
 pub fn take<A: Family>(skb: Skb, packet: &Packet<A>) -> Option<&'static mut Arrival<A>> {
     let arrival = entry(A::arrival().get_ptr_mut(0))?;
     // A packet that was put into another, as by IPsec, keeps its buffer and not its length.
-    let is_same = arrival.buffer == skb.0 as u64
+    let is_same = (arrival.buffer == skb.0 as u64
+        || A::VERSION == 6 && may_be_clone(arrival, skb, packet))
         && arrival.length == packet.length
         && arrival.key.protocol & 0xff == packet.tuple.protocol;
     is_same.then(|| {
         arrival.buffer = 0;
         arrival
     })
+}
+
+/// IPv6 output clones a packet that has too little headroom for its device, as it has for WireGuard.
+/// A reply's tuple may have changed, since it is checked against its request's cell before it is used.
+#[inline(never)]
+fn may_be_clone<A: Family>(arrival: &Arrival<A>, skb: Skb, packet: &Packet<A>) -> bool {
+    arrival.buffer != 0
+        && arrival.device == skb.arrived_on()
+        && (arrival.key.device() == 0 || arrival.key.has_ends_of(&packet.tuple))
 }
 
 impl<A: Family> Arrival<A> {

@@ -6,6 +6,7 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
+use wgnode_abi::failover::{Endpoint, Recipient, SentHandshake, Settings, WAKE_ENTRIES};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::offload::{CELLS_IN_PAGE, Control, MOST_PAGES, Offload, PAGE_FLAGS, Route};
 use wgnode_abi::peer::{Meter, OtherPrefixes, PeerLimits, RangeKey};
@@ -16,8 +17,10 @@ use wgnode_abi::{
 
 pub const VERDICT_CACHE_BITS: u32 = 10;
 
-pub type OffloadPages<A> = ArrayOfMaps<
-    btf_maps::Array<Offload<A>, { CELLS_IN_PAGE as usize }, { PAGE_FLAGS as usize }>,
+/// A cell is declared as an array of words. Linux 6.1 takes a page without BTF, as the agent makes them,
+/// only for a map of maps whose pages hold no struct.
+pub type OffloadPages<Cell> = ArrayOfMaps<
+    btf_maps::Array<Cell, { CELLS_IN_PAGE as usize }, { PAGE_FLAGS as usize }>,
     { MOST_PAGES as usize },
 >;
 
@@ -92,6 +95,9 @@ pub struct HeldFragment {
 
 /// The maps that exist once for each address family.
 pub trait Tables: Sized + 'static {
+    /// The words of an [`Offload`].
+    type Cell;
+
     fn peers() -> &'static HashMap<Self, PeerEntry<Self>>;
     fn sites() -> &'static LpmTrie<Self, PeerEntry<Self>>;
     fn ranges() -> &'static LpmTrie<RangeKey<Self>, u32>;
@@ -102,7 +108,7 @@ pub trait Tables: Sized + 'static {
     fn flows() -> &'static HashMap<Tuple<Self>, Flow<Self>>;
     fn ports() -> &'static HashMap<Tuple<Self>, Owner<Self>>;
     fn others() -> &'static Array<OtherPrefixes>;
-    fn offloads() -> &'static OffloadPages<Self>;
+    fn offloads() -> &'static OffloadPages<Self::Cell>;
     fn control() -> &'static Array<Control>;
     fn arrival() -> &'static PerCpuArray<Arrival<Self>>;
     fn draft() -> &'static PerCpuArray<Draft<Self>>;
@@ -133,11 +139,13 @@ macro_rules! tables {
     ($a:ty, $v:literal, $offloads:ident) => {
         // A map of maps is defined by its BTF, in which it must have the name of its symbol.
         #[btf_map]
-        static $offloads: OffloadPages<$a> = OffloadPages::<$a>::new();
+        static $offloads: OffloadPages<<$a as Tables>::Cell> = OffloadPages::new();
 
         impl Tables for $a {
+            type Cell = [u64; size_of::<Offload<$a>>() / 8];
+
             #[inline(always)]
-            fn offloads() -> &'static OffloadPages<$a> { &$offloads }
+            fn offloads() -> &'static OffloadPages<Self::Cell> { &$offloads }
             table!(peers, concat!("peers", $v, "_1"), HashMap<$a, PeerEntry<$a>>,
                 HashMap::pinned(size::PEERS, ON_DEMAND));
             table!(sites, concat!("sites", $v, "_1"), LpmTrie<$a, PeerEntry<$a>>,
@@ -212,6 +220,37 @@ pub static HELD: Array<HeldFragment> = Array::with_max_entries(HELD_FRAGMENTS, 0
 /// How many fragments have been held.
 #[map(name = "held_count")]
 pub static HELD_COUNT: Array<u32> = Array::with_max_entries(1, 0);
+
+#[map(name = "failover")]
+pub static FAILOVER: Array<Settings> = Array::with_max_entries(1, 0);
+
+/// Holds [`SentHandshake`]s.
+#[map(name = "handshakes")]
+pub static HANDSHAKES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+
+/// Holds a tuple, of either family and direction, for each flow that has opened or ended.
+#[map(name = "changed_flows")]
+pub static CHANGED_FLOWS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+
+/// How many changes have found that ring full.
+#[map(name = "lost_changes")]
+pub static LOST_CHANGES: Array<u64> = Array::with_max_entries(1, 0);
+
+/// Scratch space in which the record of a handshake is built.
+#[map(name = "handshake")]
+pub static HANDSHAKE: PerCpuArray<SentHandshake> = PerCpuArray::with_max_entries(1, 0);
+
+#[map(name = "wake_sources")]
+pub static WAKE_SOURCES: HashMap<Recipient, Endpoint> =
+    HashMap::with_max_entries(WAKE_ENTRIES, ON_DEMAND);
+
+/// The indices of the sessions that peers had with the last gateway.
+#[map(name = "dead_sessions")]
+pub static DEAD_SESSIONS: HashMap<u32, u8> = HashMap::with_max_entries(WAKE_ENTRIES, ON_DEMAND);
+
+/// The listen ports, in network order, from which nothing may leave.
+#[map(name = "muted_ports")]
+pub static MUTED_PORTS: HashMap<u16, u8> = HashMap::with_max_entries(size::UPLINKS, ON_DEMAND);
 
 #[map(name = "counters_1")]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::pinned(Counter::SLOTS, 0);

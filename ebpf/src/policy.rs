@@ -1,11 +1,12 @@
 //! Decides where a peer may send, and towards which destinations it is not masqueraded.
 
 use aya_ebpf::maps::lpm_trie::Key;
+use wgnode_abi::failover::GATEWAYS;
 use wgnode_abi::peer::{Purpose, RangeKey, flag, range};
 use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT};
 use wgnode_abi::{Counter, PeerEntry};
 
-use crate::maps::{self, POLICY, VERDICT_CACHE_BITS, entry};
+use crate::maps::{self, FAILOVER, POLICY, VERDICT_CACHE_BITS, entry};
 use crate::packet::{Family, Fragment, Kind, Packet};
 
 /// Fails for a destination that is closed whatever the peer's policy says. `on_node` is the
@@ -24,6 +25,12 @@ pub fn guard<A: Family>(
     };
     let to = &packet.tuple.destination;
     if peer.is_kept_from(*to, purpose) {
+        return Err(Counter::ClosedAddress);
+    }
+    if packet.kind == Kind::Ports
+        && FAILOVER.get(0).is_some_and(|settings| settings.port == packet.tuple.destination_port)
+        && (range_of(GATEWAYS, to) != range::NONE || A::VERSION == 4 && packet.has_options)
+    {
         return Err(Counter::ClosedAddress);
     }
     // An IPv4 option can be a source route, whose final destination would escape this check.

@@ -102,6 +102,16 @@ impl Skb {
         }
     }
 
+    /// Like [`Self::load`], for more bytes than fit on the stack.
+    #[inline(always)]
+    pub fn load_into<const N: usize>(self, offset: u32, to: &mut [u8; N]) -> bool {
+        // SAFETY: the helper checks the packet's bounds, and `to` has room.
+        unsafe {
+            helpers::bpf_skb_load_bytes(self.0.cast(), offset, to.as_mut_ptr().cast(), N as u32)
+                == 0
+        }
+    }
+
     /// A pointer to the `T` at `offset`, if all of it is in the linear data.
     #[inline(always)]
     fn place<T: Plain>(self, offset: u32) -> Option<*mut T> {

@@ -25,7 +25,15 @@ pub(crate) fn add(kind: &str, spec: &mut Value) {
 }
 
 fn network() -> Vec<Rule> {
+    let addresses = || {
+        text(
+            r"[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?",
+            "one or two addresses with no prefix length",
+        )
+    };
     vec![
+        ("floatingAddress", addresses()),
+        ("masquerade/properties/address", addresses()),
         ("mtu", text("[0-9]+", "a number in quotes")),
         ("peerCIDR", text("([0-9]+[.]){3}[0-9]+/[0-9]+", "an IPv4 prefix")),
         ("peerCIDRv6", text("[0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+", "an IPv6 prefix")),

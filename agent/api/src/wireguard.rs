@@ -54,6 +54,9 @@ pub struct WireguardSpec {
     pub external_address: String,
     /// The port that clients connect to, when something in front of the Service changes it.
     pub external_port: Option<i32>,
+    /// An address on the gateways' link that the active gateway holds, or one of each family with a
+    /// comma between. Clients connect to it, unless externalAddress or address is set.
+    pub floating_address: String,
     /// The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
     #[serde(rename = "peerCIDR")]
     pub peer_cidr: String,
@@ -114,6 +117,10 @@ pub struct Masquerade {
     pub enabled: Option<bool>,
     /// Destination prefixes for which peers keep their source addresses.
     pub exclude: Vec<String>,
+    /// The source of masqueraded flows: an address on the gateways' link, or one of each family with
+    /// a comma between. It moves with the active gateway, so those flows outlive a failover.
+    #[serde(skip_serializing_if = "is_default")]
+    pub address: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -266,9 +273,12 @@ pub struct NetworkRecord {
     /// Whether peers are kept from reaching each other.
     #[serde(skip_serializing_if = "is_default")]
     pub peer_isolation: bool,
-    /// The destinations for which peers keep their source addresses.
+    /// The source of masqueraded flows, and the destinations for which peers keep their own.
     #[serde(skip_serializing_if = "is_default")]
     pub masquerade: Masquerade,
+    /// The addresses that the active gateway holds for clients.
+    #[serde(skip_serializing_if = "is_default")]
+    pub floating_address: String,
     /// Whether clients are sent to every gateway.
     #[serde(skip_serializing_if = "is_default")]
     pub active_active: bool,

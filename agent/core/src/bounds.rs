@@ -4,6 +4,7 @@ use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 use wgnode_api::Problem;
 
+use crate::floating::FloatingAddresses;
 use crate::pool::{Pool, covers};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +14,9 @@ pub struct Bounds {
     pub pools: Vec<IpNetwork>,
     /// Limits peers' routes, and peers' addresses that are outside their pool.
     pub routes: Vec<IpNetwork>,
+    /// Limits floating addresses. Here an empty list allows none, and `None`, as without a cluster, any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floating: Option<Vec<IpNetwork>>,
 }
 
 impl Bounds {
@@ -31,6 +35,15 @@ impl Bounds {
         pools
             .iter()
             .try_for_each(|pool| within(pool.prefix(), &self.pools, pool.family().pool_field()))
+    }
+
+    pub fn check_floating(&self, floating: &FloatingAddresses) -> Result<(), Problem> {
+        let Some(ranges) = &self.floating else { return Ok(()) };
+        if ranges.is_empty() {
+            let cause = "the install settings allow no floating address; set floatingRanges";
+            return floating.check(|_| Some(cause.to_owned()));
+        }
+        floating.iter().try_for_each(|(field, address)| within(address.into(), ranges, field))
     }
 
     pub fn check_route(&self, route: IpNetwork, field: &str) -> Result<(), Problem> {

@@ -94,6 +94,13 @@ impl SecretKey {
         })
     }
 
+    /// The X25519 secret that this key shares with `other`. `None` if `other` has low order, so that
+    /// anyone could compute it.
+    pub fn shared_with(&self, other: PublicKey) -> Option<Self> {
+        let shared = x25519_dalek::StaticSecret::from(self.0.bytes).diffie_hellman(&other.0.into());
+        shared.was_contributory().then(|| Self::from_bytes(shared.to_bytes()))
+    }
+
     pub fn expose_bytes(&self) -> [u8; 32] {
         self.0.bytes
     }

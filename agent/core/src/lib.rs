@@ -10,6 +10,7 @@ pub mod config;
 pub mod desired;
 pub mod diff;
 mod fields;
+pub mod floating;
 pub mod guard;
 pub mod keys;
 pub mod policy;

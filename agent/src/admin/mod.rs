@@ -1,6 +1,7 @@
 //! The commands that a person runs against a cluster, with their own kubeconfig and RBAC rights.
 
 mod checks;
+pub mod failover;
 #[cfg(test)]
 mod fixtures;
 pub mod lookup;

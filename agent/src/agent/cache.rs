@@ -15,6 +15,7 @@ use wgnode_core::desired::{Entry, Member};
 use wgnode_core::keys::GatewayKeys;
 
 use super::known_peer::{KnownPeer, awaits_report};
+use crate::failover::{Outcome, Standing};
 use crate::kube::cache::Cache;
 use crate::kube::client::{Kind, version};
 use crate::kube::cluster_addresses::api_servers;
@@ -22,7 +23,7 @@ use crate::kube::names::{self, GATEWAY_LABEL, KEYS_ENTRY};
 use crate::kube::nodes::NodeAddresses;
 use crate::node::PeerChanges;
 
-/// An event from one of the watches.
+/// An event from one of the watches, or from the failover.
 pub enum Change {
     Wireguard(Box<Event<Wireguard>>),
     Peer(Box<Event<WireguardPeer>>),
@@ -31,11 +32,13 @@ pub enum Change {
     Service(Box<Event<Service>>),
     ApiServers(Box<Event<EndpointSlice>>),
     DaemonSet(Box<Event<PartialObjectMeta<DaemonSet>>>),
+    Failover(Outcome),
 }
 
 #[derive(Clone, Default, PartialEq)]
 pub struct KnownNode {
     pub labels: BTreeMap<String, String>,
+    pub is_cordoned: bool,
     pub facts: ClusterNode,
 }
 
@@ -62,6 +65,7 @@ pub struct AgentCache {
     /// This node, as last seen. It is kept if the Node object is deleted, so that the tunnels go on
     /// until the agent is stopped.
     pub node: Option<KnownNode>,
+    pub failover: Outcome,
     /// The peers with the `ConfigOutdated` condition. The controller clears it when the agent
     /// reports a handshake with the new keys.
     outdated: BTreeSet<ObjectId>,
@@ -85,6 +89,7 @@ impl AgentCache {
             api_servers: Cache::default(),
             daemon_set: Cache::default(),
             node: None,
+            failover: Outcome::default(),
             outdated: BTreeSet::new(),
             needs_label: has_daemon_set,
             work: Some(Work::Everything),
@@ -118,6 +123,18 @@ impl AgentCache {
             Change::DaemonSet(event) => {
                 self.daemon_set.apply(*event, |own| own.metadata.deletion_timestamp.is_some());
                 false
+            }
+            Change::Failover(outcome) => {
+                let gateways = |cache: &Self| {
+                    cache
+                        .wireguards
+                        .values()
+                        .map(|one| cache.gateway_of(one).to_owned())
+                        .collect::<Vec<_>>()
+                };
+                let before = gateways(self);
+                self.failover = outcome;
+                gateways(self) != before
             }
             Change::Peer(mut event) => {
                 if let Event::Apply(peer) | Event::InitApply(peer) = &mut *event {
@@ -177,6 +194,15 @@ impl AgentCache {
             let (_, found) = self.keys.iter().find(|(id, _)| id.name == secret)?;
             found.as_ref().map(|(_, keys)| &keys.private_key)
         })
+    }
+
+    /// The node that has the network's clients. The failover knows that before the status does.
+    pub fn gateway_of<'a>(&'a self, wireguard: &'a Wireguard) -> &'a str {
+        match self.failover.networks.get(&wireguard.id()) {
+            Some(Standing::Holder { .. }) => &self.node_name,
+            Some(Standing::Replaced(holder)) => holder,
+            None => &wireguard.status.gateway,
+        }
     }
 
     pub fn node_name(&self) -> &str {
@@ -277,7 +303,9 @@ fn cluster_addresses(service: Service) -> Vec<IpAddr> {
 fn known_node(mut node: Node, own_name: &str) -> KnownNode {
     let is_own = node.metadata.name.as_deref() == Some(own_name);
     let labels = node.metadata.labels.take().filter(|_| is_own).unwrap_or_default();
-    KnownNode { labels, facts: cluster_node(node) }
+    let is_cordoned =
+        is_own && node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+    KnownNode { labels, is_cordoned, facts: cluster_node(node) }
 }
 
 /// A Node's pod ranges and its addresses, the internal ones first.

@@ -22,19 +22,19 @@ use crate::kube::report::{ANNOTATION, GatewayReport};
 use crate::telemetry;
 
 /// The Lease's duration across a restart: long enough to pull the next agent's image.
-const RESTART_SECONDS: i32 = 120;
+pub const RESTART: Duration = Duration::from_secs(120);
 /// A renewal that has no answer yet is sent again, this many times in all and this far apart.
 const ATTEMPTS: u32 = 5;
 const NEXT_ATTEMPT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Heartbeat {
+pub struct GatewayLease {
     requests: Requests,
     id: ObjectId,
     node: String,
 }
 
-impl Heartbeat {
+impl GatewayLease {
     pub fn new(requests: Requests, options: &Options) -> Self {
         let id = ObjectId::new(&options.namespace, names::lease(&options.node));
         Self { requests, id, node: options.node.clone() }
@@ -112,10 +112,10 @@ impl Heartbeat {
         lease.as_ref().map(GatewayReport::of).unwrap_or_default()
     }
 
-    /// Lengthens the Lease before a restart, so that the controller does not fail over.
-    pub async fn extend(&self) {
-        let spec = json!({"leaseDurationSeconds": RESTART_SECONDS, "renewTime": MicroTime(Timestamp::now())});
-        self.requests.merge::<Lease>(&self.id, json!({"spec": spec})).await.ok();
+    /// Lengthens the Lease before a restart, so that nobody fails over. Returns whether it has.
+    pub async fn extend(&self) -> bool {
+        let spec = json!({"leaseDurationSeconds": RESTART.as_secs(), "renewTime": MicroTime(Timestamp::now())});
+        self.requests.merge::<Lease>(&self.id, json!({"spec": spec})).await.is_ok()
     }
 
     pub async fn delete(&self) {

@@ -1,6 +1,6 @@
 //! The agent's settings.
 
-use crate::node;
+use crate::{failover, node};
 
 pub struct Options {
     /// The name of this node's Node object.
@@ -11,5 +11,6 @@ pub struct Options {
     pub daemon_set: Option<String>,
     /// This agent's pod, if it runs in one.
     pub pod: Option<String>,
+    pub failover: failover::Options,
     pub gateway: node::Options,
 }

@@ -15,9 +15,12 @@ use wgnode_core::policy::Services;
 use wgnode_core::pool::Family;
 
 use super::cache::AgentCache;
+use crate::failover::Standing;
 use crate::kube::conditions::{is_accepted, is_unmanaged};
 use crate::kube::names;
-use crate::kube::report::{GatewayReport, MOST_NAMED, ServedNetwork, generation, record_hash};
+use crate::kube::report::{
+    Floating, GatewayReport, MOST_NAMED, ServedNetwork, generation, record_hash,
+};
 use crate::node::Report;
 
 #[derive(Default)]
@@ -63,6 +66,7 @@ impl NodePlanner {
         let (mut networks, mut demoted) = (Vec::new(), Vec::new());
         for (id, wireguard) in cache.wireguards.iter() {
             let mut input = network_input(wireguard.clone(), last_good);
+            cache.gateway_of(wireguard).clone_into(&mut input.wireguard.status.gateway);
             // Only served networks get their peers, so the others cost this node no memory.
             let Placement::Served(role) = input.placement(Some(&gateway)) else { continue };
             let secret = ObjectId::new(&self.namespace, names::gateway_secret(id));
@@ -99,6 +103,15 @@ impl NodePlanner {
         self.has_clients.remove(network);
     }
 
+    pub fn has_clients(&self, network: &ObjectId) -> bool {
+        self.has_clients.contains(network)
+    }
+
+    /// The address at which other gateways reach this one.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.addresses.first().copied()
+    }
+
     fn one_per_family(&self, listed: &[IpAddr]) -> Vec<IpAddr> {
         let known = if listed.is_empty() { self.main_address.as_slice() } else { listed };
         let first_of = |family| known.iter().copied().find(|known| Family::of(*known) == family);
@@ -132,7 +145,14 @@ impl NodePlanner {
             let connected = (cache.outdated_peers(id))
                 .filter_map(|peer| Some((peer.name.clone(), keys_in_use(id, peer.public_key)?)));
             let refused = network.refused.iter().map(|(peer, cause)| (peer.clone(), cause.clone()));
+            let is_holding =
+                cache.failover.networks.get(id) == Some(&Standing::Holder { has_addresses: true });
             let served = ServedNetwork {
+                floating: network.can_float.map(|is_able| match (is_able, is_holding) {
+                    (false, _) => Floating::Unable,
+                    (true, false) => Floating::Able,
+                    (true, true) => Floating::Holding,
+                }),
                 implementation: network.implementation,
                 error: network.error.clone(),
                 warning: network.warning.clone(),
@@ -150,6 +170,9 @@ impl NodePlanner {
             addresses: self.addresses.clone(),
             peers_version: cache.peers.newest(),
             reads_provisional_records: true,
+            follows_leases: true,
+            contact: cache.failover.contact.clone(),
+            is_cordoned: cache.node.as_ref().is_some_and(|node| node.is_cordoned),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use futures::stream::BoxStream;
+use futures::stream::{BoxStream, select};
 use futures::{FutureExt, StreamExt};
 use kube::Client;
 use tokio::sync::watch;
@@ -13,11 +13,12 @@ use wgnode_api::ObjectId;
 use wgnode_core::assemble::LastGood;
 
 use super::cache::{AgentCache, Change, Work};
-use super::lease::Heartbeat;
+use super::lease::{GatewayLease, RESTART};
 use super::options::Options;
 use super::planner::{NodePlanner, Plan, partial_inputs};
 use super::shutdown::{LeaseAction, ShutdownReason};
 use super::watches;
+use crate::failover::{Failover, Local, LocalNetwork};
 use crate::inspect::Paths;
 use crate::kube::client::{self, Requests};
 use crate::kube::cluster_addresses::service_ranges;
@@ -45,25 +46,32 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
     let api_server =
         config.cluster_url.host().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
     let requests = Requests(Client::try_from(config)?);
-    let gateway = Gateway::open(&paths.bpf_dir, options.gateway.clone())?;
-    let _inspector =
-        crate::inspect::serve(paths, gateway.snapshots(), &options.node, Some(requests.clone()));
+    let mut gateway = Gateway::open(&paths.bpf_dir, options.gateway.clone())?;
+    let last_good: Remembered<LastGood> = Remembered::open(paths.state_dir.join(LAST_GOOD_FILE));
+    let (names, remembered) = ((&*options.node, &*options.namespace), last_good.value.networks());
+    let failover =
+        Failover::start(names, options.failover, requests.clone(), &mut gateway, remembered)?;
+    let cluster = Some((requests.clone(), failover.status()));
+    let _inspector = crate::inspect::serve(paths, gateway.snapshots(), &options.node, cluster);
 
     let (reports, to_publish) = watch::channel(None);
-    let heartbeat = Heartbeat::new(requests.clone(), &options);
+    let lease = GatewayLease::new(requests.clone(), &options);
     // The Lease is renewed on its own task, because programming the kernel blocks this one.
-    let renewals = tokio::spawn(heartbeat.clone().run(to_publish));
-    let changes = watches::changes(&requests, &options);
+    let renewals = tokio::spawn(lease.clone().run(to_publish));
+    let changes =
+        select(watches::changes(&requests, &options), failover.outcomes().map(Change::Failover))
+            .boxed();
     let cache = AgentCache::new(&options.node, options.daemon_set.is_some());
     let mut agent = Agent {
         requests,
         options,
         api_server,
-        heartbeat,
+        lease,
         changes,
         cache,
         gateway,
-        last_good: Remembered::open(paths.state_dir.join(LAST_GOOD_FILE)),
+        failover,
+        last_good,
         reports,
         planner: None,
         demoted: Vec::new(),
@@ -97,10 +105,11 @@ struct Agent {
     requests: Requests,
     options: Options,
     api_server: Option<IpAddr>,
-    heartbeat: Heartbeat,
+    lease: GatewayLease,
     changes: BoxStream<'static, Change>,
     cache: AgentCache,
     gateway: Gateway,
+    failover: Failover,
     last_good: Remembered<LastGood>,
     reports: watch::Sender<Option<GatewayReport>>,
     /// `None` until the first full pass. Before then, access is only taken away.
@@ -161,6 +170,10 @@ impl Agent {
                     tracing::error!("{error}");
                 }
                 last_error = error;
+                // A first pass that has failed does not show which addresses are still wanted.
+                if last_error.is_none() || self.reports.borrow().is_some() {
+                    self.describe_to_failover();
+                }
             }
             if may_program && last_error.is_none() {
                 self.publish();
@@ -175,7 +188,7 @@ impl Agent {
         let planner = match self.planner.take() {
             Some(planner) => planner,
             None => {
-                let last_report = self.heartbeat.last_report().await;
+                let last_report = self.lease.last_report().await;
                 let mut planner = NodePlanner::new(&self.options.namespace, last_report);
                 planner.api_server = self.api_server;
                 planner.main_address = node::main_address().ok().flatten();
@@ -227,6 +240,26 @@ impl Agent {
         self.gateway.revoke_only(&inputs, is_spared).await
     }
 
+    fn describe_to_failover(&self) {
+        let (Some(planner), report) = (&self.planner, self.gateway.report()) else { return };
+        let networks = self.gateway.served().map(|(id, device, handle)| {
+            let network = LocalNetwork {
+                placed: device.placed.clone(),
+                device: Some((device.clone(), handle)),
+                is_fit: report.get(id).is_some_and(|network| network.can_float != Some(false)),
+                has_clients: planner.has_clients(id),
+            };
+            (id.clone(), network)
+        });
+        self.failover.describe(Local {
+            is_programmed: true,
+            address: planner.address(),
+            is_cordoned: self.cache.node.as_ref().is_some_and(|node| node.is_cordoned),
+            is_leaving: false,
+            networks: networks.collect(),
+        });
+    }
+
     fn publish(&mut self) {
         let Some(planner) = &self.planner else { return };
         if self.reports.borrow().is_none() {
@@ -258,12 +291,17 @@ impl Agent {
         reason: ShutdownReason,
     ) -> Result<(BoxStream<'static, Change>, AgentCache)> {
         let has_programmed = self.planner.is_some();
+        let mut is_extended = false;
         match reason.lease_action(has_programmed) {
             LeaseAction::Extend => {
-                _ = timeout(SHUTDOWN_REQUEST_TIMEOUT, self.heartbeat.extend()).await
+                is_extended =
+                    timeout(SHUTDOWN_REQUEST_TIMEOUT, self.lease.extend()).await == Ok(true)
             }
             LeaseAction::Delete => {
-                _ = timeout(SHUTDOWN_REQUEST_TIMEOUT, self.heartbeat.delete()).await
+                if reason != ShutdownReason::Uninstalled {
+                    self.failover.leave().await;
+                }
+                _ = timeout(SHUTDOWN_REQUEST_TIMEOUT, self.lease.delete()).await
             }
             LeaseAction::LetExpire => {}
         }
@@ -271,6 +309,8 @@ impl Agent {
             timeout(HANDOVER_TIMEOUT, self.serve_until(AgentCache::has_handed_over)).await.ok();
             sleep(KUBE_PROXY_DELAY).await;
         }
+        // The addresses may outlast the agent only for as long as the standbys wait for it.
+        self.failover.stop(is_extended.then_some(RESTART)).await;
         match reason.cleanup_cause() {
             Some(cause) => {
                 self.gateway.down().await?;

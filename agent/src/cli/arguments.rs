@@ -9,7 +9,7 @@ use super::config;
 use super::troubleshoot::{self, Common};
 use crate::kube::names::DEFAULT_NAMESPACE;
 use crate::telemetry::{Listen, LogFormat};
-use crate::{admin, node};
+use crate::{admin, failover, node};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -102,6 +102,11 @@ pub(super) enum Command {
         after_help = "Examples:\n  wgnode migrate -n vpn office --dry-run\n  wgnode migrate -n vpn office --rollback"
     )]
     Migrate(admin::migrate::Options),
+    /// Move a network to another gateway, with its clients' sessions and connections
+    #[command(
+        after_help = "Examples:\n  wgnode failover vpn\n  wgnode failover -n vpn office --to edge-2"
+    )]
+    Failover(admin::failover::Options),
     /// Remove wgnode's WireGuard devices, eBPF programs and maps from this machine; stored keys are kept
     #[command(after_help = "Example:\n  sudo wgnode down")]
     Down,
@@ -132,6 +137,10 @@ pub(super) enum Command {
         install: Install,
         #[command(flatten)]
         gateway: node::Options,
+        #[command(flatten)]
+        floating: node::FloatingOptions,
+        #[command(flatten)]
+        failover: failover::Options,
     },
     /// Assign keys, addresses and gateways, and write client configs and Services (run by the Deployment)
     #[command(after_help = "Example:\n  wgnode controller --allowed-namespaces team-a,team-b")]
@@ -146,6 +155,8 @@ pub(super) enum Command {
         cluster_assigns_users: bool,
         #[command(flatten)]
         bounds: node::BoundsOptions,
+        #[command(flatten)]
+        floating: node::FloatingOptions,
     },
     /// Mount the BPF file system and turn IPv4 forwarding on (run by the DaemonSet's init container)
     #[command(after_help = "Example:\n  sudo wgnode prepare --ipv6")]

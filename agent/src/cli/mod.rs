@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
+use wgnode_core::bounds::Bounds;
 use wgnode_core::pool::Family;
 
 use self::arguments::{Arguments, Command};
@@ -47,6 +48,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         Command::Config(options) => config::run(options, given_state_dir).await?,
         Command::Troubleshoot(command) => return troubleshoot::run(command, &state_dir).await,
         Command::Migrate(options) => admin::migrate::run(options).await?,
+        Command::Failover(options) => print(&admin::failover::run(options).await?)?,
         Command::Down => {
             node::require_privileges()?;
             let removed = node::down(&bpf_dir).await?;
@@ -65,23 +67,27 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Arguments::command(), "wgnode", &mut script);
             print(&String::from_utf8(script)?)?;
         }
-        Command::Agent { node_name, daemon_set, pod, install, gateway } => {
+        Command::Agent { node_name, daemon_set, pod, install, mut gateway, floating, failover } => {
+            let (floating_ranges, failover_port) =
+                (floating.floating_ranges, failover.failover_port);
+            gateway.cluster = Some(node::ClusterOptions { floating_ranges, failover_port });
             let options = agent::Options {
                 node: node_name,
                 namespace: install.namespace,
                 daemon_set,
                 pod,
+                failover,
                 gateway,
             };
             agent::run(options, &paths(install.metrics_address)).await?;
         }
-        Command::Controller { install, image, cluster_assigns_users, bounds } => {
+        Command::Controller { install, image, cluster_assigns_users, bounds, floating } => {
             tokio::spawn(telemetry::serve(install.metrics_address, None));
             let options = controller::Options {
                 namespace: install.namespace,
                 image,
                 assigns_users: cluster_assigns_users,
-                bounds: (&bounds).into(),
+                bounds: Bounds { floating: Some(floating.floating_ranges), ..(&bounds).into() },
             };
             controller::run(options).await?;
         }

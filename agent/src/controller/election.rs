@@ -8,8 +8,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::clock::Now;
 use crate::kube::client::version;
+use crate::kube::clock::Now;
 
 /// How long another candidate's Lease must go unchanged before it may be taken.
 const VALID: Duration = Duration::from_secs(10);

@@ -8,10 +8,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use wgnode_api::ObjectId;
 
-use super::clock::Now;
 use super::election::Candidate;
 use super::options::Options;
 use crate::kube::client::{Requests, status_code};
+use crate::kube::clock::Now;
 use crate::kube::install::{ANNOTATION, CONTROLLER_LEASE, InstallSettings};
 
 const RENEW_EVERY: Duration = Duration::from_secs(2);

@@ -4,11 +4,10 @@
 //! hands them to `write`:
 //!
 //! - `reconcile` gives networks and peers what they need, by `plan`.
-//! - `failover` chooses each network's gateway and writes its EndpointSlices. It has its own watches
+//! - `failover` keeps each network's Lease and EndpointSlices on a live gateway. It has its own watches
 //!   and reads no peer and no Secret, so nothing that holds up the first loop delays a failover.
 
 mod cache;
-mod clock;
 mod election;
 mod events;
 mod failover;
@@ -64,6 +63,6 @@ fn start_loops(requests: &Requests, options: &Options) -> JoinSet<()> {
     let changes = watches::everything(requests, &options.namespace);
     loops.spawn(write::run(ControllerCache::new(options.clone()), changes, requests.clone()));
     let changes = watches::networks(requests, &options.namespace);
-    loops.spawn(write::run(Failover::default(), changes, requests.clone()));
+    loops.spawn(write::run(Failover::new(&options.namespace), changes, requests.clone()));
     loops
 }

@@ -7,10 +7,10 @@ use wgnode_api::ObjectId;
 
 use super::cache::ControllerCache;
 use super::cache::watches::Change;
-use super::clock::Now;
 use super::plan;
 use super::request::{Object, Request, Target};
 use super::write::{Attempts, Plan, Reconciler};
+use crate::kube::clock::Now;
 use crate::kube::conditions::Phase;
 use crate::telemetry::{self, Pass};
 

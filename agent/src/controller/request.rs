@@ -3,6 +3,7 @@
 use anyhow::Result;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Endpoints, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::{ApiResource, PartialObjectMeta};
@@ -22,6 +23,7 @@ pub enum Kind {
     EndpointSlice,
     Endpoints,
     Deployment,
+    Lease,
 }
 
 impl Kind {
@@ -38,6 +40,7 @@ impl Kind {
             Self::EndpointSlice => ApiResource::erase::<EndpointSlice>(&()),
             Self::Endpoints => ApiResource::erase::<Endpoints>(&()),
             Self::Deployment => ApiResource::erase::<Deployment>(&()),
+            Self::Lease => ApiResource::erase::<Lease>(&()),
         }
     }
 }
@@ -144,6 +147,7 @@ pub enum Object {
     Service(Box<Service>),
     Slice(Box<EndpointSlice>),
     Deployment(Box<PartialObjectMeta<Deployment>>),
+    Lease(Box<Lease>),
 }
 
 /// The target as a successful request left it.
@@ -166,6 +170,7 @@ impl Answer {
             Kind::Service => Object::Service(from_value(json)?),
             Kind::EndpointSlice => Object::Slice(from_value(json)?),
             Kind::Deployment => Object::Deployment(from_value(json)?),
+            Kind::Lease => Object::Lease(from_value(json)?),
             Kind::Endpoints => return Ok(Self::ABSENT),
         };
         Ok(Self { version, object: Some(object) })

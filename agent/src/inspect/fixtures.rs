@@ -87,6 +87,7 @@ pub(super) fn view(network_spec: Value, mut peer_spec: Value) -> NodeView {
         ranges: network.settings.pools.clone(),
         routes: Default::default(),
         pool_conflict: None,
+        floating_conflict: None,
         refused: Default::default(),
     };
     let mut topology = topology();
@@ -148,6 +149,7 @@ pub(super) fn status(view: &NodeView) -> GatewayStatus {
         nat: vec![TableUse { family: "ipv4".to_owned(), flows: 3, capacity: view.max_flows }],
         packets: Packets { direct: 0, kernel: 0 },
         drops: Default::default(),
+        failover: None,
     }
 }
 

@@ -7,20 +7,22 @@ use anyhow::Result;
 use wgnode_api::ObjectId;
 
 use super::view::NodeView;
+use crate::failover::status::FailoverStatus;
 use crate::kube::client::Requests;
 use crate::node::datapath::Maps;
 use crate::node::topology::{self, Topology};
-use crate::node::wireguard::Reader;
+use crate::node::wireguard::DeviceHandle;
 use crate::node::{NodeSnapshot, Options, SnapshotHandle};
 
 pub(super) struct Inspection {
     pub view: NodeView,
     pub options: Options,
     pub maps: Arc<Maps>,
-    pub devices: BTreeMap<ObjectId, Reader>,
+    pub devices: BTreeMap<ObjectId, DeviceHandle>,
     pub netlink: rtnetlink::Handle,
     /// `None` without a cluster.
     pub requests: Option<Requests>,
+    pub failover: Option<FailoverStatus>,
 }
 
 impl Inspection {
@@ -43,6 +45,6 @@ impl Inspection {
             max_flows: options.max_flows,
             flows_per_peer: options.flows_per_peer,
         };
-        Ok(Self { view, options, maps, devices, netlink, requests })
+        Ok(Self { view, options, maps, devices, netlink, requests, failover: None })
     }
 }

@@ -6,6 +6,7 @@ use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
 
 use super::model::{GatewayStatus, PeerState};
 use super::peer_metrics;
+use crate::failover::status::Heartbeats;
 use crate::telemetry::Metrics;
 
 pub(super) fn of(status: GatewayStatus) -> Result<Metrics> {
@@ -69,6 +70,42 @@ fn registry(status: &GatewayStatus) -> Result<Registry> {
         refused.with_label_values(&[&id]).set(
             network.peers.iter().filter(|peer| peer.state == PeerState::Refused).count() as i64,
         );
+    }
+
+    let Some(failover) = &status.failover else { return Ok(registry) };
+    let takeovers = counter(
+        "wgnode_failover_takeovers_total",
+        "Networks that this gateway has claimed from a failed one.",
+        &[],
+    )?;
+    takeovers.with_label_values::<&str>(&[]).inc_by(failover.takeovers);
+    let dropped = counter(
+        "wgnode_failover_dropped_total",
+        "Heartbeats and state that this gateway has refused.",
+        &["reason"],
+    )?;
+    failover
+        .dropped
+        .iter()
+        .for_each(|(reason, count)| dropped.with_label_values(&[reason]).inc_by(*count));
+    let heard = gauge(
+        "wgnode_failover_gateway_heard",
+        "1 if the other gateway's heartbeats arrive.",
+        &["gateway"],
+    )?;
+    for other in &failover.gateways {
+        heard
+            .with_label_values(&[&other.node])
+            .set((other.heartbeats == Heartbeats::Arriving).into());
+    }
+    let replicated = gauge(
+        "wgnode_failover_replicated",
+        "On a standby, 1 if it has all of the network's state.",
+        &["network"],
+    )?;
+    for network in failover.networks.iter().filter(|one| one.holder.as_ref() != Some(&status.node))
+    {
+        replicated.with_label_values(&[&network.name.to_string()]).set(network.replicated.into());
     }
     Ok(registry)
 }

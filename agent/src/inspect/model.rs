@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use wgnode_api::ObjectId;
 
+use crate::failover::status::FailoverStatus;
 use crate::node::{Implementation, Role};
 
 #[derive(Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct GatewayStatus {
     pub packets: Packets,
     /// Dropped packets on the whole node, by reason.
     pub drops: BTreeMap<String, u64>,
+    /// `None` without a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failover: Option<FailoverStatus>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures::FutureExt;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::inspection::Inspection;
@@ -13,6 +14,7 @@ use super::question::{PeerName, Question};
 use super::socket::{Answer, Listener};
 use super::trace::{self, Packet};
 use super::{doctor, drops, flows, metrics, status, system};
+use crate::failover::status::FailoverStatus;
 use crate::kube::client::Requests;
 use crate::node::{SnapshotHandle, node_facts};
 use crate::telemetry::{self, Listen, Metrics};
@@ -31,10 +33,11 @@ pub fn serve(
     paths: &Paths,
     snapshots: SnapshotHandle,
     node: &str,
-    requests: Option<Requests>,
+    cluster: Option<(Requests, watch::Receiver<FailoverStatus>)>,
 ) -> JoinSet<()> {
+    let (requests, failover) = cluster.unzip();
     let (inspector, mut tasks) =
-        (Inspector { snapshots, node: node.to_owned(), requests }, JoinSet::new());
+        (Inspector { snapshots, node: node.to_owned(), requests, failover }, JoinSet::new());
     match Listener::open(&paths.state_dir) {
         Ok(listener) => {
             let inspector = inspector.clone();
@@ -54,6 +57,7 @@ struct Inspector {
     snapshots: SnapshotHandle,
     node: String,
     requests: Option<Requests>,
+    failover: Option<watch::Receiver<FailoverStatus>>,
 }
 
 impl Inspector {
@@ -72,7 +76,8 @@ impl Inspector {
         self,
         work: impl AsyncFnOnce(Inspection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let inspection = Inspection::begin(self.node, &self.snapshots, self.requests).await?;
+        let mut inspection = Inspection::begin(self.node, &self.snapshots, self.requests).await?;
+        inspection.failover = self.failover.map(|status| status.borrow().clone());
         let runtime = tokio::runtime::Handle::current();
         tokio::task::spawn_blocking(move || runtime.block_on(work(inspection))).await?
     }

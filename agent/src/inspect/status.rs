@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -19,10 +19,7 @@ use super::system;
 use super::view::{NodeView, Peer};
 use crate::node::BoundNetwork;
 use crate::node::datapath::{HasMaps, HookState, Maps};
-use crate::node::wireguard::Sessions;
-
-/// WireGuard's Reject-After-Time: a session is unusable this long after its handshake.
-const SESSION_LIFETIME: Duration = Duration::from_secs(180);
+use crate::node::wireguard::{SESSION_LIFETIME, Sessions};
 
 /// Dropped packets by peer id, and then by reason.
 type DropCounts = HashMap<u64, BTreeMap<String, u64>>;
@@ -90,6 +87,7 @@ async fn gather(
             kernel: maps.count(Counter::Kernel),
         },
         drops: reasons.map(|reason| (reason.name().to_owned(), maps.count(*reason))).collect(),
+        failover: inspection.failover.clone(),
     })
 }
 
@@ -239,6 +237,8 @@ fn node_drift(
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use serde_json::json;
     use wgnode_core::diff::DevicePeer;
 

@@ -3,12 +3,16 @@
 
 pub mod cache;
 pub mod client;
+pub mod clock;
 pub mod cluster_addresses;
 pub mod conditions;
 pub mod endpoint;
+pub mod gateways;
 pub mod install;
 pub mod lease_health;
+pub mod leases;
 pub mod names;
+pub mod network_lease;
 pub mod nodes;
 pub mod provisional;
 pub mod report;

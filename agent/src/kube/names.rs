@@ -8,13 +8,14 @@ use wgnode_core::desired::device_name;
 pub use wgnode_core::resolve::{MANAGER, OLD_MANAGER};
 
 pub const GATEWAY_LABEL: &str = "vpn.wireguard-operator.io/gateway";
-/// On the Leases and Secrets in the install namespace, with one of the two values below.
+/// On the Leases and Secrets in the install namespace, with one of the three values below.
 pub const ROLE_LABEL: &str = "vpn.wireguard-operator.io/role";
 pub const GATEWAY_ROLE: &str = "gateway";
+pub const NETWORK_ROLE: &str = "network";
 pub const KEYS_ROLE: &str = "gateway-keys";
 /// The entry of a gateway Secret.
 pub const KEYS_ENTRY: &str = "keys.json";
-/// On a gateway Secret: the network whose keys it holds.
+/// On a gateway Secret and a network's Lease: the network that it belongs to.
 pub const NETWORK_ANNOTATION: &str = "vpn.wireguard-operator.io/network";
 /// Selects the objects that belong to some network, ours and wireguard-operator's alike.
 pub const APP_SELECTOR: &str = "app=wireguard";
@@ -80,6 +81,11 @@ pub fn gateway_secret(network: &ObjectId) -> String {
 
 pub fn lease(node: &str) -> String {
     format!("gateway-{node}")
+}
+
+/// The Lease in the install namespace that names the network's active gateway.
+pub fn network_lease(network: &ObjectId) -> String {
+    format!("network-{}", device_name(network))
 }
 
 /// On a `Wireguard`: the stage that `wgnode migrate` has reached. A finished migration removes it.

@@ -2,7 +2,7 @@
 //! gateway that joins costs one write however many peers there are.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,33 @@ pub struct GatewayReport {
     pub peers_version: u64,
     /// Whether that includes peers with only a provisional record. An older agent ignores those.
     pub reads_provisional_records: bool,
+    /// Whether it follows the networks' Leases. An older agent follows `status.gateway` alone, and
+    /// holds no floating address.
+    pub follows_leases: bool,
+    /// `None` if the agent exchanges no heartbeats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub contact: Option<Contact>,
+    /// Whether the node is being drained.
+    pub is_cordoned: bool,
     pub networks: BTreeMap<ObjectId, ServedNetwork>,
+}
+
+/// How other gateways reach this one, over both UDP and TCP.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contact {
+    pub address: SocketAddr,
+    /// An X25519 key that lasts as long as the agent's process.
+    pub public_key: String,
+}
+
+/// What a gateway does about a network's floating addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Floating {
+    Unable,
+    Able,
+    Holding,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +70,9 @@ pub struct ServedNetwork {
     pub warning: Option<String>,
     /// Whether clients were sent to this gateway, and it has not ended their sessions since.
     pub has_clients: bool,
+    /// `None` if the network has no floating address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floating: Option<Floating>,
     /// The peers that this gateway cannot serve, and why.
     pub refused: BTreeMap<String, String>,
     /// Whether `refused` was cut short, so that a peer that it does not name may be refused too.
@@ -64,11 +93,11 @@ pub fn generation(wireguard: &Wireguard, number: Option<i64>) -> String {
     format!("{}/{}", wireguard.metadata.uid.as_deref().unwrap_or_default(), number.unwrap_or(0))
 }
 
-/// A hash of the fields of a record that decide where and how a gateway listens. The list is fixed,
-/// so that a controller and an agent of different releases compute the same hash.
+/// A hash of the fields of a record that decide where and how a gateway listens. A new field counts
+/// only where it is set, so that a controller and an agent of different releases compute the same hash.
 pub fn record_hash(record: &NetworkRecord) -> String {
     let NetworkRecord { public_key, listen_port, pools, mtu, userspace, direct_path, .. } = record;
-    let NetworkRecord { peer_isolation, masquerade, .. } = record;
+    let NetworkRecord { peer_isolation, masquerade, floating_address, .. } = record;
     let parts = serde_json::json!([
         public_key,
         listen_port,
@@ -79,5 +108,5 @@ pub fn record_hash(record: &NetworkRecord) -> String {
         peer_isolation,
         masquerade
     ]);
-    digest(parts.to_string().as_bytes())
+    digest(format!("{parts}{floating_address}").as_bytes())
 }

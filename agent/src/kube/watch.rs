@@ -30,11 +30,12 @@ pub struct Selection {
     /// A dead connection is noticed only when its watch should have ended.
     seconds: u32,
     is_optional: bool,
+    is_monitored: bool,
 }
 
 impl Selection {
     pub fn all() -> Self {
-        Self { params: ListParams::default(), seconds: 45, is_optional: false }
+        Self { params: ListParams::default(), seconds: 45, is_optional: false, is_monitored: true }
     }
 
     pub fn labelled(selector: &str) -> Self {
@@ -57,11 +58,19 @@ impl Selection {
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
+
+    /// For objects that decide nobody's access, so that a failing watch shows in no probe or status.
+    pub fn unmonitored(self) -> Self {
+        Self { is_monitored: false, ..self }
+    }
 }
 
 /// The events of listings and watches, for ever. A failure is logged once, and tried again.
 pub fn watch<K: Kind>(api: Api<K>, selection: Selection) -> BoxStream<'static, Event<K>> {
-    let watchdog = Watchdog::for_watch(&K::plural(&()), selection.is_optional);
+    let watchdog = match selection.is_monitored {
+        true => Watchdog::for_watch(&K::plural(&()), selection.is_optional),
+        false => Watchdog::unmonitored(),
+    };
     let watch = Watch { api, selection, state: State::Unlisted, version: 0, watchdog, failures: 0 };
     futures::stream::unfold(watch, async |mut watch| Some((watch.next().await, watch))).boxed()
 }

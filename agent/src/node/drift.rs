@@ -6,11 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use jiff::Timestamp;
+use netlink_packet_core::NetlinkPayload::InnerMessage;
+use netlink_packet_route::RouteNetlinkMessage::NewAddress;
 use rtnetlink::MulticastGroup::{
     Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link, Tc,
 };
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
+
+use super::topology::is_floating;
 
 /// WireGuard and tcx send no change events, so their state is read back this often.
 const READ_BACK_INTERVAL: Duration = Duration::from_secs(4);
@@ -32,8 +36,11 @@ impl DriftWatch {
         tokio::spawn(listener);
         tokio::spawn(async move {
             let _keep_open = keep_open;
-            while events.next().await.is_some() {
-                notify.notify_one();
+            while let Some((event, _)) = events.next().await {
+                match event.payload {
+                    InnerMessage(NewAddress(address)) if is_floating(&address) => {}
+                    _ => notify.notify_one(),
+                }
             }
         });
         Ok(Self { changed, read_back_at: Instant::now() })

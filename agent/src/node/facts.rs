@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use wgnode_core::alias::Alias;
 use wgnode_core::assemble::{DeviceFacts, NodeFacts};
-use wgnode_core::bounds::Bounds;
 use wgnode_core::desired::DEVICE_PREFIX;
 use wgnode_core::pool::Pool;
 
@@ -33,7 +32,7 @@ pub fn node_facts(
     NodeFacts {
         reserved: topology.reserved_on(|index| index.is_none_or(|index| !indexes.contains(&index))),
         devices: devices().map(|link| (link.name.clone(), facts_of(link))).collect(),
-        bounds: Bounds::from(&options.bounds),
+        bounds: options.bounds(),
         alias_range: options.alias_range,
         ..NodeFacts::default()
     }

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use ipnetwork::IpNetwork;
 use wgnode_api::ObjectId;
+use wgnode_core::alias::Alias;
 use wgnode_core::assemble::Admitted;
+use wgnode_core::floating::FloatingAddresses;
 
+use super::floating::Placed;
 use super::wireguard::Implementation;
 
 /// In the state folder: the gateway's [`wgnode_core::assemble::LastGood`].
@@ -28,6 +31,16 @@ impl BoundNetwork {
     }
 }
 
+/// What a failover needs to know of a network that the node serves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServedDevice {
+    pub index: u32,
+    pub listen_port: u16,
+    pub alias: Option<Alias>,
+    pub floating: FloatingAddresses,
+    pub placed: Vec<Placed>,
+}
+
 pub type Report = BTreeMap<ObjectId, NetworkReport>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,6 +52,8 @@ pub struct NetworkReport {
     /// Something on this node, such as a firewall, that keeps the network's packets from getting
     /// through.
     pub warning: Option<String>,
+    /// Whether the node can hold the network's floating addresses. `None` if it has none.
+    pub can_float: Option<bool>,
     /// How many peers are on the device.
     pub peers: usize,
     /// The peers that this node cannot serve, by name, and why.

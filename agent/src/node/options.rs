@@ -26,6 +26,32 @@ pub struct Options {
     pub close_nodes: bool,
     #[command(flatten)]
     pub bounds: BoundsOptions,
+    /// `None` without a cluster.
+    #[arg(skip)]
+    pub cluster: Option<ClusterOptions>,
+}
+
+/// The settings that only an agent has.
+#[derive(Clone)]
+pub struct ClusterOptions {
+    pub floating_ranges: Vec<IpNetwork>,
+    /// 0 if gateways exchange no heartbeats.
+    pub failover_port: u16,
+}
+
+impl Options {
+    pub fn bounds(&self) -> Bounds {
+        let floating = self.cluster.as_ref().map(|cluster| cluster.floating_ranges.clone());
+        Bounds { floating, ..Bounds::from(&self.bounds) }
+    }
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct FloatingOptions {
+    /// Allow floating addresses within these prefixes [default: none]
+    #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
+    pub floating_ranges: Vec<IpNetwork>,
 }
 
 #[derive(Clone, clap::Args)]
@@ -45,7 +71,12 @@ pub struct BoundsOptions {
 impl From<&BoundsOptions> for Bounds {
     fn from(options: &BoundsOptions) -> Self {
         let BoundsOptions { allowed_namespaces, allowed_pools, allowed_routes } = options.clone();
-        Self { namespaces: allowed_namespaces, pools: allowed_pools, routes: allowed_routes }
+        Self {
+            namespaces: allowed_namespaces,
+            pools: allowed_pools,
+            routes: allowed_routes,
+            floating: None,
+        }
     }
 }
 

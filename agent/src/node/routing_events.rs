@@ -13,7 +13,9 @@ use rtnetlink::MulticastGroup::{
     Link, Neigh, Nexthop, Tc,
 };
 
-/// A neighbour's message fits, and of any other only the type is read.
+use super::topology::is_floating;
+
+/// A neighbour's or an address's message fits, and of any other only the type is read.
 const BUFFER: usize = 1024;
 /// A call returns after this many events, so that a flood of them cannot hold it up.
 const MOST_EVENTS: usize = 4096;
@@ -52,7 +54,7 @@ impl RoutingEvents {
 
     fn is_change(&mut self, message: &[u8]) -> bool {
         let kind = NetlinkBuffer::new_checked(message).map(|message| message.message_type());
-        if !matches!(kind, Ok(libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH)) {
+        if !matches!(kind, Ok(libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_NEWADDR)) {
             return true;
         }
         match NetlinkMessage::deserialize(message).map(|message| message.payload) {
@@ -61,6 +63,9 @@ impl RoutingEvents {
             }
             Ok(NetlinkPayload::InnerMessage(RouteNetlinkMessage::DelNeighbour(neighbour))) => {
                 self.neighbours.note(neighbour, false)
+            }
+            Ok(NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewAddress(address))) => {
+                !is_floating(&address)
             }
             _ => true,
         }

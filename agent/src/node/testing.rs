@@ -92,6 +92,7 @@ pub fn bound(device: u32, spec: &str, members: &[Member]) -> BoundNetwork {
         network,
         alias: None,
         pool_conflict: None,
+        floating_conflict: None,
         refused: BTreeMap::new(),
     };
     BoundNetwork { admitted, device, mtu: 1420 }
@@ -107,6 +108,7 @@ pub fn link(index: u32, kind: Option<InfoKind>) -> Link {
         layer: LinkLayerType::Ether,
         mtu: 1500,
         is_up: true,
+        has_carrier: true,
         controller: None,
         is_external: false,
     }

@@ -46,7 +46,8 @@ pub fn admission_findings(files: &Manifests, assembly: &Assembly) -> Vec<Finding
     for (file, Manifest { wireguards, peers, .. }) in files {
         findings.extend(wireguards.iter().filter_map(|wireguard| {
             let id = wireguard.id();
-            let conflict = admitted(&id).and_then(|admitted| admitted.pool_conflict.as_ref());
+            let conflict = admitted(&id)
+                .and_then(|one| one.pool_conflict.as_ref().or(one.floating_conflict.as_ref()));
             let cause = assembly.out_of_bounds.get(&id).or(conflict)?;
             Some(Finding::error(file, WireguardSpec::KIND, &id, cause))
         }));

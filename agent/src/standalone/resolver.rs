@@ -8,6 +8,7 @@ use anyhow::Result;
 use wgnode_api::{ObjectId, PeerSpec, Problem, Wireguard, WireguardPeer, WireguardSpec};
 use wgnode_core::assemble::{Inputs, NetworkInput, peer_entry};
 use wgnode_core::desired::Network;
+use wgnode_core::floating;
 use wgnode_core::keys::{GatewayKeys, PRIVATE_KEY};
 use wgnode_core::policy;
 use wgnode_core::resolve::{self, Environment, Input, Resolution, Verdict};
@@ -95,14 +96,19 @@ pub fn resolve_all(
     let mut secrets = objects::secrets(files, state, &mut findings);
     let peer_count = peers_of.values().map(Vec::len).sum();
     let mut ports = ListenPorts::new(wireguards.iter().map(|wireguard| &wireguard.object));
-    for wireguard in wireguards {
+    let mut all: Vec<Wireguard> = wireguards.iter().map(|one| one.object.clone()).collect();
+    for (number, wireguard) in wireguards.into_iter().enumerate() {
         let id = wireguard.object.id();
         let mut peers = peers_of.remove(&id).unwrap_or_default();
-        let environment =
-            Environment { ports_taken: ports.taken_by_others(&id), ..environment.clone() };
+        let environment = Environment {
+            ports_taken: ports.taken_by_others(&id),
+            addresses_taken: floating::taken_by_others(&wireguard.object, &all),
+            ..environment.clone()
+        };
         let resolution = resolve_with_keys(&wireguard, &peers, &environment, state, &mut secrets)?;
         if let Some(record) = &resolution.network.record {
             ports.assign(&id, record.listen_port);
+            all[number].status.accepted = Some(record.clone());
         }
         let input = store_network(wireguard, &mut peers, resolution, state, &mut findings);
         if let Some(network) = input.network(&inputs.services) {

@@ -38,6 +38,11 @@ impl Watchdog {
         Self::new(Subject::Watch { plural: plural.to_owned(), is_optional })
     }
 
+    /// One that counts for nothing.
+    pub fn unmonitored() -> Self {
+        Self(Arc::new(Mutex::new(Wait { subject: Subject::Pass, since: None })))
+    }
+
     fn new(subject: Subject) -> Self {
         let wait = Arc::new(Mutex::new(Wait { subject, since: None }));
         let mut all = lock(&ALL);

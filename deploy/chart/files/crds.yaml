@@ -171,6 +171,13 @@ spec:
                 maximum: 65535
                 minimum: 0
                 type: integer
+              floatingAddress:
+                description: |-
+                  An address on the gateways' link that the active gateway holds, or one of each family with a
+                  comma between. Clients connect to it, unless externalAddress or address is set.
+                pattern: >-
+                  ^\s*(?<one_or_two_addresses_with_no_prefix_length>[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?)?\s*$
+                type: string
               gatewayMode:
                 description: |-
                   ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
@@ -185,6 +192,13 @@ spec:
                   Whether peers' packets leave the gateway with the gateway's address as their
                   source.
                 properties:
+                  address:
+                    description: |-
+                      The source of masqueraded flows: an address on the gateways' link, or one of each family with
+                      a comma between. It moves with the active gateway, so those flows outlive a failover.
+                    pattern: >-
+                      ^\s*(?<one_or_two_addresses_with_no_prefix_length>[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?)?\s*$
+                    type: string
                   enabled:
                     description: |-
                       Set to false to keep peers' source addresses. The hosts that they reach must route the pool
@@ -426,13 +440,23 @@ spec:
                     description: The port in client configs.
                     format: int32
                     type: integer
+                  floatingAddress:
+                    description: The addresses that the active gateway holds for clients.
+                    type: string
                   listenPort:
                     description: The UDP port that gateways listen on.
                     format: int32
                     type: integer
                   masquerade:
-                    description: The destinations for which peers keep their source addresses.
+                    description: >-
+                      The source of masqueraded flows, and the destinations for which peers keep
+                      their own.
                     properties:
+                      address:
+                        description: |-
+                          The source of masqueraded flows: an address on the gateways' link, or one of each family with
+                          a comma between. It moves with the active gateway, so those flows outlive a failover.
+                        type: string
                       enabled:
                         description: |-
                           Set to false to keep peers' source addresses. The hosts that they reach must route the pool

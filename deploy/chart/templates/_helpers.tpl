@@ -19,6 +19,9 @@
 {{/* The arguments that both roles take. */}}
 {{- define "wgnode.args" -}}
 - --log-format={{ .Values.logFormat }}
+{{- with .Values.floatingRanges }}
+- {{ printf "--floating-ranges=%s" (join "," .) | quote }}
+{{- end }}
 {{- with .Values.sharedCluster.allowedNamespaces }}
 - --allowed-namespaces={{ join "," . }}
 {{- end }}

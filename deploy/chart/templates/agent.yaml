@@ -42,6 +42,8 @@ spec:
             - --max-flows={{ int .Values.agent.maxFlows }}
             - --flows-per-peer={{ int .Values.agent.flowsPerPeer }}
             - --alias-range={{ .Values.agent.aliasRange }}
+            - --failover-after={{ .Values.agent.failoverAfter }}
+            - --failover-port={{ int .Values.agent.failoverPort }}
             {{- if .Values.sharedCluster.closeNodes }}
             - --close-nodes
             {{- end }}
@@ -64,7 +66,8 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, BPF, PERFMON]
+              # NET_RAW is only for a failover: to announce floating addresses, and to wake clients.
+              add: [NET_ADMIN, BPF, PERFMON, NET_RAW]
           volumeMounts:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}

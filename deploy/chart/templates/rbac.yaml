@@ -56,7 +56,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, create, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
   # The agent reads its Pod and DaemonSet on shutdown, to tell an upgrade from an uninstall.
   - apiGroups: [""]
     resources: [pods]
@@ -151,7 +151,7 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [delete]

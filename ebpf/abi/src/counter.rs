@@ -34,7 +34,7 @@ counters! {
     Opened "opened": "opened a flow",
     UnknownPeer "unknown_peer": "its source is no peer of the device that it came through",
     Malformed "malformed": "its headers are cut short or make no sense",
-    ClosedAddress "closed_address": "it is for a gateway's tunnel address, or a broadcast, link-local or metadata address",
+    ClosedAddress "closed_address": "it is for a gateway's tunnel address or failover port, or a broadcast, link-local or metadata address",
     ClosedRange "closed_range": "the install settings close its destination",
     Policy "policy": "the peer's egress policy rejects it",
     OtherNetwork "other_network": "it is from a peer of another network",

@@ -9,6 +9,7 @@
 mod address;
 mod counter;
 mod device;
+pub mod failover;
 pub mod flow;
 pub mod lease;
 pub mod offload;
@@ -67,6 +68,10 @@ mod pod {
         peer::Meter,
         peer::OtherPrefixes,
         offload::Control,
+        failover::Settings,
+        failover::Endpoint,
+        failover::Recipient,
+        failover::SentHandshake,
         DropKey,
         Drops
     );
@@ -81,6 +86,7 @@ mod pod {
         flow::Flow<A>,
         flow::Owner<A>,
         offload::Offload<A>,
+        offload::Event<A>,
         lease::Lease<A>,
         lease::Approval<A>
     );
@@ -106,6 +112,10 @@ mod tests {
         assert_eq!([size_of::<Offload<V4>>(), size_of::<Offload<V6>>()], [64, 112]);
         assert_eq!([size_of::<Event<V4>>(), size_of::<Event<V6>>()], [28, 52]);
         assert_eq!(size_of::<Control>(), 24);
+        assert_eq!(
+            [size_of::<failover::Recipient>(), size_of::<failover::SentHandshake>()],
+            [24, 188]
+        );
         assert_eq!([size_of::<PeerLimits>(), size_of::<Meter>()], [56, 32]);
         assert_eq!([size_of::<DropKey>(), size_of::<Drops>()], [16, 56]);
         assert_eq!(size_of::<policy::PolicyKey>(), 28);

@@ -45,6 +45,8 @@ pub mod flag {
     pub const HAS_EXCLUDED_RANGES: u32 = 1 << 7;
     /// The install settings close some ranges.
     pub const HAS_CLOSED_RANGES: u32 = 1 << 8;
+    /// The peer's network has a masquerade address, so standbys need its flows.
+    pub const REPLICATED: u32 = 1 << 9;
 }
 
 /// The class of a packet, which decides whether it may reach the gateway or a link-local address.

@@ -15,7 +15,8 @@ const COUNTING_IDLE: u32 = ticks(5 * SECOND);
 
 #[inline(always)]
 pub fn cell<A: Family>(index: u32) -> Option<&'static mut Offload<A>> {
-    entry(A::offloads().get_value_ptr_mut(index / CELLS_IN_PAGE, &(index % CELLS_IN_PAGE)))
+    let found = A::offloads().get_value_ptr_mut(index / CELLS_IN_PAGE, &(index % CELLS_IN_PAGE));
+    entry(found.map(<*mut A::Cell>::cast))
 }
 
 /// The cell that has `key` and its index, in the set that starts at `set`.
@@ -23,7 +24,8 @@ pub fn cell<A: Family>(index: u32) -> Option<&'static mut Offload<A>> {
 pub fn find<A: Family>(set: u32, key: &Tuple<A>) -> Option<(u32, &'static mut Offload<A>)> {
     let page = A::offloads().get(set / CELLS_IN_PAGE)?;
     (0..CELLS_IN_SET).map(|place| set + place).find_map(|index| {
-        let cell = entry(page.get_ptr_mut(index % CELLS_IN_PAGE))?;
+        let cell =
+            entry(page.get_ptr_mut(index % CELLS_IN_PAGE).map(<*mut A::Cell>::cast::<Offload<A>>))?;
         is_key_of(cell, key).then_some((index, cell))
     })
 }

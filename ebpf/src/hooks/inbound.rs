@@ -1,6 +1,6 @@
 //! The hooks for packets on their way to a peer.
 
-use wgnode_abi::flow::{NODE, Way};
+use wgnode_abi::flow::{NODE, Way, is_dns};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::UNRESTRICTED;
 use wgnode_abi::{Counter, PeerEntry, protocol};
@@ -10,7 +10,7 @@ use crate::action::{Action, Outcome};
 use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, SYN};
 use crate::peers::{is_tunnel, peer_at};
 use crate::skb::{self, Skb};
-use crate::{alias, arrival, clock, direct, limit, maps, nat, policy};
+use crate::{alias, arrival, clock, direct, failover, limit, maps, nat, policy};
 
 /// Uplink ingress: takes the direct path, or else undoes the masquerade if the 5-tuple matches a
 /// flow.
@@ -56,6 +56,12 @@ pub fn from_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Out
         let peer =
             peer_at(&owner.address).filter(|peer| peer.id == flow.peer).ok_or(Counter::PeerGone)?;
         *slot = peer.slot;
+        if peer.has(flag::REPLICATED)
+            && (packet.changes_state() || !flow.is_answered())
+            && !is_dns(reply.protocol, reply.source_port)
+        {
+            failover::note_change(reply);
+        }
         if let Some(arrival) = arrival {
             arrival.set_peer(peer, owner.address, now);
             arrival.port = owner.port;

@@ -8,11 +8,11 @@ use wgnode_abi::{Alias, Counter, PeerEntry, Uplink};
 use super::{errors, fragments};
 use crate::action::{Action, Outcome};
 use crate::maps::{self, entry};
-use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, RST, SYN};
+use crate::packet::{ACK, End, FIN, Family, Fragment, Kind, Packet, RST, SYN};
 use crate::peers::{may_be_a_peers, peer_at};
 use crate::reject::reject;
 use crate::skb::{self, Skb};
-use crate::{alias, arrival, clock, direct, drops, limit, nat, policy, source};
+use crate::{alias, arrival, clock, direct, drops, failover, limit, nat, policy, source};
 
 /// WireGuard ingress: takes the direct path, or else applies policy and the upload limit.
 #[inline(never)]
@@ -187,6 +187,9 @@ fn masquerade<A: Family>(
             }
         }
     };
+    if peer.has(flag::REPLICATED) && packet.tcp_flags & (FIN | RST) != 0 {
+        failover::note_change(key);
+    }
     fragments::record(packet, &flow.address);
     translate(skb, packet, flow)
 }

@@ -1,7 +1,7 @@
 //! Everything that differs between IPv4 and IPv6, as a trait. The programs are generic over it.
 
 use wgnode_abi::flow::{Tuple, Way};
-use wgnode_abi::{Address, Counter};
+use wgnode_abi::{Address, Counter, V6};
 
 use super::checksum::Sum;
 use super::fields::{End, Kind, Packet};
@@ -23,6 +23,8 @@ pub trait Family: Address + Tables + Plain {
     /// Parses the IP and transport headers: inline for IPv4, and in a global function for IPv6.
     fn read(skb: Skb, packet: &mut Packet<Self>) -> bool;
     fn icmp_kind(icmp_type: u8) -> Kind;
+    /// Undoes [`Address::widened`].
+    fn narrowed(address: &V6) -> Self;
 
     /// Writes one address. Returns the change in the header's sum, which an ICMP error that quotes
     /// this header must add to its own checksum.

@@ -1,7 +1,7 @@
 //! Parses and rewrites IPv4 headers.
 
 use wgnode_abi::flow::{Tuple, Way};
-use wgnode_abi::{Address, Counter, V4, protocol};
+use wgnode_abi::{Address, Counter, V4, V6, protocol};
 
 use super::checksum::Sum;
 use super::family::Family;
@@ -41,6 +41,11 @@ impl Family for V4 {
             packet.kind = Kind::Malformed;
         }
         Some(())
+    }
+
+    #[inline(always)]
+    fn narrowed(address: &V6) -> Self {
+        Self([address.0[3]])
     }
 
     #[inline(always)]

@@ -72,6 +72,11 @@ impl Family for V6 {
     }
 
     #[inline(always)]
+    fn narrowed(address: &V6) -> Self {
+        *address
+    }
+
+    #[inline(always)]
     fn icmp_kind(icmp_type: u8) -> Kind {
         match icmp_type {
             128 => Kind::EchoRequest,

@@ -6,10 +6,11 @@ use super::scan::{Import, SourceFile};
 
 /// The top-level modules of the `wgnode` crate, highest layer first. A module may import from its
 /// own layer and from those below. Every module that is not listed is in a layer below all of these.
-const LAYERS: [&[&str]; 4] = [
+const LAYERS: [&[&str]; 5] = [
     &["cli"],
     &["admin", "agent", "controller", "standalone"],
     &["inspect"],
+    &["failover"],
     &["kube", "node", "telemetry"],
 ];
 

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::facts::{DeviceFacts, NodeFacts};
 use crate::alias::Alias;
 use crate::desired::{Absence, Member, Network};
+use crate::floating::conflict_on_node;
 use crate::guard::{ReservedKind, ReservedPrefix, conflict, peer_conflict};
 use crate::pool::{Family, Pool, covers};
 
@@ -27,6 +28,8 @@ pub struct Admitted {
     pub routes: BTreeSet<IpNetwork>,
     /// Why the node cannot serve the pools in the network's record.
     pub pool_conflict: Option<String>,
+    /// Why the node cannot hold the floating addresses. The network's settings then have none.
+    pub floating_conflict: Option<String>,
     /// The peers that this node cannot serve, by name, each with the cause.
     pub refused: BTreeMap<String, String>,
 }
@@ -40,8 +43,13 @@ impl Admitted {
     /// The prefixes that this network occupies on the node, which later networks must avoid.
     pub(super) fn reserved(&self) -> impl Iterator<Item = ReservedPrefix> {
         let ranges = self.ranges.iter().map(|range| range.prefix());
+        let floating = self.network.settings.floating.iter();
         (ranges.chain(self.routes.iter().copied()))
             .map(|prefix| occupied_by(&self.network, prefix, ReservedKind::Network))
+            .chain(
+                floating
+                    .map(|(_, one)| occupied_by(&self.network, one.into(), ReservedKind::Vital)),
+            )
     }
 }
 
@@ -66,6 +74,13 @@ pub(super) fn admit(
         alias.map(|alias| occupied_by(&network, alias.range.prefix(), ReservedKind::Vital)),
     );
 
+    let floating = &mut network.settings.floating;
+    let floating_conflict = (node.bounds.check_floating(floating))
+        .and_then(|()| floating.check(|address| conflict_on_node(address, &reserved)))
+        .inspect_err(|_| *floating = Default::default())
+        .err()
+        .map(|problem| problem.to_string());
+
     let pools = &network.settings.pools;
     let refusal = |prefix: IpNetwork| match node.bounds.check_route(prefix, "spec.routes") {
         Err(problem) => Some(problem.cause),
@@ -89,7 +104,7 @@ pub(super) fn admit(
     let on_node =
         |pool: &Pool| alias.filter(|alias| alias.pool == *pool).map_or(*pool, |alias| alias.range);
     let ranges = pools.iter().map(on_node).collect();
-    Admitted { network, alias, ranges, routes, pool_conflict, refused }
+    Admitted { network, alias, ranges, routes, pool_conflict, floating_conflict, refused }
 }
 
 /// Returns the alias that the IPv4 pool needs, if any, or why one of the pools cannot be served.

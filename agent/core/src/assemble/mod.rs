@@ -21,7 +21,7 @@ pub use self::facts::{ClusterFacts, ClusterNode, DeviceFacts, NodeFacts};
 pub use self::inputs::{Desired, GatewayNode, Inputs, NetworkInput, Placement, Role, peer_entry};
 pub use self::last_good::LastGood;
 use crate::desired::{Network, device_name};
-use crate::guard::ReservedPrefix;
+use crate::guard::{ReservedKind, ReservedPrefix};
 
 /// What to program on a node. The node keeps only the devices of [`Self::wanted`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -93,7 +93,7 @@ impl Assembly {
             ranges: admitted.ranges.clone(),
             routes: admitted.routes.clone(),
             alias: admitted.alias,
-            reserved: admitted.reserved().collect(),
+            reserved: admitted.reserved().filter(|own| own.kind == ReservedKind::Network).collect(),
         };
         served.map(|admitted| (device_name(&admitted.network.id), device(admitted))).collect()
     }

@@ -6,6 +6,7 @@ use wgnode_api::{NetworkRecord, PeerRecord, Problem, Wireguard, WireguardPeer};
 
 use crate::bounds::Bounds;
 use crate::fields::Host;
+use crate::floating::TakenAddresses;
 use crate::keys::{GatewayKeys, KeySecret};
 
 /// Our field manager, and the value of every `managed-by` label.
@@ -25,6 +26,8 @@ pub struct Environment {
     pub cluster_dns: Option<std::net::IpAddr>,
     /// The listen ports of the other networks.
     pub ports_taken: BTreeSet<u16>,
+    /// The addresses of nodes and of other networks, which cannot be floating addresses.
+    pub addresses_taken: TakenAddresses,
     pub bounds: Bounds,
 }
 

@@ -4,7 +4,7 @@ use wgnode_api::{NetworkRecord, Problem, WireguardPeer};
 
 use super::model::{Environment, Input, Outcome, Verdict};
 use super::warnings;
-use crate::fields;
+use crate::fields::{self, Host};
 use crate::keys::{PRIVATE_KEY, PUBLIC_KEY, PublicKey, SecretKey};
 use crate::settings::{DEFAULT_PORT, NetworkSettings};
 
@@ -65,6 +65,9 @@ fn permitted(settings: &NetworkSettings, input: &Input<'_>) -> Result<(), Proble
     let bounds = &input.surroundings.bounds;
     bounds.check_namespace(&input.wireguard.id().namespace)?;
     bounds.check_pools(&settings.pools)?;
+    bounds.check_floating(&settings.floating)?;
+    let taken = &input.surroundings.addresses_taken;
+    settings.floating.check(|address| Some(format!("{address} is {}", taken.get(&address)?)))?;
     let was_active_active =
         input.wireguard.status.accepted.as_ref().is_some_and(|record| record.active_active);
     let is_site = |peer: &&&WireguardPeer| {
@@ -106,13 +109,24 @@ fn complete(
         let external = settings.endpoint_port.filter(|_| !tunnel.dual_mode);
         tunnel.port = external.or(environment.tunnel_port).unwrap_or(tunnel.port);
     }
+    // A WebSocket tunnel's pod is behind the Service, and a config has one host for both.
+    if let (None, None, Some(floating)) =
+        (&settings.endpoint_host, settings.tunnel, settings.floating.clients.first())
+    {
+        settings.endpoint_host = Some(Host::Address(*floating));
+        settings.endpoint_port.get_or_insert(listen_port);
+    }
     settings.endpoint_port =
         settings.endpoint_port.or(environment.endpoint_port).or(Some(listen_port));
     // A load balancer's address can vanish from the Service for a moment. Falling back on the last
     // good host keeps the client configs unchanged.
     settings.endpoint_host = (settings.endpoint_host.take())
         .or_else(|| environment.endpoint_host.clone())
-        .or_else(|| last_good?.endpoint_host.clone());
+        .or_else(|| {
+            let NetworkSettings { endpoint_host, floating, .. } = last_good?;
+            let was_floating = |host: &Host| host.address() == floating.clients.first().copied();
+            endpoint_host.clone().filter(|host| floating.clients.is_empty() || !was_floating(host))
+        });
 
     if settings.dns.is_none() {
         let server =

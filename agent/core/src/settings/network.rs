@@ -7,6 +7,7 @@ use ipnetwork::IpNetwork;
 use wgnode_api::{Masquerade, NetworkRecord, PolicyRule, Problem, Tunnel, WireguardSpec};
 
 use crate::fields::{self, Host, List, bounded, is_not, keepalive, optional};
+use crate::floating::FloatingAddresses;
 use crate::keys::PublicKey;
 use crate::policy::{self, Restrictions, WrittenRule};
 use crate::pool::{Family, Pool};
@@ -44,6 +45,7 @@ pub struct NetworkSettings {
     pub masquerade: bool,
     /// Destinations for which packets are not masqueraded.
     pub excluded: Vec<IpNetwork>,
+    pub floating: FloatingAddresses,
     pub active_active: bool,
     pub tunnel: Option<TunnelSettings>,
     pub service: ServiceSettings,
@@ -107,6 +109,7 @@ impl NetworkSettings {
         let address = optional("spec.address", &spec.address, Host::parse)?;
         let external = optional("spec.externalAddress", &spec.external_address, Host::parse)?;
         Ok(Self {
+            floating: floating(spec, &pools)?,
             pools,
             mtu: bounded("spec.mtu", mtu, least_mtu..=65_440)?,
             listen_port: fields::port("spec.agentListenPort", spec.agent_listen_port)?,
@@ -163,6 +166,7 @@ impl NetworkSettings {
             direct_path: Some(record.direct_path),
             peer_isolation: record.peer_isolation,
             masquerade: record.masquerade.clone(),
+            floating_address: record.floating_address.clone(),
             gateway_mode: if record.active_active { "ActiveActive" } else { "" }.to_owned(),
             tunnel: Tunnel {
                 enabled: record.tunnel_port.is_some(),
@@ -176,6 +180,8 @@ impl NetworkSettings {
 
     pub fn record(&self, public_key: PublicKey) -> NetworkRecord {
         let text = |list: &Option<List<Host>>| list.as_ref().map(|list| list.text.clone());
+        let addresses =
+            |all: &[IpAddr]| all.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(", ");
         NetworkRecord {
             public_key: public_key.to_string(),
             listen_port: self.listen_port.unwrap_or_default().into(),
@@ -199,7 +205,9 @@ impl NetworkSettings {
             masquerade: Masquerade {
                 enabled: (!self.masquerade).then_some(false),
                 exclude: self.excluded.iter().map(IpNetwork::to_string).collect(),
+                address: addresses(&self.floating.masquerade),
             },
+            floating_address: addresses(&self.floating.clients),
             active_active: self.active_active,
             tunnel_port: self.tunnel.map(|tunnel| tunnel.port.into()),
             dual_mode: self.tunnel.is_some_and(|tunnel| tunnel.dual_mode),
@@ -255,6 +263,25 @@ fn excluded(written: &[String]) -> Result<Vec<IpNetwork>, Problem> {
         .iter()
         .map(|text| fields::prefix(text.trim()).map_err(|cause| Problem::new(FIELD, cause)))
         .collect()
+}
+
+fn floating(spec: &WireguardSpec, pools: &[Pool]) -> Result<FloatingAddresses, Problem> {
+    let floating = FloatingAddresses::parse(&spec.floating_address, &spec.masquerade.address)?;
+    let is_shared = is_active_active(spec)?;
+    floating.check(|address| match pools.iter().find(|pool| pool.prefix().contains(address)) {
+        _ if is_shared => Some("ActiveActive has no one gateway to hold it".to_owned()),
+        pool => pool.map(|pool| format!("{address} is in the pool {pool}")),
+    })?;
+    let sources = FloatingAddresses { clients: Vec::new(), ..floating.clone() };
+    sources.check(|address| {
+        let family = Family::of(address);
+        match spec.masquerade.enabled {
+            Some(false) => Some("spec.masquerade.enabled is false".to_owned()),
+            _ if pools.iter().any(|pool| pool.family() == family) => None,
+            _ => Some(format!("the network has no {family} pool")),
+        }
+    })?;
+    Ok(floating)
 }
 
 fn is_active_active(spec: &WireguardSpec) -> Result<bool, Problem> {

@@ -9,6 +9,7 @@ use comfy_table::presets::NOTHING;
 use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 
+use crate::failover::status::FailoverStatus;
 use crate::inspect::model::*;
 use crate::text::{count, list_some};
 
@@ -110,7 +111,20 @@ fn gateway(status: &GatewayStatus) -> String {
         100 * packets.direct / all.max(1)
     );
     text += &format!("  Drops     {}\n", counts(&status.drops).as_deref().unwrap_or("none"));
+    text.extend(status.failover.iter().map(failover));
     text + &status.networks.iter().map(network).collect::<String>()
+}
+
+fn failover(status: &FailoverStatus) -> String {
+    let others =
+        status.gateways.iter().map(|other| format!("{} ({})", other.node, word(other.heartbeats)));
+    let addresses = status.networks.iter().flat_map(|network| &network.addresses);
+    let lines = [
+        ("Hears", status.error.clone().unwrap_or_else(|| some_of(others.collect()))),
+        ("Floating", some_of(addresses.map(ToString::to_string).collect())),
+    ];
+    let lines = lines.into_iter().filter(|(_, text)| !text.is_empty());
+    lines.map(|(label, text)| format!("  {label:9} {text}\n")).collect()
 }
 
 fn network(status: &NetworkStatus) -> String {

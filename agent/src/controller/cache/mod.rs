@@ -1,6 +1,5 @@
 //! The controller's copy of the cluster, and which networks each change affects.
 
-pub mod gateways;
 pub mod labelled;
 pub mod networks;
 mod secrets;
@@ -18,10 +17,10 @@ use wgnode_api::{CONFIG_DELIVERED, ObjectId, WireguardPeer};
 use self::networks::NetworkCache;
 use self::secrets::Secrets;
 use self::watches::Change;
-use super::clock::Now;
 use super::options::Options;
 use super::request::{Kind, Object, Request};
 use crate::kube::cache::Cache;
+use crate::kube::clock::Now;
 use crate::kube::conditions::Phase;
 use crate::kube::names::{KEYS_ROLE, NETWORK_ANNOTATION, ROLE_LABEL};
 use crate::kube::nodes::NodeAddresses;
@@ -60,8 +59,8 @@ pub struct ControllerCache {
 impl ControllerCache {
     pub fn new(options: Options) -> Self {
         Self {
+            networks: NetworkCache::new(&options.namespace),
             options,
-            networks: NetworkCache::default(),
             peers: Cache::default(),
             secrets: Secrets::default(),
             dns: Cache::default(),
@@ -108,7 +107,7 @@ impl ControllerCache {
             }
             Change::Wireguard(_) => {
                 let mut affected = self.networks.apply(change, now);
-                // The change may have freed a listen port that a refused network asks for.
+                // The change may have freed a listen port or an address that a refused network asks for.
                 let refused = (self.networks.wireguards.iter())
                     .filter(|(_, other)| other.status.status == Phase::Error.name());
                 affected.extend(refused.map(|(id, _)| id.clone()));

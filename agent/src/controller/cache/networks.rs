@@ -8,13 +8,13 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::PartialObjectMeta;
 use wgnode_api::{ObjectId, Wireguard};
 
-use super::gateways::Gateways;
 use super::labelled::LabelledCache;
 use super::watches::Change;
-use crate::controller::clock::Now;
 use crate::controller::request::{Kind, Object, Request, Target};
 use crate::kube::cache::Cache;
 use crate::kube::client::version;
+use crate::kube::clock::Now;
+use crate::kube::leases::Leases;
 use crate::kube::names::{self, CUTTING_OVER, PREPARING, ROLLED_BACK};
 use crate::kube::services::{applied, is_taken};
 use crate::kube::slices::{MANAGED_BY, label, ready_endpoints, service_of};
@@ -53,16 +53,20 @@ pub struct NetworkCache {
     pub slices: LabelledCache<EndpointSlice>,
     /// wireguard-operator's Deployments, and those of our tunnels.
     pub deployments: LabelledCache<CachedDeployment>,
-    pub gateways: Gateways,
+    pub leases: Leases,
 }
 
 impl NetworkCache {
+    pub fn new(install_namespace: &str) -> Self {
+        Self { leases: Leases::new(install_namespace), ..Self::default() }
+    }
+
     pub fn has_listed(&self) -> bool {
         self.wireguards.has_listed()
             && self.services.watched.has_listed()
             && self.slices.watched.has_listed()
             && self.deployments.watched.has_listed()
-            && self.gateways.has_listed()
+            && self.leases.gateways.has_listed()
     }
 
     /// Returns the networks that the change affects.
@@ -83,12 +87,12 @@ impl NetworkCache {
                 let changed = self.deployments.apply(*event, CachedDeployment::of);
                 changed.iter().filter_map(|(id, _)| names::network_of(id)).collect()
             }
-            Change::Lease(event) => self.gateways.apply(*event, now),
+            Change::Lease(event) => self.leases.apply(*event, now),
             Change::Tick => {
                 self.services.drop_old_lookups(now.instant);
                 self.slices.drop_old_lookups(now.instant);
                 self.deployments.drop_old_lookups(now.instant);
-                let has_changed = self.gateways.tick(now.instant);
+                let has_changed = self.leases.gateways.tick(now.instant);
                 self.all_if(has_changed)
             }
             Change::Peer(_) | Change::Secret(_) | Change::Dns(_) | Change::Node(_) => Vec::new(),
@@ -109,6 +113,8 @@ impl NetworkCache {
             (_, Some(Object::Deployment(found))) => {
                 self.deployments.store_answer(request, Some(*found), CachedDeployment::of, now);
             }
+            (_, Some(Object::Lease(found))) => self.leases.remember(*found),
+            (Kind::Lease, None) => self.leases.forget(request.target.id.clone()),
             (Kind::Service, None) => self.services.store_answer(request, None, |none| none, now),
             (Kind::EndpointSlice, None) => {
                 self.slices.store_answer(request, None, |none| none, now);

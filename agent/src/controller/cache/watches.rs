@@ -14,7 +14,8 @@ use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 
 use crate::controller::request::{Kind, Target};
 use crate::kube::client::{self, Requests, version};
-use crate::kube::names::{self, APP_SELECTOR, GATEWAY_ROLE, NETWORK_ANNOTATION, ROLE_LABEL};
+use crate::kube::leases::Leases;
+use crate::kube::names::{APP_SELECTOR, NETWORK_ANNOTATION, ROLE_LABEL};
 use crate::kube::watch::{Selection, watch};
 
 /// How often gateways' Leases are checked for expiry, which no watch reports.
@@ -59,7 +60,8 @@ impl Change {
             Self::Deployment(event) => of(Kind::Deployment, event),
             Self::Peer(event) => of(Kind::WireguardPeer, event),
             Self::Secret(event) => of(Kind::Secret, event),
-            Self::Lease(_) | Self::Tick | Self::Dns(_) | Self::Node(_) => None,
+            Self::Lease(event) => of(Kind::Lease, event),
+            Self::Tick | Self::Dns(_) | Self::Node(_) => None,
         }
     }
 }
@@ -67,14 +69,13 @@ impl Change {
 /// The changes for a `NetworkCache`.
 pub fn networks(requests: &Requests, install_namespace: &str) -> BoxStream<'static, Change> {
     let client = || requests.0.clone();
-    let gateways = Selection::labelled(&names::role_selector(GATEWAY_ROLE)).urgent();
     let ticks = futures::stream::repeat(()).then(|()| tokio::time::sleep(TICK));
     select_all([
         changes(Api::all(client()), Selection::all().urgent(), Change::Wireguard),
         changes(Api::all(client()), Selection::labelled(APP_SELECTOR), Change::Service),
         changes(Api::all(client()), Selection::labelled(APP_SELECTOR), Change::Slice),
         changes(Api::all(client()), Selection::labelled(APP_SELECTOR), Change::Deployment),
-        changes(requests.api(install_namespace), gateways, Change::Lease),
+        changes(requests.api(install_namespace), Leases::selection(), Change::Lease),
         ticks.map(|()| Change::Tick).boxed(),
     ])
     .boxed()

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tokio::time::Instant;
 use wgnode_api::ObjectId;
 
-use crate::controller::cache::gateways::{GatewayHealth, Gateways};
+use crate::kube::gateways::{GatewayHealth, Gateways};
 
 /// How many networks each node is the gateway of.
 pub type Load<'a> = BTreeMap<&'a str, usize>;
@@ -20,10 +20,10 @@ pub fn choose<'a>(
     now: Instant,
 ) -> Option<&'a GatewayHealth> {
     let least_loaded = |is_fit: fn(&GatewayHealth, Instant) -> bool| {
-        (gateways.serving(network).filter(|gateway| is_fit(gateway, now)))
+        (gateways.eligible(network, now).filter(|gateway| is_fit(gateway, now)))
             .min_by_key(|gateway| load.get(gateway.node.as_str()))
     };
-    match gateways.serving(network).find(|gateway| gateway.node == current) {
+    match gateways.eligible(network, now).find(|gateway| gateway.node == current) {
         Some(current) if current.is_alive(now) => Some(current),
         Some(current) => least_loaded(GatewayHealth::can_take_over).or(Some(current)),
         None => least_loaded(GatewayHealth::is_alive),

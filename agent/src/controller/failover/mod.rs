@@ -1,6 +1,8 @@
-//! The failover loop: chooses each network's gateway, and writes its slices and `status.gateway`.
+//! The failover loop: makes each network's slices and `status.gateway` follow its Lease. It gives the
+//! Lease its first holder, and another if that has failed and no standby has claimed it.
 
 pub mod choice;
+mod lease;
 pub mod slices;
 
 use std::collections::BTreeMap;
@@ -11,14 +13,14 @@ use tokio::time::Instant;
 use wgnode_api::{ObjectId, Wireguard};
 
 use self::choice::Load;
-use super::cache::gateways::GatewayHealth;
 use super::cache::networks::{NetworkCache, Ownership};
 use super::cache::watches::Change;
-use super::clock::Now;
 use super::events;
 use super::request::{Kind, Object, Request, Target};
 use super::write::{Attempts, Plan, PlanBuilder, Reconciler, Write};
 use crate::kube::client::version;
+use crate::kube::clock::Now;
+use crate::kube::gateways::GatewayHealth;
 use crate::kube::names::{self, MANAGER};
 use crate::telemetry::{self, Pass};
 
@@ -26,7 +28,6 @@ use crate::telemetry::{self, Pass};
 /// the gateway that reports first would get every network.
 const PLACEMENT: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub struct Failover {
     cache: NetworkCache,
     unrecorded: BTreeMap<ObjectId, Unrecorded>,
@@ -41,10 +42,15 @@ enum Unrecorded {
 }
 
 impl Failover {
+    pub fn new(install_namespace: &str) -> Self {
+        Self { cache: NetworkCache::new(install_namespace), unrecorded: BTreeMap::new() }
+    }
+
     /// The node that the network's clients are sent to, or an empty name.
     fn current<'a>(&'a self, network: &ObjectId, wireguard: &'a Wireguard) -> &'a str {
-        match self.unrecorded.get(network) {
-            Some(Unrecorded::Gateway(node)) => node,
+        match (self.cache.leases.of_network(network), self.unrecorded.get(network)) {
+            (Some(lease), _) => &lease.term.holder,
+            (_, Some(Unrecorded::Gateway(node))) => node,
             _ => &wireguard.status.gateway,
         }
     }
@@ -53,11 +59,16 @@ impl Failover {
         &self,
         plan: &mut PlanBuilder<'_>,
         network: &ObjectId,
-        now: Instant,
+        Now { instant: now, time }: Now,
     ) -> Option<Unrecorded> {
+        let leases = &self.cache.leases;
         let (wireguard, owns_service) = match self.cache.ownership(network) {
-            Ownership::Nobody => return None,
+            Ownership::Nobody => {
+                lease::remove(plan, leases, network);
+                return None;
+            }
             Ownership::OldOperator(_) => {
+                lease::remove(plan, leases, network);
                 slices::remove(plan, &self.cache, network);
                 return None;
             }
@@ -66,6 +77,11 @@ impl Failover {
         };
         let (gateway, placing_since) = self.place(network, wireguard, now);
         placing_since.into_iter().for_each(|since| plan.again_at(since + PLACEMENT));
+        if wireguard.status.accepted.as_ref().is_some_and(|record| record.active_active) {
+            lease::remove(plan, leases, network);
+        } else if gateway.is_some_and(|g| !lease::give_to(plan, leases, network, &g.node, time)) {
+            return None;
+        }
 
         let mut slices = Vec::new();
         if let Some(record) = &wireguard.status.accepted {
@@ -99,7 +115,7 @@ impl Failover {
         for (id, other) in self.cache.wireguards.iter() {
             *load.entry(self.current(id, other)).or_default() += 1;
         }
-        let (gateways, current) = (&self.cache.gateways, self.current(network, wireguard));
+        let (gateways, current) = (&self.cache.leases.gateways, self.current(network, wireguard));
         let chosen = choice::choose(gateways, network, current, &load, now);
         let since = match self.unrecorded.get(network) {
             Some(Unrecorded::PlacingSince(since)) => *since,
@@ -115,7 +131,7 @@ impl Failover {
         let services = [names::service(network), names::tunnel(network)];
         let endpoints = services.iter().flat_map(|id| self.cache.endpoints(id, &[MANAGER]));
         let current: Vec<_> = endpoints.filter_map(|(_, node)| node).collect();
-        choice::choose_all(&self.cache.gateways, network, &current, now)
+        choice::choose_all(&self.cache.leases.gateways, network, &current, now)
     }
 }
 
@@ -145,7 +161,7 @@ impl Reconciler for Failover {
 
     fn plan(&mut self, network: &ObjectId, attempts: &Attempts, now: Now) -> Plan {
         let mut plan = PlanBuilder::new(network, attempts, now.instant);
-        match self.plan_network(&mut plan, network, now.instant) {
+        match self.plan_network(&mut plan, network, now) {
             Some(unrecorded) => self.unrecorded.insert(network.clone(), unrecorded),
             None => self.unrecorded.remove(network),
         };

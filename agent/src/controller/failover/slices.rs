@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 use wgnode_api::{NetworkRecord, ObjectId, Wireguard};
 use wgnode_core::pool::Family;
 
-use crate::controller::cache::gateways::GatewayHealth;
 use crate::controller::cache::labelled::Found;
 use crate::controller::cache::networks::{Endpoint, NetworkCache};
 use crate::controller::request::{Kind, Request, Target};
 use crate::controller::write::{PlanBuilder, Write};
 use crate::kube::client::version;
+use crate::kube::gateways::GatewayHealth;
 use crate::kube::names::{self, MANAGER, TUNNEL_POD_PORT};
 use crate::kube::services::{applied, foreign, tunnel_port, udp_port};
 use crate::kube::slices::{KUBERNETES_MANAGERS, MANAGED_BY, SERVICE_NAME, label, ready_endpoints};

@@ -4,6 +4,9 @@ use serde_json::{Value, json};
 
 use crate::controller::request::Kind;
 use crate::controller::simulation::{Cluster, Fault, NETWORK, PEER};
+use crate::kube::report::Floating;
+
+const LEASE_SWAP: &str = "Patch Lease network-wgniqu1cgg6gfdh";
 
 /// `one` is active, and `two` has been a standby for long enough to take over.
 fn pair(spec: Value) -> Cluster {
@@ -24,7 +27,7 @@ fn clients_move_when_their_gateways_lease_expires_and_never_move_back() {
     cluster.agents.remove("one");
     assert_eq!(cluster.run(4), [""; 0]);
     let status = "PatchStatus Wireguard vpn";
-    assert_eq!(cluster.run(4), ["Patch EndpointSlice vpn-svc-ipv4", status, status]);
+    assert_eq!(cluster.run(4), [LEASE_SWAP, "Patch EndpointSlice vpn-svc-ipv4", status, status]);
     let conditions = json!({"ready": true, "serving": true, "terminating": false});
     let endpoint =
         json!({"addresses": ["172.30.0.2"], "nodeName": "two", "conditions": conditions});
@@ -77,7 +80,10 @@ fn a_failover_needs_no_secret_no_peer_and_not_the_main_loop() {
     cluster.restart_controller();
     cluster.main = None;
     cluster.agents.remove("one");
-    assert_eq!(cluster.run(8), ["Patch EndpointSlice vpn-svc-ipv4", "PatchStatus Wireguard vpn"]);
+    assert_eq!(
+        cluster.run(8),
+        [LEASE_SWAP, "Patch EndpointSlice vpn-svc-ipv4", "PatchStatus Wireguard vpn"]
+    );
     assert_eq!(gateway(&cluster, "vpn"), "two");
 }
 
@@ -189,4 +195,41 @@ fn a_slice_that_is_deleted_or_loses_its_labels_is_put_right() {
     let after = cluster.get("EndpointSlice", "vpn-svc-ipv4");
     assert_eq!(after["endpoints"], before["endpoints"]);
     assert_eq!(after["metadata"]["labels"], before["metadata"]["labels"]);
+}
+
+#[test]
+fn the_slice_and_the_status_follow_a_lease_that_a_standby_has_claimed() {
+    let mut cluster = pair(json!({}));
+    let claim = json!({"spec": {"holderIdentity": "two"}});
+    cluster.apply("Lease", "wgnode-system/network-wgniqu1cgg6gfdh", claim);
+    let requests = cluster.run(20);
+    assert!(!requests.iter().any(|request| request.contains("Lease")), "{requests:?}");
+    assert_eq!(cluster.nodes_behind("vpn-svc"), ["two"]);
+    assert_eq!(gateway(&cluster, "vpn"), "two");
+}
+
+#[test]
+fn clients_stay_where_they_are_until_the_lease_has_changed_hands() {
+    let mut cluster = pair(json!({}));
+    cluster.fault(Kind::Lease, "network", Fault::Status(500));
+    cluster.agents.remove("one");
+    cluster.run(15);
+    assert_eq!(cluster.nodes_behind("vpn-svc"), ["one"]);
+    cluster.server.faults.clear();
+    cluster.run(2);
+    assert_eq!(cluster.nodes_behind("vpn-svc"), ["two"]);
+}
+
+#[test]
+fn floating_addresses_lead_a_network_away_from_a_gateway_that_cannot_hold_them() {
+    for (follows_leases, floating) in [(false, None), (true, Some(Floating::Unable))] {
+        let mut cluster = pair(json!({}));
+        let one = cluster.agents.get_mut("one").unwrap();
+        (one.follows_leases, one.served.floating) = (follows_leases, floating);
+        cluster.run(10);
+        assert_eq!(cluster.nodes_behind("vpn-svc"), ["one"], "no other is any better");
+        cluster.agents.get_mut("two").unwrap().served.floating = Some(Floating::Able);
+        cluster.run(2);
+        assert_eq!(cluster.nodes_behind("vpn-svc"), ["two"]);
+    }
 }

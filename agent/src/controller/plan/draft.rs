@@ -3,9 +3,9 @@
 use wgnode_api::ObjectId;
 
 use crate::controller::cache::{ControllerCache, Needs};
-use crate::controller::clock::Now;
 use crate::controller::request::{Kind, Request, Target};
 use crate::controller::write::{PlanBuilder, Progress, Write};
+use crate::kube::clock::Now;
 
 pub struct Draft<'a> {
     pub cache: &'a ControllerCache,

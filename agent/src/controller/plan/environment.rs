@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::Service;
 use wgnode_api::{ObjectId, Wireguard};
+use wgnode_core::floating;
 use wgnode_core::resolve::Environment;
 
 use crate::controller::cache::ControllerCache;
@@ -13,11 +14,16 @@ pub fn of(
     service: Option<&Service>,
 ) -> Environment {
     // Gateways come first, since a NodePort on a gateway saves clients a hop.
-    let gateways = (cache.networks.gateways.all())
+    let gateways = (cache.networks.leases.gateways.all())
         .filter_map(|gateway| cache.nodes.get(&ObjectId::new("default", &gateway.node)));
     let nodes: Vec<_> = gateways.chain(cache.nodes.values()).collect();
     let dns = cache.dns.values().find_map(|dns| *dns);
+    let mut addresses_taken =
+        floating::taken_by_others(wireguard, cache.networks.wireguards.values());
+    let of_nodes = cache.nodes.values().flat_map(|node| node.internal_first());
+    addresses_taken.extend(of_nodes.map(|address| (address, "a node's address".to_owned())));
     Environment {
+        addresses_taken,
         ports_taken: ports_taken(cache, wireguard)
             .filter_map(|port| port.try_into().ok())
             .collect(),

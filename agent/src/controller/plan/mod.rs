@@ -31,12 +31,12 @@ use self::peer_status::Gateway;
 
 use super::cache::networks::Ownership;
 use super::cache::{ControllerCache, Needs};
-use super::clock::Now;
 use super::events;
 use super::failover::{choice, slices};
 use super::request::{Kind, Request, Target};
 use super::write::{Attempts, Plan, PlanBuilder, Write};
 use crate::kube::client::{merge_patch, version};
+use crate::kube::clock::Now;
 use crate::kube::install::refuse_install_namespace;
 use crate::kube::names::owner;
 use crate::kube::provisional::Provisional;
@@ -203,7 +203,7 @@ fn judge_network<'a>(
     owns_service: bool,
 ) -> (WireguardStatus, Vec<Gateway<'a>>) {
     let (cache, network) = (draft.cache, wireguard.id());
-    let gateways = &cache.networks.gateways;
+    let gateways = &cache.networks.leases.gateways;
     let facts = Facts {
         wireguard,
         outcome,
@@ -231,8 +231,14 @@ fn judge_network<'a>(
 /// Whether the failover loop is about to name another gateway, and has not taken too long over it.
 fn is_failing_over(draft: &mut Draft<'_>, wireguard: &Wireguard) -> bool {
     let (network, current, now) = (wireguard.id(), &wireguard.status.gateway, draft.now.instant);
-    let gateways = &draft.cache.networks.gateways;
-    let next = choice::choose(gateways, &network, current, &choice::Load::new(), now);
+    let gateways = &draft.cache.networks.leases.gateways;
+    let holder = draft
+        .cache
+        .networks
+        .leases
+        .of_network(&network)
+        .map_or(current, |lease| &lease.term.holder);
+    let next = choice::choose(gateways, &network, holder, &choice::Load::new(), now);
     if current.is_empty() || next.is_none_or(|next| next.node == *current) {
         return false;
     }

@@ -2,17 +2,18 @@
 
 use jiff::Timestamp;
 use wgnode_api::{NetworkRecord, Wireguard, WireguardStatus};
+use wgnode_core::floating::FloatingAddresses;
 use wgnode_core::resolve::{Outcome, Verdict};
 
-use crate::controller::cache::gateways::{GatewayHealth, Gateways};
-use crate::controller::clock::Now;
 use crate::controller::failover::slices::SliceProgress;
 use crate::controller::request::Target;
+use crate::kube::clock::Now;
 use crate::kube::conditions::{
     Conditions, DEGRADED, INVALID, MANAGED, PROGRESSING, Phase, READY, STALLED, Summary,
 };
+use crate::kube::gateways::{GatewayHealth, Gateways};
 use crate::kube::names::{self, GATEWAY_LABEL};
-use crate::kube::report::{ServedNetwork, generation, record_hash};
+use crate::kube::report::{Floating, ServedNetwork, generation, record_hash};
 
 pub struct Facts<'a, 'g> {
     pub wireguard: &'a Wireguard,
@@ -152,11 +153,23 @@ impl<'g> Facts<'_, 'g> {
             served.generation.as_ref().is_none_or(|applied| *applied == present)
         };
         let Some(served) = self.confirmation(gateway).filter(is_present) else {
-            let message = format!("waiting for {node} to apply the settings");
+            let floats = !FloatingAddresses::recorded(self.wireguard).is_empty();
+            let message = match floats && !gateway.report.follows_leases {
+                true => format!("the agent on {node} is too old for floating addresses"),
+                false => format!("waiting for {node} to apply the settings"),
+            };
             return Some(Summary::new(Phase::Pending, "WaitingForGateway", message));
         };
-        let error = served.error.as_ref()?;
-        Some(Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}")))
+        if let Some(error) = &served.error {
+            return Some(Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}")));
+        }
+        // A failover must not make a network unready for the moment until the next report.
+        let was_ready = self.wireguard.status.status == Phase::Ready.name()
+            && self.wireguard.status.observed_generation == self.wireguard.metadata.generation;
+        (served.floating == Some(Floating::Able) && !was_ready).then(|| {
+            let message = format!("waiting for {node} to take the floating addresses");
+            Summary::new(Phase::Pending, "WaitingForGateway", message)
+        })
     }
 
     fn without_gateway(&self) -> Summary {

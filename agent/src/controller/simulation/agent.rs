@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use wgnode_api::{NetworkRecord, ObjectId, Wireguard};
 
 use super::store::Store;
-use crate::controller::clock::Now;
+use crate::kube::clock::Now;
 use crate::kube::lease_health::{RENEW_EVERY, VALID};
 use crate::kube::names::{self, DEFAULT_NAMESPACE};
 use crate::kube::report::{ANNOTATION, GatewayReport, ServedNetwork, generation, record_hash};
@@ -21,6 +21,7 @@ pub struct Agent {
     /// While true it renews its Lease, but applies nothing new.
     pub is_stuck: bool,
     pub reads_provisional_records: bool,
+    pub follows_leases: bool,
     last: Option<(Instant, GatewayReport)>,
 }
 
@@ -28,7 +29,14 @@ impl Agent {
     pub fn new(address: IpAddr) -> Self {
         let served =
             ServedNetwork { implementation: Some(Implementation::Kernel), ..Default::default() };
-        Self { address, served, is_stuck: false, reads_provisional_records: true, last: None }
+        Self {
+            address,
+            served,
+            is_stuck: false,
+            reads_provisional_records: true,
+            follows_leases: true,
+            last: None,
+        }
     }
 
     pub fn step(&mut self, node: &str, store: &mut Store, now: Now) {
@@ -75,6 +83,8 @@ impl Agent {
             peers_version: peers.max().unwrap_or(0),
             reads_provisional_records: self.reads_provisional_records,
             networks: networks.collect(),
+            follows_leases: self.follows_leases,
+            ..GatewayReport::default()
         }
     }
 }

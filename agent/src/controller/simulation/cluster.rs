@@ -11,10 +11,10 @@ use super::process::Process;
 use super::server::{Fault, Server};
 use crate::controller::cache::ControllerCache;
 use crate::controller::cache::watches::TICK;
-use crate::controller::clock::Now;
 use crate::controller::failover::Failover;
 use crate::controller::options::Options;
 use crate::controller::request::{Kind, secret_value};
+use crate::kube::clock::Now;
 use crate::kube::names::DEFAULT_NAMESPACE;
 
 pub const NETWORK: &str = "Wireguard";
@@ -209,5 +209,5 @@ fn start_controller() -> (Option<Process<ControllerCache>>, Process<Failover>) {
         bounds: Default::default(),
     });
     let main = Process::new(cache, &[&NETWORK_KINDS[..], &OTHER_KINDS].concat());
-    (Some(main), Process::new(Failover::default(), &NETWORK_KINDS))
+    (Some(main), Process::new(Failover::new(crate::kube::names::DEFAULT_NAMESPACE), &NETWORK_KINDS))
 }

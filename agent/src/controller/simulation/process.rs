@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::server::Server;
 use crate::controller::cache::watches::Change;
-use crate::controller::clock::Now;
 use crate::controller::request::{Answer, Failure, Request, Target};
 use crate::controller::write::{Effect, Reconciler, Scheduler};
+use crate::kube::clock::Now;
 
 pub struct Process<R> {
     scheduler: Scheduler<R>,

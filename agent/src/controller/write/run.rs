@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep_until};
 use super::api::{self, EventQueue};
 use super::scheduler::{Effect, Reconciler, Scheduler};
 use crate::controller::cache::watches::Change;
-use crate::controller::clock::Now;
 use crate::kube::client::Requests;
+use crate::kube::clock::Now;
 use crate::telemetry::Watchdog;
 
 /// The most changes that wait while a plan is made. No more than these are taken in between two

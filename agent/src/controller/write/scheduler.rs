@@ -14,9 +14,9 @@ use wgnode_api::ObjectId;
 use super::attempts::{Attempts, InFlight};
 use super::plan::{Plan, Write};
 use crate::controller::cache::watches::Change;
-use crate::controller::clock::Now;
 use crate::controller::events::Event;
 use crate::controller::request::{Answer, Failure, Kind, Object, Request, Target, Verb};
+use crate::kube::clock::Now;
 use crate::kube::install::OUTDATED_CRD;
 use crate::kube::secrets::REQUESTS_AT_ONCE;
 

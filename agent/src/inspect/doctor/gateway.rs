@@ -114,6 +114,12 @@ fn nat_table(max_flows: u32, facts: &GatewayFacts, checks: &mut Checks) {
 /// The node reports a network's error as text, so its wording decides which check it belongs to.
 /// The errors of the three known kinds end in their fix, after a semicolon or a colon.
 fn network_error(error: &str, checks: &mut Checks) {
+    if ["spec.floatingAddress", "spec.masquerade.address"]
+        .iter()
+        .any(|field| error.starts_with(field))
+    {
+        return checks.broken("floating", error, "choose a free address on the gateways' link");
+    }
     let kinds = [("UDP port", "listen-port"), ("overlaps", "routes"), ("forwarding", "forwarding")];
     let check = kinds.into_iter().find(|(words, _)| error.contains(words)).map(|(_, check)| check);
     let split = check.and(error.rsplit_once("; ").or(error.rsplit_once(": ")));

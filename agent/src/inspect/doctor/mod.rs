@@ -5,6 +5,7 @@
 mod checks;
 mod cni;
 mod facts;
+mod failover;
 mod gateway;
 mod gather;
 mod machine;
@@ -57,6 +58,7 @@ fn judge(
     let ranges = view.bound.values().flat_map(|bound| &bound.admitted.ranges);
     let pools: Vec<_> = ranges.map(|range| range.prefix()).collect();
     cni::check(&view.topology, machine, &pools, &mut checks);
+    gateway.status.failover.iter().for_each(|status| failover::check(status, &mut checks));
     gateway::check(view, gateway, &mut checks);
     if let Some((peer, facts)) = peer {
         // The user asked about a peer, so the node's passed checks would only be noise.

@@ -4,6 +4,7 @@
 
 mod judge;
 
+use wgnode_abi::failover::GATEWAYS;
 use wgnode_abi::flow::Tuple;
 use wgnode_abi::peer::range;
 use wgnode_abi::{SourceKey, V4, V6};
@@ -63,9 +64,14 @@ async fn look_up<A: HasMaps>(
         Some((id, _)) => services::read(inspection, id).await,
         None => None,
     };
+    let cluster = inspection.options.cluster.as_ref();
+    let is_failover_port = cluster.is_some_and(|cluster| cluster.failover_port == packet.to.port());
     Some(Lookups {
         sender,
-        closed_range: maps.range_of(WHOLE_NODE, routed_to),
+        closed_range: match is_failover_port && maps.range_of(GATEWAYS, routed_to) != range::NONE {
+            true => range::RESERVED,
+            false => maps.range_of(WHOLE_NODE, routed_to),
+        },
         policy_accepts: all.accepts(&sender, &tuple),
         next_hop: next_hop.map_err(|error| error.to_string()),
         receiver_may_answer: receiver.is_none_or(|receiver| all.accepts(&receiver, &answer)),

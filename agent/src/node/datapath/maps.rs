@@ -18,7 +18,7 @@ use wgnode_core::alias::Alias;
 use wgnode_core::pool::Pool;
 
 use super::clock::now;
-use super::offload::{OffloadTable, Offloads};
+use super::offload_table::{OffloadTable, Offloads};
 use super::pins::{Pins, take_unpinned};
 use super::syscall;
 

@@ -3,9 +3,12 @@
 mod attach;
 mod clock;
 mod conntrack;
+mod failover_maps;
+mod mappings;
 mod maps;
 mod node_maps;
 mod offload;
+mod offload_table;
 mod peer_maps;
 mod pins;
 mod policies;
@@ -22,15 +25,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
-use ipnetwork::IpNetwork;
 use rtnetlink::Handle;
 use wgnode_abi::{V4, V6};
 
 use self::attach::Attacher;
 pub use self::attach::{HookState, Hooks};
 pub use self::clock::now;
+pub use self::conntrack::Conntrack;
 use self::conntrack::ConntrackCleanup;
+pub use self::failover_maps::{FailoverEvents, FailoverMaps};
+pub use self::mappings::{FlowKey, Mapping, Mappings};
 pub use self::maps::{HasMaps, Maps};
+pub use self::node_maps::Closed;
 use self::node_maps::NodeMaps;
 use self::offload::{OffloadWatch, OffloadWorker};
 use self::peer_maps::PeerMaps;
@@ -59,6 +65,8 @@ pub struct Datapath {
     next_repair: Instant,
     unpinned_since: Option<Instant>,
     uplinks_error: Option<String>,
+    /// Programs that are loaded later need these maps to be open.
+    failover: Option<Arc<FailoverMaps>>,
 }
 
 /// Everything that exists once the object is loaded.
@@ -84,6 +92,7 @@ impl Datapath {
                 next_repair: Instant::now(),
                 unpinned_since: None,
                 uplinks_error: None,
+                failover: None,
             }),
             Err(error) => {
                 if pins.is_new() {
@@ -104,7 +113,7 @@ impl Datapath {
         handle: &Handle,
         topology: &Topology,
         networks: &[&BoundNetwork],
-        closed_ranges: &[IpNetwork],
+        closed: &Closed,
         read_back: bool,
     ) -> Result<BlockedPeers> {
         match self.restore_pins() {
@@ -119,7 +128,7 @@ impl Datapath {
             self.repair_maps()?;
         }
         let Loaded { attacher, node_maps, peer_maps, maps, upgrade, .. } = &mut self.loaded;
-        let (changes, applied) = (node_maps.changes(), node_maps.apply(networks, closed_ranges));
+        let (changes, applied) = (node_maps.changes(), node_maps.apply(networks, closed));
         if node_maps.changes() != changes {
             maps.offloads().invalidate()?;
         }
@@ -173,6 +182,14 @@ impl Datapath {
             .find_map(|index| self.loaded.attacher.failure_on(topology.link(index)?))
     }
 
+    pub fn open_failover(&mut self, port: u16) -> Result<(Arc<FailoverMaps>, FailoverEvents)> {
+        let Loaded { attacher, maps, .. } = &mut self.loaded;
+        let ebpf = attacher.object();
+        let failover =
+            FailoverMaps::open(ebpf, Mappings::open(&self.pins, Arc::clone(maps))?, port)?;
+        Ok((Arc::clone(self.failover.insert(Arc::new(failover))), FailoverEvents::open(ebpf)?))
+    }
+
     pub fn peer_maps(&mut self) -> &mut PeerMaps {
         &mut self.loaded.peer_maps
     }
@@ -203,7 +220,7 @@ impl Datapath {
 impl Loaded {
     fn new(pins: &Pins, options: &Options) -> Result<Self> {
         let mut upgrade = Upgrade::begin(pins, options.max_flows)?;
-        let mut ebpf = load_maps(&pins.maps(), options.max_flows)?;
+        let mut ebpf = load_maps(&pins.maps(), options)?;
         upgrade.note_maps_of(&ebpf);
         let maps = Arc::new(Maps::open(&mut ebpf, pins)?);
         let cleanup = ConntrackCleanup::new();
@@ -223,12 +240,15 @@ impl Loaded {
     }
 }
 
-fn load_maps(folder: &Path, max_flows: u32) -> Result<Ebpf> {
+fn load_maps(folder: &Path, options: &Options) -> Result<Ebpf> {
     let sized = [pins::flow_maps::<V4>(), pins::flow_maps::<V6>()].concat();
     let mut loader = EbpfLoader::new();
     // The programs read no kernel structures, so the kernel's BTF is not needed.
     loader.btf(None).default_map_pin_directory(folder);
-    sized.iter().for_each(|name| _ = loader.map_max_entries(name, max_flows));
+    sized.iter().for_each(|name| _ = loader.map_max_entries(name, options.max_flows));
+    if options.cluster.is_none() {
+        failover_maps::LARGE.iter().for_each(|name| _ = loader.map_max_entries(name, 1));
+    }
     Ok(loader.load(OBJECT)?)
 }
 

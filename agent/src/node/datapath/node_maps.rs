@@ -2,9 +2,11 @@
 //! ranges.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
+use wgnode_abi::failover::GATEWAYS;
 use wgnode_abi::peer::{RangeKey, range};
 use wgnode_abi::{self as abi, Address, SourceKey, Uplink, V4, V6};
 use wgnode_core::alias::Alias;
@@ -16,10 +18,17 @@ use super::pins::Pins;
 use super::table::{PrefixTable, Table};
 use crate::node::model::BoundNetwork;
 use crate::node::topology::Topology;
-use crate::node::{sources, uplinks};
+use crate::node::{floating, sources, uplinks};
 
 /// A device index (0 for the whole node), a prefix, and one of the values in [`range`].
 type Range = (u32, IpNetwork, u32);
+
+/// What no peer may reach.
+pub struct Closed {
+    pub ranges: Vec<IpNetwork>,
+    /// The addresses on which only the failover port is closed.
+    pub gateways: Vec<IpAddr>,
+}
 
 pub struct NodeMaps {
     tunnels: Table<u32, u32>,
@@ -39,7 +48,7 @@ impl NodeMaps {
     }
 
     /// Writes what decides where peers may send: tunnels, aliases and ranges.
-    pub fn apply(&mut self, networks: &[&BoundNetwork], closed: &[IpNetwork]) -> Result<()> {
+    pub fn apply(&mut self, networks: &[&BoundNetwork], closed: &Closed) -> Result<()> {
         let tunnels = networks.iter().map(|bound| (bound.device, 1));
         self.tunnels.replace(tunnels.collect()).context("writing the tunnels map")?;
 
@@ -48,7 +57,8 @@ impl NodeMaps {
             .filter_map(|bound| Some((bound.device, alias_entry(bound.admitted.alias?)?)));
         self.aliases.replace(aliases.collect()).context("writing the aliases map")?;
 
-        let ranges = ranges(networks, closed);
+        let mut ranges = ranges(networks, &closed.ranges);
+        ranges.extend(closed.gateways.iter().map(|one| (GATEWAYS, (*one).into(), range::LISTED)));
         (self.v4.ranges.replace(range_entries(&ranges)))
             .and(self.v6.ranges.replace(range_entries(&ranges)))
             .context("writing the ranges map")
@@ -119,9 +129,19 @@ fn source_entries<A: Address>(
     for BoundNetwork { admitted, device, .. } in networks {
         let pools: Vec<_> = admitted.ranges.iter().map(|range| range.prefix()).collect();
         let name = device_name(&admitted.network.id);
+        let of_family = |address: &&IpAddr| A::from_ip(**address).is_some();
+        let fixed = admitted.network.settings.floating.masquerade.iter().find(of_family);
+        let fixed = fixed.and_then(|address| floating::place(topology, *address));
         for link in &topology.links {
             let Some(uplink) = uplinks.get(&link.index) else { continue };
-            let found = sources::exceptions(topology, (&name, &pools), link, uplink.address.ip());
+            // Replies to the masquerade address come by its link, so other uplinks keep their own.
+            let found = match fixed.filter(|fixed| fixed.link == link.index) {
+                Some(fixed) => IpNetwork::new(A::default().ip(), 0)
+                    .map(|all| (all, fixed.address))
+                    .into_iter()
+                    .collect(),
+                None => sources::exceptions(topology, (&name, &pools), link, uplink.address.ip()),
+            };
             entries.extend(
                 found.into_iter().filter_map(|(to, source)| entry(*device, link.index, to, source)),
             );

@@ -107,6 +107,13 @@ fn read_batches<K: Pod, V: Pod>(
     Ok(())
 }
 
+/// A record of a ring buffer, if it has the size of a `T`.
+pub fn read_record<T: Pod>(record: &[u8]) -> Option<T> {
+    // SAFETY: the size is right, and any bytes are a `Pod`.
+    (record.len() == size_of::<T>())
+        .then(|| unsafe { record.as_ptr().cast::<T>().read_unaligned() })
+}
+
 /// Removes an entry of a hash map, and returns the value that it had.
 pub fn take<K: Pod, V: Pod>(map: &HashMap<MapData, K, V>, key: &K) -> io::Result<V> {
     let mut value = MaybeUninit::<V>::uninit();

@@ -13,9 +13,10 @@ use wgnode_core::desired::{Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::pool::Family;
 
+use super::floating::{served_device, without_unplaced};
 use super::log::{log_changes, log_diff};
 use super::state::Gateway;
-use crate::node::datapath::BlockedPeers;
+use crate::node::datapath::{BlockedPeers, Closed};
 use crate::node::facts::node_facts;
 use crate::node::local_prefixes;
 use crate::node::model::{BoundNetwork, NetworkReport, Report};
@@ -83,7 +84,8 @@ impl Gateway {
         }
 
         let (mut pending, mut unwritable) = (Vec::new(), Vec::new());
-        for admitted in assembly.networks {
+        for mut admitted in assembly.networks {
+            without_unplaced(&mut admitted, &topology);
             let (id, mtu) = (admitted.network.id.clone(), tunnel_mtu(&admitted.network, &topology));
             match self.revoke(&admitted, &topology).await {
                 Ok((device, is_new, state, diff)) => {
@@ -114,6 +116,7 @@ impl Gateway {
         if enforced.is_err() || read_back && networks.iter().any(has_failure) {
             enforced = self.enforce(&networks, &topology, true).await;
         }
+        self.served = networks.iter().filter_map(|bound| served_device(bound, &topology)).collect();
         let (mut stopped, mut routed) = (BTreeMap::new(), Vec::new());
         for bound @ BoundNetwork { admitted, device, .. } in networks {
             let general = enforced.as_ref().err().map(|error| format!("{error:#}"));
@@ -142,6 +145,7 @@ impl Gateway {
             }
         }
         report.extend(stopped);
+        self.apply_floating(&topology, &mut report).await;
         // A network whose pass has failed goes on serving, so it keeps these routes too.
         if let Err(error) = return_routes::apply(&self.handle, &topology, &routed).await {
             report
@@ -192,6 +196,13 @@ impl Gateway {
             closed.extend(nodes.map(IpNetwork::from));
             closed.extend(local_prefixes::of(topology));
         }
+        // Any node may become a gateway, so the failover port is closed on all.
+        let mut gateways = Vec::new();
+        if self.options.cluster.as_ref().is_some_and(|cluster| cluster.failover_port != 0) {
+            gateways.extend(self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses()));
+            gateways.extend(Family::ALL.into_iter().filter_map(|one| topology.main_address(one)));
+        }
+        let closed = Closed { ranges: closed, gateways };
         self.datapath.apply(&self.handle, topology, networks, &closed, read_back).await
     }
 
@@ -215,7 +226,7 @@ impl Gateway {
     ) -> Result<NetworkReport> {
         let Pending { mut bound, state, diff, .. } = pending;
         let lacks_ipv6 = without_disabled_ipv6(&mut bound.admitted)?;
-        let Admitted { network, refused, pool_conflict, .. } = &bound.admitted;
+        let Admitted { network, refused, pool_conflict, floating_conflict, .. } = &bound.admitted;
         let device = self
             .devices
             .get_mut(&network.id)
@@ -228,7 +239,8 @@ impl Gateway {
         let absent = absent.map(|member| (member.name.clone(), NO_PRESHARED_KEY.to_owned()));
         let report = NetworkReport {
             implementation: Some(device.implementation()),
-            error: pool_conflict.clone(),
+            error: pool_conflict.clone().or(floating_conflict.clone()),
+            can_float: floating_conflict.as_ref().map(|_| false),
             warning: self.firewall.warning(&network.settings.pools).or(lacks_ipv6),
             peers: state.peers.len(),
             refused: refused.clone().into_iter().chain(absent).chain(blocked).collect(),

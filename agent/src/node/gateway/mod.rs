@@ -2,6 +2,7 @@
 
 mod apply;
 mod change;
+mod floating;
 mod log;
 mod revoke_only;
 mod snapshot;

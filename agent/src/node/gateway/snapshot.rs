@@ -13,7 +13,7 @@ use crate::node::datapath::{Hooks, Maps};
 use crate::node::firewall::Blocker;
 use crate::node::model::{BoundNetwork, Report};
 use crate::node::options::Options;
-use crate::node::wireguard::Reader;
+use crate::node::wireguard::DeviceHandle;
 
 pub struct NodeSnapshot {
     pub options: Options,
@@ -21,7 +21,7 @@ pub struct NodeSnapshot {
     pub desired: Option<Desired>,
     pub bound: BTreeMap<ObjectId, BoundNetwork>,
     pub report: Report,
-    pub devices: BTreeMap<ObjectId, Reader>,
+    pub devices: BTreeMap<ObjectId, DeviceHandle>,
     pub maps: Arc<Maps>,
     pub hooks: Hooks,
     pub blockers: Vec<Blocker>,

@@ -15,15 +15,16 @@ use wgnode_core::keys::PublicKey;
 use wgnode_core::settings::NetworkSettings;
 
 use super::snapshot::{NodeSnapshot, SnapshotHandle};
-use crate::node::datapath::Datapath;
+use crate::node::datapath::{Datapath, FailoverEvents, FailoverMaps};
 use crate::node::devices::Devices;
 use crate::node::drift::DriftWatch;
 use crate::node::firewall::FirewallWatch;
 use crate::node::lock::lock_namespace;
-use crate::node::model::{BoundNetwork, Report};
+use crate::node::model::{BoundNetwork, Report, ServedDevice};
 use crate::node::options::Options;
 use crate::node::topology::{self, Topology};
-use crate::node::{links, return_routes};
+use crate::node::wireguard::DeviceHandle;
+use crate::node::{floating, links, return_routes};
 
 pub struct Gateway {
     pub(super) handle: Handle,
@@ -40,6 +41,8 @@ pub struct Gateway {
     /// which starts another pass. To avoid a busy loop, they are not retried with the same settings
     /// before the next read-back.
     pub(super) abandoned: BTreeMap<ObjectId, NetworkSettings>,
+    /// The networks that have a working device, whether or not their last pass was complete.
+    pub(super) served: BTreeMap<ObjectId, ServedDevice>,
     pub(super) report: Report,
     snapshots: SnapshotHandle,
     snapshot_requests: mpsc::Receiver<oneshot::Sender<NodeSnapshot>>,
@@ -61,6 +64,7 @@ impl Gateway {
             inputs: None,
             bound: BTreeMap::new(),
             abandoned: BTreeMap::new(),
+            served: BTreeMap::new(),
             report: Report::new(),
             snapshots,
             snapshot_requests,
@@ -80,6 +84,19 @@ impl Gateway {
 
     pub fn report(&self) -> &Report {
         &self.report
+    }
+
+    /// The networks that can fail over to this node or from it.
+    pub fn served(&self) -> impl Iterator<Item = (&ObjectId, &ServedDevice, DeviceHandle)> {
+        self.served
+            .iter()
+            .filter_map(|(id, device)| Some((id, device, self.devices.get(id)?.handle())))
+    }
+
+    /// Works once, and only in a cluster.
+    pub fn open_failover(&mut self) -> Result<(Arc<FailoverMaps>, FailoverEvents)> {
+        self.datapath
+            .open_failover(self.options.cluster.as_ref().map_or(0, |one| one.failover_port))
     }
 
     pub fn snapshots(&self) -> SnapshotHandle {
@@ -127,6 +144,7 @@ impl Gateway {
         let topology = Topology::read()?;
         self.devices.keep_only(&BTreeSet::new(), &topology).await?;
         return_routes::apply(&self.handle, &topology, &[]).await?;
+        floating::hold_only(&self.handle, &topology, &[]).await?;
         self.datapath.remove(&self.handle).await
     }
 
@@ -150,7 +168,7 @@ impl Gateway {
             devices: self
                 .devices
                 .iter()
-                .map(|(id, device)| (id.clone(), device.reader()))
+                .map(|(id, device)| (id.clone(), device.handle()))
                 .collect(),
             maps: Arc::clone(self.datapath.maps()),
             hooks: self.datapath.hooks(),

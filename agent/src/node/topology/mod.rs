@@ -6,7 +6,8 @@ mod read;
 mod requests;
 mod rule;
 
-pub use self::model::{ALIAS_PREFIX, Address, Link, Route, Topology};
+pub use self::model::{ALIAS_PREFIX, Address, FLOATING_PROTOCOL, Link, Route, Topology};
+pub use self::parse::is_floating;
 pub use self::read::{device_names, has_tcx, main_address};
 pub use self::requests::{NextHop, connect, errno, next_hop};
 pub use self::rule::{DEFAULT_TABLE, LOCAL_TABLE, MAIN_TABLE, Rule};

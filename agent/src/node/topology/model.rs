@@ -14,10 +14,15 @@ use super::rule::{MAIN_TABLE, Rule};
 /// wgnode marks its devices with a link alias: this prefix, then the network's `namespace/name`.
 pub const ALIAS_PREFIX: &str = "wgnode:";
 
+/// wgnode marks the floating addresses that it adds with this protocol, "w" in ASCII.
+pub const FLOATING_PROTOCOL: u8 = 0x77;
+
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
     pub links: Vec<Link>,
     pub addresses: Vec<Address>,
+    /// The floating addresses that wgnode has added. They are not among `addresses`.
+    pub floating: Vec<Address>,
     pub routes: Vec<Route>,
     /// The prefixes that the node delivers to itself, each with its table.
     pub local_routes: Vec<(u32, IpNetwork)>,
@@ -36,6 +41,7 @@ pub struct Link {
     pub layer: LinkLayerType,
     pub mtu: u32,
     pub is_up: bool,
+    pub has_carrier: bool,
     /// The bridge or bond that this link is a port of.
     pub controller: Option<u32>,
     /// Whether this is a VXLAN device in external mode, which takes the remote address from each

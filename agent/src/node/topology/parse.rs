@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{NlasIterator, Parseable};
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, AddressScope,
+};
 use netlink_packet_route::link::{
     InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
@@ -14,7 +16,7 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 
-use super::model::{Address, Link, Route};
+use super::model::{Address, FLOATING_PROTOCOL, Link, Route};
 use super::rule::Rule;
 
 /// Decodes a message whose fixed header has this many bytes. An attribute that a newer kernel has
@@ -44,6 +46,7 @@ pub fn link(message: LinkMessage) -> Link {
         layer: message.header.link_layer_type,
         mtu: 0,
         is_up: message.header.flags.contains(LinkFlags::Up),
+        has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
         controller: None,
         is_external: false,
     };
@@ -85,6 +88,13 @@ pub fn address(message: &AddressMessage) -> Option<Address> {
         subnet,
         is_primary: !flags.intersects(not_primary),
     })
+}
+
+/// Whether the address is one that wgnode holds for a network. The kernel reports each renewal of
+/// its lifetime as a new address, and its coming and going also as a change of routes.
+pub fn is_floating(message: &AddressMessage) -> bool {
+    let mark = AddressAttribute::Protocol(AddressProtocol::Other(FLOATING_PROTOCOL));
+    message.attributes.contains(&mark)
 }
 
 /// Parses a route message into one [`Route`] for each next hop.

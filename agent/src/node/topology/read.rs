@@ -26,9 +26,10 @@ impl Topology {
         let links = dump("links", GetLink(Default::default()), |all: &mut Vec<_>, payload| {
             all.extend(decode(payload, LINK_HEADER).map(parse::link));
         })?;
-        let addresses =
-            dump("addresses", GetAddress(Default::default()), |all: &mut Vec<_>, payload| {
-                all.extend(decode(payload, ADDRESS_HEADER).as_ref().and_then(parse::address));
+        let [addresses, floating] =
+            dump("addresses", GetAddress(Default::default()), |all: &mut [Vec<_>; 2], payload| {
+                let Some(message) = decode(payload, ADDRESS_HEADER) else { return };
+                all[usize::from(parse::is_floating(&message))].extend(parse::address(&message));
             })?;
         let (routes, local_routes) =
             dump("routes", GetRoute(Default::default()), |all: &mut (Vec<_>, Vec<_>), payload| {
@@ -46,7 +47,7 @@ impl Topology {
         };
         let rules = rules
             .or_else(|error| if is_unsupported(&error) { Ok(Vec::new()) } else { Err(error) })?;
-        Ok(Self { links, addresses, routes, local_routes, rules, lacks_tcx: !has_tcx() })
+        Ok(Self { links, addresses, floating, routes, local_routes, rules, lacks_tcx: !has_tcx() })
     }
 }
 

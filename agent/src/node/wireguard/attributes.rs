@@ -12,7 +12,7 @@ use netlink_packet_wireguard::{
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
-use super::session::{Session, Sessions};
+use super::session::{Session, Sessions, Wake};
 
 /// The most bytes of peers in one message. An error quotes its request, and must fit the buffer
 /// that answers are read into.
@@ -111,6 +111,21 @@ pub fn grants(diff: &DeviceDiff) -> impl Iterator<Item = Attribute> {
     });
     let server_key = diff.private_key.iter().map(|key| Attribute::PrivateKey(key.expose_bytes()));
     server_key.chain(in_messages(peers))
+}
+
+/// The messages that set endpoints. A keepalive that is raised from 0 starts a handshake at once.
+pub fn wakes(wakes: &[Wake]) -> impl Iterator<Item = Attribute> {
+    in_messages(wakes.iter().flat_map(|Wake { peer, endpoint, initiates }| {
+        let with_keepalive = |seconds| {
+            Peer(vec![
+                PeerAttribute::PublicKey(peer.0),
+                PeerAttribute::Flags(PeerFlags::UpdateOnly),
+                PeerAttribute::Endpoint(*endpoint),
+                PeerAttribute::PersistentKeepalive(seconds),
+            ])
+        };
+        initiates.then(|| with_keepalive(u16::MAX)).into_iter().chain([with_keepalive(0)])
+    }))
 }
 
 fn additions(peer: PublicKey, prefixes: &[IpNetwork]) -> impl Iterator<Item = Peer> {

@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use wgnode_abi::failover::{INITIATION, RESPONSE};
+
 /// The limits of `UDP_SEGMENT` in Linux 6.1: its count, and the payload of one IPv4 datagram.
 const MOST_SEGMENTS: usize = 64;
 const MOST_BYTES: usize = 65_507;
@@ -25,14 +27,19 @@ pub fn next_group<P: AsRef<[u8]>>(datagrams: &[(P, SocketAddr)]) -> Option<Group
     })
 }
 
-/// Segments have one destination and one size, except that the last may be shorter.
+/// Segments have one destination and one size, except that the last may be shorter. A handshake
+/// message goes alone, since the programs tell it by its packet's length.
 fn segment_count<P: AsRef<[u8]>>(datagrams: &[(P, SocketAddr)]) -> usize {
     let Some((first, destination)) = datagrams.first() else { return 0 };
     let size = first.as_ref().len();
     let mut count = 0;
     for (datagram, to) in datagrams.iter().take(MOST_SEGMENTS) {
         let length = datagram.as_ref().len();
-        if to != destination || !(1..=size).contains(&length) || count * size + length > MOST_BYTES
+        let is_handshake = matches!(datagram.as_ref().first(), Some(&(INITIATION | RESPONSE)));
+        if is_handshake
+            || to != destination
+            || !(1..=size).contains(&length)
+            || count * size + length > MOST_BYTES
         {
             break;
         }

@@ -22,6 +22,7 @@ use anyhow::{Result, bail};
 use netlink_packet_route::link::InfoKind;
 use rtnetlink::Handle;
 use serde::{Deserialize, Serialize};
+use tokio::task::block_in_place;
 use wgnode_core::desired::{Member, Network, device_name};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::{PublicKey, fingerprint};
@@ -30,9 +31,9 @@ use self::handshakes::Handshakes;
 pub use self::netlink::KernelDevice;
 #[cfg(test)]
 pub use self::session::Session;
-pub use self::session::Sessions;
+pub use self::session::{SESSION_LIFETIME, Sessions, Wake};
 pub use self::userspace::remove_dead_sockets;
-use self::userspace::{UserspaceDevice, UserspaceReader};
+use self::userspace::{UserspaceDevice, UserspaceHandle};
 use super::links;
 use super::topology::Link;
 
@@ -52,19 +53,36 @@ impl fmt::Display for Implementation {
     }
 }
 
-/// A handle that reads a device while another task keeps writing it.
+/// Reads a device and restarts its sessions, while another task keeps writing it. It never gives a
+/// peer access, or gives back access that was taken away.
 #[derive(Clone)]
-pub enum Reader {
+pub enum DeviceHandle {
     Kernel(KernelDevice),
-    Userspace(UserspaceReader),
+    Userspace(UserspaceHandle),
 }
 
-impl Reader {
-    /// For a kernel device, this blocks its thread.
+impl DeviceHandle {
     pub async fn read(&self) -> Result<(DeviceState, Sessions)> {
         match self {
-            Self::Kernel(device) => device.read(),
+            Self::Kernel(device) => block_in_place(|| device.read()),
             Self::Userspace(device) => device.read().await,
+        }
+    }
+
+    /// Discards the peers' sessions, endpoints and unanswered initiations.
+    pub async fn reset(&self, peers: &[PublicKey]) -> Result<()> {
+        match self {
+            _ if peers.is_empty() => Ok(()),
+            Self::Kernel(device) => block_in_place(|| device.reset(peers)),
+            Self::Userspace(device) => device.reset(peers).await,
+        }
+    }
+
+    pub async fn wake(&self, wakes: &[Wake]) -> Result<()> {
+        match self {
+            _ if wakes.is_empty() => Ok(()),
+            Self::Kernel(device) => block_in_place(|| device.wake(wakes)),
+            Self::Userspace(device) => device.wake(wakes).await,
         }
     }
 }
@@ -173,15 +191,15 @@ impl Device {
         partial::plan(self.state.take()?, network, old, new)
     }
 
-    pub fn reader(&self) -> Reader {
+    pub fn handle(&self) -> DeviceHandle {
         match &self.backend {
-            Backend::Kernel(device) => Reader::Kernel(device.clone()),
-            Backend::Userspace(device) => Reader::Userspace(device.reader()),
+            Backend::Kernel(device) => DeviceHandle::Kernel(device.clone()),
+            Backend::Userspace(device) => DeviceHandle::Userspace(device.handle()),
         }
     }
 
     async fn read(&mut self) -> Result<DeviceState> {
-        let (state, sessions) = self.reader().read().await?;
+        let (state, sessions) = self.handle().read().await?;
         self.handshakes.on_read(&state, sessions);
         self.read_at = Instant::now();
         Ok(state)

@@ -2,6 +2,7 @@
 //! a device with 10,000 peers is never held in memory as messages.
 
 use std::io;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
@@ -11,27 +12,50 @@ use netlink_packet_generic::{GenlFamily, GenlMessage};
 use netlink_packet_wireguard::{WireguardAttribute, WireguardCmd, WireguardMessage};
 use netlink_sys::protocols::NETLINK_GENERIC;
 use wgnode_core::diff::{DeviceDiff, DeviceState};
+use wgnode_core::keys::PublicKey;
 
 use super::attributes;
-use super::session::Sessions;
+use super::session::{Sessions, Wake};
 use crate::entropy;
+use crate::lock::Lock;
 use crate::node::netlink::Netlink;
 use crate::node::port::port_in_use;
 
 #[derive(Clone)]
 pub struct KernelDevice {
     name: String,
+    /// A reset writes back what it has read, so nothing may come in between.
+    in_use: Arc<Lock<()>>,
 }
 
 impl KernelDevice {
     pub fn new(name: &str) -> Result<Self> {
         ensure!((1..libc::IFNAMSIZ).contains(&name.len()), "{name:?} is not a device's name");
-        Ok(Self { name: name.to_owned() })
+        Ok(Self { name: name.to_owned(), in_use: Arc::default() })
+    }
+
+    pub fn read(&self) -> Result<(DeviceState, Sessions)> {
+        let _in_use = self.in_use.lock();
+        self.dump()
+    }
+
+    pub fn reset(&self, peers: &[PublicKey]) -> Result<()> {
+        let _in_use = self.in_use.lock();
+        let (mut all, mut kept) = (self.dump()?.0.peers, DeviceState::default());
+        kept.peers.extend(peers.iter().filter_map(|key| all.remove_entry(key)));
+        let removal = DeviceDiff::between(&kept, &DeviceState::default());
+        let addition = DeviceDiff::between(&DeviceState::default(), &kept);
+        self.write(attributes::revocations(&removal, None).chain(attributes::grants(&addition)))
+            .context("resetting peers of the WireGuard device")
+    }
+
+    pub fn wake(&self, wakes: &[Wake]) -> Result<()> {
+        self.write(attributes::wakes(wakes)).context("waking peers of the WireGuard device")
     }
 
     /// A dump can miss peers if another process writes to the device meanwhile. The missed peers
     /// are then written again, which is harmless, and the next read is complete.
-    pub fn read(&self) -> Result<(DeviceState, Sessions)> {
+    fn dump(&self) -> Result<(DeviceState, Sessions)> {
         const CONTEXT: &str = "reading the WireGuard device";
         let (mut state, mut sessions, mut is_whole) =
             (DeviceState::default(), Sessions::new(), true);
@@ -59,6 +83,7 @@ impl KernelDevice {
     }
 
     pub fn revoke(&self, diff: &DeviceDiff) -> Result<()> {
+        let _in_use = self.in_use.lock();
         let loses_prefixes = diff.written.iter().any(|change| !change.lost.is_empty());
         let throwaway = loses_prefixes.then(entropy::private_key).transpose()?;
         self.write(attributes::revocations(diff, throwaway.map(|key| key.public_key())))
@@ -66,6 +91,7 @@ impl KernelDevice {
     }
 
     pub fn grant(&self, diff: &DeviceDiff) -> Result<()> {
+        let _in_use = self.in_use.lock();
         self.write(attributes::grants(diff)).context("writing peers to the WireGuard device")?;
 
         // The port is set last, so that the peers are still served on the old one if it is in use.

@@ -2,9 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use wgnode_core::keys::PublicKey;
+
+/// WireGuard's Reject-After-Time: a session is unusable this long after its handshake.
+pub const SESSION_LIFETIME: Duration = Duration::from_secs(180);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Session {
@@ -14,6 +17,15 @@ pub struct Session {
     /// In bytes.
     pub received: u64,
     pub sent: u64,
+}
+
+/// Gives a peer the endpoint at which its client is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wake {
+    pub peer: PublicKey,
+    pub endpoint: SocketAddr,
+    /// Whether to start a handshake now, and not only with the next packet for the peer.
+    pub initiates: bool,
 }
 
 /// Holds only the peers that the device has heard from.

@@ -1,5 +1,6 @@
 //! WireGuard in this process (gotatun), on a TUN device. It stops when the process exits.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::net::UnixStream;
@@ -8,14 +9,17 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
+use futures::future::join_all;
 use gotatun::device::configure::{PeerMut, PeerStats};
 use gotatun::device::uapi::UapiServer;
 use gotatun::device::{Device, DeviceBuilder, Peer};
 use gotatun::x25519::StaticSecret;
+use tokio::time::timeout;
+use wgnode_abi::failover::{INITIATION_BYTES, RESPONSE_BYTES};
 use wgnode_core::diff::{DeviceDiff, DevicePeer, DeviceState};
 use wgnode_core::keys::{PublicKey, SecretKey};
 
-use super::session::{Session, Sessions};
+use super::session::{Session, Sessions, Wake};
 use super::thread::DeviceThread;
 use super::tun::{self, TunReader, TunWriter};
 use super::udp::StickyUdp;
@@ -25,9 +29,9 @@ type Transports = (StickyUdp, TunWriter, TunReader);
 
 /// Where `wg` looks for userspace devices.
 const SOCKETS: &str = "/var/run/wireguard";
-/// The sizes of a handshake's initiation and response messages.
-const INITIATION: usize = 148;
-const RESPONSE: usize = 92;
+/// gotatun waits for the response to a forced initiation, which need not be awaited for longer than
+/// a batch takes to send.
+const SENDING_TIMEOUT: Duration = Duration::from_secs(1);
 const BIND_TIMEOUT: Duration = Duration::from_secs(2);
 /// A peer's endpoint until it connects: the local discard port. gotatun does not advance the timers
 /// of a peer without an endpoint, so a first session more than three minutes later would expire at
@@ -59,22 +63,24 @@ pub struct UserspaceDevice {
 }
 
 #[derive(Clone)]
-pub struct UserspaceReader {
+pub struct UserspaceHandle {
     device: Weak<Device<Transports>>,
     is_listening: bool,
 }
 
-impl UserspaceReader {
+impl UserspaceHandle {
     pub async fn read(&self) -> Result<(DeviceState, Sessions)> {
-        let (private_key, listen_port, peers) = (self
-            .device
-            .upgrade()
-            .context("the userspace device has been stopped")?)
-        .read(async |device| {
-            let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
-            (key, if self.is_listening { device.listen_port() } else { 0 }, device.peers().await)
-        })
-        .await;
+        let (private_key, listen_port, peers) = self
+            .device()?
+            .read(async |device| {
+                let key = device.private_key().map(|key| SecretKey::from_bytes(key.to_bytes()));
+                (
+                    key,
+                    if self.is_listening { device.listen_port() } else { 0 },
+                    device.peers().await,
+                )
+            })
+            .await;
         let now = SystemTime::now();
         let sessions = (peers
             .iter()
@@ -98,12 +104,48 @@ impl UserspaceReader {
         });
         Ok((DeviceState { private_key, listen_port, peers: peers.collect() }, sessions))
     }
+
+    pub async fn reset(&self, peers: &[PublicKey]) -> Result<()> {
+        self.add_anew(peers.iter().map(|peer| (*peer, PLACEHOLDER_ENDPOINT)).collect()).await
+    }
+
+    /// A packet for a peer may have started a handshake with the placeholder, which gotatun would not
+    /// repeat for 5 s. So each peer is added anew.
+    pub async fn wake(&self, wakes: &[Wake]) -> Result<()> {
+        self.add_anew(wakes.iter().map(|wake| (wake.peer, wake.endpoint)).collect()).await?;
+        let initiated = wakes.iter().filter(|wake| wake.initiates);
+        let (device, keys): (_, Vec<_>) =
+            (self.device()?, initiated.map(|wake| wake.peer.0.into()).collect());
+        tokio::spawn(async move {
+            let handshakes = join_all(keys.iter().map(|key| device.force_handshake(key)));
+            timeout(SENDING_TIMEOUT, handshakes).await.ok();
+        });
+        Ok(())
+    }
+
+    /// It holds the device's lock throughout, so a peer that is being removed does not come back.
+    async fn add_anew(&self, endpoints: HashMap<PublicKey, SocketAddr>) -> Result<()> {
+        let device = self.device()?;
+        let written = device.write(async |device| {
+            for PeerStats { peer, .. } in device.peers().await {
+                if let Some(endpoint) = endpoints.get(&PublicKey(peer.public_key.to_bytes())) {
+                    device.remove_peer(&peer.public_key).await;
+                    device.add_peer(peer.with_endpoint(*endpoint));
+                }
+            }
+        });
+        Ok(written.await?)
+    }
+
+    fn device(&self) -> Result<Arc<Device<Transports>>> {
+        self.device.upgrade().context("the userspace device has been stopped")
+    }
 }
 
 /// Whether a peer's byte counts hold more than answered handshakes. gotatun records a handshake as soon
 /// as it responds, which it does even if the preshared keys differ. Only data proves that they match.
 fn has_data(received: usize, sent: usize) -> bool {
-    received > 0 && received * RESPONSE != sent * INITIATION
+    received > 0 && received * RESPONSE_BYTES != sent * INITIATION_BYTES
 }
 
 impl UserspaceDevice {
@@ -136,7 +178,7 @@ impl UserspaceDevice {
         let device = loop {
             match Arc::try_unwrap(shared) {
                 Ok(device) => break device,
-                // A reader holds a reference, briefly.
+                // A handle holds a reference, briefly.
                 Err(device) => shared = device,
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -146,8 +188,8 @@ impl UserspaceDevice {
         std::fs::remove_file(self.socket).ok();
     }
 
-    pub fn reader(&self) -> UserspaceReader {
-        UserspaceReader { device: Arc::downgrade(&self.device), is_listening: self.is_listening }
+    pub fn handle(&self) -> UserspaceHandle {
+        UserspaceHandle { device: Arc::downgrade(&self.device), is_listening: self.is_listening }
     }
 
     pub async fn revoke(&mut self, diff: &DeviceDiff) -> Result<()> {

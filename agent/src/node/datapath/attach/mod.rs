@@ -58,6 +58,10 @@ impl Attacher {
         })
     }
 
+    pub fn object(&mut self) -> &mut Ebpf {
+        &mut self.ebpf
+    }
+
     /// Attaches the `wanted` programs, then detaches all others of ours. It checks the hooks of the
     /// tunnels and the main uplinks each time, since all traffic depends on them, and the others with `read_back`.
     pub async fn apply(

@@ -1,17 +1,19 @@
-//! Queries, updates and deletes conntrack entries over netlink.
+//! Queries, creates, updates and deletes conntrack entries over netlink.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NetlinkMessage, NetlinkPayload,
+};
 use netlink_packet_netfilter::conntrack::{
-    ConntrackAttribute as Attribute, ConntrackMessage, ProtoInfo, ProtoInfoTCP, TCPFlags,
+    ConntrackAttribute as Attribute, ConntrackMessage, ProtoInfo, ProtoInfoTCP, Status, TCPFlags,
 };
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use wgnode_abi::flow::{TCP_ESTABLISHED_SECONDS, Tuple};
 use wgnode_abi::{Address, protocol};
 
-use super::entry::{self, original};
+use super::entry::{self, ESTABLISHED, original, tuple};
 use super::timeouts::Timeouts;
 use crate::node::nfnetlink::Netfilter;
 
@@ -19,6 +21,8 @@ use crate::node::nfnetlink::Netfilter;
 const BE_LIBERAL: u8 = 0x08;
 const DATA_UNACKNOWLEDGED: u8 = 0x10;
 const MAXACK_SET: u8 = 0x20;
+/// Outlasts the time between two snapshots, each of which renews the entry.
+const REPLICATED_UDP_SECONDS: u32 = 180;
 
 #[derive(Default)]
 pub struct Conntrack(Netfilter);
@@ -35,6 +39,67 @@ impl Conntrack {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
             Err(error) => Err(error),
         }
+    }
+
+    /// What `client` has sent to, if its packets reach `server` by this node.
+    pub fn addressed(
+        &mut self,
+        protocol: u8,
+        client: SocketAddr,
+        server: SocketAddr,
+    ) -> Option<SocketAddr> {
+        let request =
+            ConntrackMessage::Get(vec![Attribute::CtaTupleReply(tuple(protocol, server, client))]);
+        let mut found = Vec::new();
+        self.0.request(family(client.ip()), request, 0, |entry| found = decode(entry)).ok()?;
+        entry::addressed_by(&found, client.ip())
+    }
+
+    /// Enters or renews a connection that another gateway carries, so that this node's firewall takes
+    /// its next packet, from either side, for part of it. `service` is what the client has addressed.
+    pub fn establish(
+        &mut self,
+        protocol: u8,
+        client: SocketAddr,
+        server: SocketAddr,
+        service: Option<SocketAddr>,
+    ) -> io::Result<()> {
+        // One entry would make this node seem to track connections, and so end its direct path.
+        if is_unused() {
+            return Ok(());
+        }
+        let (to, is_tcp) = (service.unwrap_or(server), protocol == protocol::TCP);
+        let seconds = if is_tcp { TCP_ESTABLISHED_SECONDS } else { REPLICATED_UDP_SECONDS };
+        let mut renewal = vec![
+            Attribute::CtaTupleOrig(tuple(protocol, client, to)),
+            Attribute::CtaTimeout(seconds),
+        ];
+        // An entry from this node's own time as the gateway has sequence numbers that are out of date.
+        if is_tcp {
+            renewal.push(without_sequence_checks(Some(ESTABLISHED))?);
+        }
+        let mut new = renewal.clone();
+        new.push(Attribute::CtaTupleReply(tuple(protocol, to, client)));
+        new.push(Attribute::CtaStatus(Status::Confirmed | Status::SeenReply | Status::Assured));
+        new.extend(service.map(|_| entry::destination_nat(server)));
+        let mut send = |attributes, flags| {
+            self.0.request(
+                family(client.ip()),
+                ConntrackMessage::New(attributes),
+                NLM_F_ACK | flags,
+                |_| (),
+            )
+        };
+        match send(new, NLM_F_CREATE | NLM_F_EXCL) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => send(renewal, 0),
+            result => result,
+        }
+    }
+
+    /// Deletes the entry that has `tuple` in either direction, if there is one.
+    pub fn delete<A: Address>(&mut self, tuple: &Tuple<A>) {
+        let request = ConntrackMessage::Delete(vec![original(tuple)]);
+        self.0.request(family(tuple.source.ip()), request, NLM_F_ACK, |_| ()).ok();
     }
 
     /// Deletes every entry in which a released address is the source of either direction.
@@ -63,17 +128,22 @@ impl Conntrack {
     pub fn refresh<A: Address>(&mut self, flow: &Tuple<A>, timeouts: Timeouts) -> io::Result<()> {
         let mut change = vec![original(flow)];
         if flow.is(protocol::TCP) {
-            let flags = [BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET];
-            let flags = TCPFlags::parse(&flags).map_err(io::Error::other)?;
-            let tcp =
-                vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
-            change.push(Attribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]));
+            change.push(without_sequence_checks(None)?);
             change.push(Attribute::CtaTimeout(TCP_ESTABLISHED_SECONDS));
         } else {
             change.push(Attribute::CtaTimeout(timeouts.for_offloaded_udp()));
         }
         self.0.request(family(flow.source.ip()), ConntrackMessage::New(change), NLM_F_ACK, |_| ())
     }
+}
+
+/// The attribute for a TCP connection of which conntrack has missed packets.
+fn without_sequence_checks(state: Option<u8>) -> io::Result<Attribute> {
+    let flags = [BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET];
+    let flags = TCPFlags::parse(&flags).map_err(io::Error::other)?;
+    let mut tcp = vec![ProtoInfoTCP::OriginalFlags(flags.clone()), ProtoInfoTCP::ReplyFlags(flags)];
+    tcp.extend(state.map(ProtoInfoTCP::State));
+    Ok(Attribute::CtaProtoInfo(vec![ProtoInfo::TCP(tcp)]))
 }
 
 fn family(address: IpAddr) -> NetfilterProtoFamily {

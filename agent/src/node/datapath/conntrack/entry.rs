@@ -1,7 +1,8 @@
 //! Reads conntrack entries, and judges whether their flows may bypass conntrack.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute as Attribute, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status,
     Tuple as TuplePart,
@@ -10,7 +11,7 @@ use wgnode_abi::flow::Tuple;
 use wgnode_abi::{Address, protocol};
 
 /// `TCP_CONNTRACK_ESTABLISHED` in linux/netfilter/nf_conntrack_tcp.h.
-const ESTABLISHED: u8 = 3;
+pub const ESTABLISHED: u8 = 3;
 
 /// Whether `entry` allows the packets of `flow` to bypass conntrack. It must have `seconds` left.
 pub fn may_bypass<A: Address>(entry: &[Attribute], flow: &Tuple<A>, seconds: u32) -> bool {
@@ -41,19 +42,63 @@ pub fn tuple_sent_by(
     })
 }
 
-/// The attribute that selects the flow's entry in a request.
+/// The attribute that selects the flow's entry in a request. The kernel matches either direction.
 pub fn original<A: Address>(flow: &Tuple<A>) -> Attribute {
-    Attribute::CtaTupleOrig(vec![
+    let from = SocketAddr::new(flow.source.ip(), u16::from_be(flow.source_port));
+    let to = SocketAddr::new(flow.destination.ip(), u16::from_be(flow.destination_port));
+    Attribute::CtaTupleOrig(tuple(flow.protocol as u8, from, to))
+}
+
+pub fn tuple(protocol: u8, from: SocketAddr, to: SocketAddr) -> Vec<TuplePart> {
+    vec![
         TuplePart::Ip(vec![
-            IPTuple::SourceAddress(flow.source.ip()),
-            IPTuple::DestinationAddress(flow.destination.ip()),
+            IPTuple::SourceAddress(from.ip()),
+            IPTuple::DestinationAddress(to.ip()),
         ]),
         TuplePart::Proto(vec![
-            ProtoTuple::Protocol((flow.protocol as u8).into()),
-            ProtoTuple::SourcePort(u16::from_be(flow.source_port)),
-            ProtoTuple::DestinationPort(u16::from_be(flow.destination_port)),
+            ProtoTuple::Protocol(protocol.into()),
+            ProtoTuple::SourcePort(from.port()),
+            ProtoTuple::DestinationPort(to.port()),
         ]),
-    ])
+    ]
+}
+
+/// The destination of the entry's first packet before any NAT, if `client` sent that packet.
+pub fn addressed_by(entry: &[Attribute], client: IpAddr) -> Option<SocketAddr> {
+    let parts = entry.iter().find_map(|attribute| match attribute {
+        Attribute::CtaTupleOrig(parts) => Some(parts),
+        _ => None,
+    })?;
+    let port = parts.iter().find_map(|part| match part {
+        TuplePart::Proto(fields) => fields.iter().find_map(|field| match field {
+            ProtoTuple::DestinationPort(port) => Some(*port),
+            _ => None,
+        }),
+        _ => None,
+    })?;
+    let (source, destination) = addresses(parts)?;
+    (source == client).then_some(SocketAddr::new(destination, port))
+}
+
+/// The attribute that makes a new entry translate its destination to `to`. The netfilter crate lacks it.
+pub fn destination_nat(to: SocketAddr) -> Attribute {
+    // From linux/netfilter/nfnetlink_conntrack.h.
+    const CTA_NAT_DST: u16 = 13;
+    const CTA_NAT_V4_MINIP: u16 = 1;
+    const CTA_NAT_PROTO: u16 = 3;
+    const CTA_NAT_V6_MINIP: u16 = 4;
+    const CTA_PROTONAT_PORT_MIN: u16 = 1;
+    let nested = |kind, inner: &[DefaultNla]| {
+        let mut bytes = vec![0; inner.buffer_len()];
+        inner.emit(&mut bytes);
+        DefaultNla::new(kind | NLA_F_NESTED, bytes)
+    };
+    let address = match to.ip() {
+        IpAddr::V4(address) => DefaultNla::new(CTA_NAT_V4_MINIP, address.octets().into()),
+        IpAddr::V6(address) => DefaultNla::new(CTA_NAT_V6_MINIP, address.octets().into()),
+    };
+    let port = DefaultNla::new(CTA_PROTONAT_PORT_MIN, to.port().to_be_bytes().into());
+    Attribute::Other(nested(CTA_NAT_DST, &[address, nested(CTA_NAT_PROTO, &[port])]))
 }
 
 fn tuples(entry: &[Attribute]) -> impl Iterator<Item = &Vec<TuplePart>> {

@@ -2,16 +2,14 @@
 //!
 //! - approves a flow if its conntrack entry allows, and keeps that entry alive (`round`, `worker`);
 //! - ends all offloads when the node's routing or firewall changes (`validity`, `watch`);
-//! - grows the table as it fills (`growth`, `table`).
+//! - grows the table as it fills (`growth`).
 
 mod growth;
 mod refresh;
 mod round;
-mod table;
 mod validity;
 mod watch;
 mod worker;
 
-pub use self::table::{OffloadTable, Offloads};
 pub use self::watch::OffloadWatch;
 pub use self::worker::OffloadWorker;

@@ -21,6 +21,7 @@ use crate::node::datapath::clock::now;
 use crate::node::datapath::conntrack::{CachedTimeouts, Conntrack, Timeouts};
 use crate::node::datapath::maps::{HasMaps, Maps};
 use crate::node::datapath::pins::take_unpinned_of;
+use crate::node::datapath::syscall::read_record;
 
 /// The pause between rounds, in which events collect.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -90,7 +91,7 @@ impl<A: HasMaps> FamilyWorker<A> {
     }
 
     fn round(&mut self, kernel: &mut LiveKernel<'_>) -> Result<()> {
-        let records = std::iter::from_fn(|| self.events.next().map(|record| parse(&record)));
+        let records = std::iter::from_fn(|| self.events.next().map(|record| read_record(&record)));
         let events: Vec<Event<A>> = records.take(EVENTS_PER_ROUND).flatten().collect();
         let approved = self.rounds.run(&events, kernel.timeouts, now(), kernel);
 
@@ -101,13 +102,6 @@ impl<A: HasMaps> FamilyWorker<A> {
         }
         approved.context("querying conntrack")
     }
-}
-
-fn parse<A: HasMaps>(record: &[u8]) -> Option<Event<A>> {
-    (record.len() == size_of::<Event<A>>()).then(|| {
-        // SAFETY: the size is right, and an event consists of integers without padding.
-        unsafe { record.as_ptr().cast::<Event<A>>().read_unaligned() }
-    })
 }
 
 /// Lives for one round.

@@ -64,6 +64,7 @@ pub fn describe(
         (flag::UNMASQUERADED, !settings.masquerade),
         (flag::HAS_EXCLUDED_RANGES, !settings.excluded.is_empty()),
         (flag::HAS_CLOSED_RANGES, node.has_closed_ranges),
+        (flag::REPLICATED, !settings.floating.masquerade.is_empty()),
     ]);
     // Speed limits are left out: the direct path reads them for every packet, so a change need not
     // invalidate offloads. The hash is never 0, which marks an offload that has none yet.

@@ -7,10 +7,10 @@ use kube::runtime::watcher::Event;
 use tokio::time::Instant;
 use wgnode_api::ObjectId;
 
-use crate::controller::clock::Now;
 use crate::kube::cache::Cache;
+use crate::kube::clock::Now;
 use crate::kube::lease_health::LeaseHealth;
-use crate::kube::report::{GatewayReport, ServedNetwork};
+use crate::kube::report::{Floating, GatewayReport, ServedNetwork};
 
 /// A Lease from a listing is judged by its own `renewTime`, allowing this much for a wrong clock.
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
@@ -38,6 +38,15 @@ impl GatewayHealth {
 
     pub fn serves(&self, id: &ObjectId) -> bool {
         self.network(id).is_some_and(|network| network.implementation.is_some())
+    }
+
+    /// Whether it cannot hold floating addresses that `other` can.
+    fn is_less_able_than(&self, other: &Self, id: &ObjectId) -> bool {
+        self.network(id).zip(other.network(id)).is_some_and(|(own, others)| {
+            let is_unable = own.floating == Some(Floating::Unable) && own.record == others.record;
+            matches!(others.floating, Some(Floating::Able | Floating::Holding))
+                && (is_unable || !self.report.follows_leases)
+        })
     }
 
     /// `is_renewal` is true for a Lease from the watch, which was written just now.
@@ -80,6 +89,19 @@ impl Gateways {
 
     pub fn serving<'a>(&'a self, network: &ObjectId) -> impl Iterator<Item = &'a GatewayHealth> {
         self.all().filter(move |gateway| gateway.serves(network))
+    }
+
+    /// Those that may be the network's gateway. One that cannot hold its floating addresses may be so
+    /// only while no live one can.
+    pub fn eligible<'a>(
+        &'a self,
+        network: &ObjectId,
+        now: Instant,
+    ) -> impl Iterator<Item = &'a GatewayHealth> {
+        self.serving(network).filter(move |gateway| {
+            !(self.serving(network))
+                .any(|other| other.is_alive(now) && gateway.is_less_able_than(other, network))
+        })
     }
 
     /// Returns the networks whose part of a gateway's report has changed.
