@@ -1,6 +1,7 @@
 //! `wgnode up` on a real kernel, with stock WireGuard clients.
 
 mod failures;
+mod floating;
 mod serving;
 mod state;
 

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 pub use wgnode_lab::client::key_pair;
 use wgnode_lab::client::{Client, setting};
+use wgnode_lab::cluster::pair::Pair;
 use wgnode_lab::cluster::{Audit, Request, lan_address};
 use wgnode_lab::netns::Netns;
 use wgnode_lab::process::{self, Daemon};
@@ -44,6 +45,11 @@ impl Site {
         spec["externalAddress"] = json!(gateway.address);
         objects.add_network("vpn", spec)?;
         Ok((objects, controller, gateway))
+    }
+
+    /// A controller and two gateways of their own, on hosts from 21 up.
+    pub fn pair(&self) -> Result<Pair<'_>> {
+        Pair::start(&self.plane().control, self.objects("default"))
     }
 
     pub fn plane(&self) -> &Plane {

@@ -1,10 +1,12 @@
 //! A stock WireGuard client: the kernel's where there is one, and else wireguard-go.
 
+use std::io::{BufRead, BufReader, Write};
 use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
@@ -92,6 +94,36 @@ impl Client {
     pub fn last_handshake(&self) -> Result<u64> {
         let shown = self.host.run(&format!("wg show {} latest-handshakes", self.device))?;
         Ok(shown.split_whitespace().nth(1).context("the client has no peer")?.parse()?)
+    }
+
+    /// Drops the client's own initiations or lets them out again. Meanwhile it gets a session only if
+    /// a gateway starts the handshake.
+    pub fn hold_initiations(&self, are_held: bool) -> Result<()> {
+        let action = if are_held { "-A" } else { "-D" };
+        // An initiation has 148 bytes, after the IP and UDP headers.
+        [("iptables", 176), ("ip6tables", 196)].iter().try_for_each(|(program, length)| {
+            self.host
+                .run(&format!(
+                    "{program} {action} OUTPUT -p udp -m length --length {length} -j DROP"
+                ))
+                .map(drop)
+        })
+    }
+
+    /// Like [`Self::last_handshake`] but exact, which only wireguard-go's own socket is.
+    pub fn last_handshake_at(&self) -> Result<SystemTime> {
+        let mut socket = UnixStream::connect(self.socket())?;
+        socket.write_all(b"get=1\n\n")?;
+        let lines = BufReader::new(socket).lines().map_while(Result::ok);
+        let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let number = |unit: &str| {
+            let prefix = format!("last_handshake_time_{unit}=");
+            lines
+                .iter()
+                .find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
+                .context("the client has no peer")
+        };
+        Ok(UNIX_EPOCH + Duration::from_secs(number("sec")?) + Duration::from_nanos(number("nsec")?))
     }
 
     /// Sends one echo request, and says whether it was answered within a second.

@@ -2,6 +2,7 @@
 //! describes the method.
 
 mod chart;
+mod failover;
 mod instructions;
 mod memory;
 mod packets;
@@ -32,6 +33,9 @@ pub struct Args {
     /// The scenarios that the `packets` part measures [default: all]
     #[arg(long, value_name = "SCENARIO", value_delimiter = ',')]
     only: Vec<packets::Scenario>,
+    /// How long the `failover` part keeps every core busy while nothing is broken
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(0..=60))]
+    busy_minutes: u32,
     /// Draw the cost of a packet into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -55,6 +59,8 @@ enum Part {
     Instructions,
     /// 10,000 peers on a real API server: changes, memory and start-up
     Scale,
+    /// The gap when a gateway is unplugged, beside keepalived
+    Failover,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -75,6 +81,9 @@ pub fn run(args: &Args) -> Result<()> {
                 Part::Tunnel => tools::ensure([&tools::IPERF])?,
                 Part::Instructions => tools::ensure(Kernel::V6_12.tools())?,
                 Part::Scale => tools::ensure(Kernel::V6_12.tools().chain(tools::CONTROL_PLANE))?,
+                Part::Failover => {
+                    tools::ensure(tools::CONTROL_PLANE.iter().chain([&tools::KEEPALIVED]))?
+                }
             }
         }
         cargo::release_binary()
@@ -88,6 +97,7 @@ pub fn run(args: &Args) -> Result<()> {
                 Part::Tunnel => tunnel::run(&mut report)?,
                 Part::Instructions => instructions::run(&mut report)?,
                 Part::Scale => scale::run(&mut report)?,
+                Part::Failover => failover::run(args.busy_minutes, &mut report)?,
             }
         }
         match args.output {

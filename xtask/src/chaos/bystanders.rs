@@ -80,6 +80,14 @@ impl Bystanders {
         ended.into_iter().try_for_each(|(network, probe)| self.count(network, probe))
     }
 
+    /// Checks only the clients whose loss is not allowed.
+    pub fn check_those_unharmed(&mut self) -> Result<()> {
+        let harmed: Vec<_> = self.users.extract_if(.., |_, (_, probe)| probe.is_none()).collect();
+        let checked = self.check();
+        self.users.extend(harmed);
+        checked
+    }
+
     fn count(&mut self, network: &str, probe: Probe) -> Result<()> {
         let tally = probe.finish()?;
         self.answered += tally.answered;

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use wgnode_lab::cluster::lan_address;
 use wgnode_lab::cluster::objects::{NETWORK, PEER, entries, is_ready, text};
+use wgnode_lab::cluster::pair::{FLOATING, MASQUERADE};
 use wgnode_lab::wait;
 
 use super::gateways::NODES;
-use super::testbed::Testbed;
+use super::testbed::{FLOATING_NETWORK, Testbed};
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -80,9 +81,11 @@ impl Checker {
         // Userspace devices of one name share a socket for `wg`, so only traffic shows their peers.
         let is_in_kernel = testbed.gateways.guest().is_ok();
         let dump = if is_in_kernel { "wg show all dump" } else { ":" };
-        let script = format!("{dump}; echo --; ip route; echo --; ls bpf/links");
+        let script = format!(
+            "{dump}; echo --; ip route; echo --; ls bpf/links; echo --; ip address show eth0"
+        );
         let shown = testbed.gateways.run_on(node, &script)?;
-        let [dump, routes, links] = shown.split("--\n").collect::<Vec<_>>()[..] else {
+        let [dump, routes, links, addresses] = shown.split("--\n").collect::<Vec<_>>()[..] else {
             anyhow::bail!("the node printed {shown:?}");
         };
         let (found, wanted) = (devices(dump), resources.devices());
@@ -97,6 +100,14 @@ impl Checker {
         ensure!(
             routes.matches(" dev wgn").count() == count,
             "expected {count} routes to wgnode's devices, and found:\n{routes}"
+        );
+        let is_holder = |network: &Value| {
+            name(network) == FLOATING_NETWORK && network["status"]["gateway"] == node
+        };
+        let floating = [FLOATING, MASQUERADE].map(|address| addresses.contains(address));
+        ensure!(
+            floating == [resources.networks.iter().any(is_holder); 2],
+            "the floating addresses are not where the status says:\n{addresses}"
         );
         let attached = links.split_whitespace().count();
         ensure!(

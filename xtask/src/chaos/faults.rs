@@ -10,7 +10,7 @@ use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PEER, text};
 use wgnode_lab::manifest::key;
 
 use super::gateways::NODES;
-use super::testbed::{NETWORKS, Testbed};
+use super::testbed::{FLOATING_NETWORK, NETWORKS, Testbed};
 
 pub struct Fault {
     pub name: &'static str,
@@ -19,7 +19,7 @@ pub struct Fault {
     pub cause: fn(&mut Testbed, &mut Rng) -> Result<()>,
 }
 
-const fn fault(
+pub const fn fault(
     weight: usize,
     name: &'static str,
     cause: fn(&mut Testbed, &mut Rng) -> Result<()>,
@@ -150,12 +150,14 @@ fn start_agent_during_outage(testbed: &mut Testbed, rng: &mut Rng) -> Result<()>
     hit.retain(|name| {
         networks.iter().any(|n| n["metadata"]["name"] == *name && n["status"]["gateway"] == node)
     });
+    // Under emulation the new agent may start too slowly to renew the floating addresses.
+    testbed.allow_loss(node, &[FLOATING_NETWORK])?;
     interrupt_api_server(testbed, rng, |testbed, _| {
         testbed.gateways.guest()?.stop_agent(node, "KILL")?;
         testbed.gateways.guest()?.start_agent(node, "WARN")?;
         // No client may have lost a packet so far. Once the API server is back, the other agent may
         // renew its Lease first and cause a failover, so loss is allowed from here on.
-        testbed.bystanders.check()?;
+        testbed.bystanders.check_those_unharmed()?;
         hit.iter().try_for_each(|network| testbed.bystanders.allow_loss(network))
     })?;
     testbed.gateways.guest()?.until_logged(node, "ready")

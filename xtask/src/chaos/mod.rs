@@ -10,6 +10,7 @@ mod gateways;
 mod hindrances;
 mod pairs;
 mod sequence;
+mod takeovers;
 mod tally;
 mod testbed;
 mod victim;
@@ -47,10 +48,12 @@ pub struct Args {
 const SHARE_OF_UP: usize = 4;
 
 /// A run of this length has each kind of fault once.
-pub const KINDS: usize =
-    (faults::ON_ANY_KERNEL.len() + faults::WITH_KERNEL_WIREGUARD.len() + hindrances::ALL.len())
-        * SHARE_OF_UP
-        / (SHARE_OF_UP - 1);
+pub const KINDS: usize = (faults::ON_ANY_KERNEL.len()
+    + takeovers::ALL.len()
+    + faults::WITH_KERNEL_WIREGUARD.len()
+    + hindrances::ALL.len())
+    * SHARE_OF_UP
+    / (SHARE_OF_UP - 1);
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -87,8 +90,11 @@ pub fn run(args: &Args) -> Result<()> {
 fn hit_cluster(kernel: GatewayKernel, count: usize, mut rng: Rng) -> Result<Tally> {
     let (mut testbed, mut tally) = (Testbed::start(kernel)?, Tally::default());
     let in_kernel = faults::WITH_KERNEL_WIREGUARD.iter().filter(|_| kernel == GatewayKernel::Guest);
-    let singles =
-        faults::ON_ANY_KERNEL.iter().chain(in_kernel).map(|kind| (Kind::Single(kind), kind.weight));
+    let singles = faults::ON_ANY_KERNEL
+        .iter()
+        .chain(&takeovers::ALL)
+        .chain(in_kernel)
+        .map(|kind| (Kind::Single(kind), kind.weight));
     let pairs = hindrances::ALL.iter().map(|kind| (Kind::Pair(kind), kind.weight));
     let kinds = sequence::weighted(singles.chain(pairs).collect(), rng.fork());
     let mut revocations = sequence::revocations(rng.fork());

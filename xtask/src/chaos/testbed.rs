@@ -1,5 +1,5 @@
 //! The cluster that the faults hit: two controllers, two gateways, two networks with the same pool, and
-//! clients that come in through kube-proxy.
+//! their clients.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use wgnode_lab::client::{Client, key_pair};
 use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PEER, text};
+use wgnode_lab::cluster::pair::{FLOATING, FLOATING_RANGES, MASQUERADE};
 use wgnode_lab::cluster::{Api, ControlPlane, lan_address};
 use wgnode_lab::netns::Netns;
 use wgnode_lab::process::Daemon;
@@ -21,8 +22,10 @@ use super::victim::Victim;
 
 /// The victim belongs to the first.
 pub const NETWORKS: [&str; 2] = ["east", "west"];
+/// The one that has floating addresses. Clients of the other come in through kube-proxy.
+pub const FLOATING_NETWORK: &str = NETWORKS[1];
 /// The server has no route to any pool, so it answers only masqueraded packets.
-const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
+pub const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 
 pub struct Testbed {
     pub bystanders: Bystanders,
@@ -69,7 +72,12 @@ impl Testbed {
         };
         let mut bystanders = Bystanders::default();
         for (network, last_octet) in NETWORKS.into_iter().zip(5..) {
-            let spec = json!({"serviceType": "NodePort", "externalAddress": lan_address(3)});
+            let spec = match network {
+                FLOATING_NETWORK => {
+                    json!({"floatingAddress": FLOATING, "masquerade": {"address": MASQUERADE}})
+                }
+                _ => json!({"serviceType": "NodePort", "externalAddress": lan_address(3)}),
+            };
             objects.add_network(network, spec)?;
             let spec =
                 json!({"wireguardRef": network, "egressNetworkPolicies": [{"action": "Accept"}]});
@@ -118,6 +126,10 @@ impl Testbed {
             }
         }
         Ok(())
+    }
+
+    pub fn reconnect_victim(&self) -> Result<()> {
+        self.victim.user.reconnect()
     }
 
     pub fn logs(&self) -> String {
@@ -169,7 +181,8 @@ fn victim_spec(public_key: &str) -> Value {
 }
 
 fn controller(plane: &ControlPlane, kubeconfig: &std::path::Path) -> Result<Daemon> {
-    let mut command = plane.wgnode("controller --metrics-address=off")?;
+    let mut command =
+        plane.wgnode(&format!("controller --metrics-address=off {FLOATING_RANGES}"))?;
     command.env("KUBECONFIG", kubeconfig);
     Daemon::spawn("controller", command)
 }

@@ -194,8 +194,13 @@ impl ControlPlane {
         etcdctl(&["compact", &written["header"]["revision"].to_string()]).map(drop)
     }
 
-    /// Runs kube-proxy natively on `host`, for the Node `name`.
+    /// Runs kube-proxy natively on `host`, for the Node `name`. It applies each change at once.
     pub fn proxy_on(&self, host: &Netns, name: &str) -> Result<Daemon> {
+        self.proxy_with(host, name, &["--iptables-min-sync-period=0", "--cluster-cidr", POD_RANGE])
+    }
+
+    /// Like [`Self::proxy_on`], with kube-proxy's defaults but for `own_flags`.
+    pub fn proxy_with(&self, host: &Netns, name: &str, own_flags: &[&str]) -> Result<Daemon> {
         host.sysctl("net.ipv4.ip_forward", "1")?;
         // The host forwards packets out of the link that they came from. An ICMP redirect would
         // make their senders bypass it.
@@ -204,13 +209,8 @@ impl ControlPlane {
         })?;
         let mut command = host.command(KUBERNETES.program("kube-proxy")?);
         // With these flags at 0, kube-proxy leaves the machine-wide sysctls alone.
-        let flags = "--conntrack-max-per-core 0 --conntrack-min 0 --oom-score-adj 0 --iptables-min-sync-period 0";
-        command.args(flags.split(' ')).args([
-            "--hostname-override",
-            name,
-            "--cluster-cidr",
-            POD_RANGE,
-        ]);
+        let flags = "--conntrack-max-per-core 0 --conntrack-min 0 --oom-score-adj 0";
+        command.args(flags.split(' ')).args(own_flags).args(["--hostname-override", name]);
         command.arg("--kubeconfig").arg(&self.kubeconfig).env("NO_PROXY", "*");
         Daemon::spawn("kube-proxy", command)
     }
@@ -262,6 +262,12 @@ impl ControlPlane {
             &node.to_string(),
         )
         .map(drop)
+    }
+
+    /// Takes a host's link off the LAN or puts it back. The host keeps its carrier, and notices nothing.
+    pub fn plug(&self, last_octet: u8, is_plugged: bool) -> Result<()> {
+        let master = if is_plugged { format!("master {BRIDGE}") } else { "nomaster".to_owned() };
+        self.netns.run(&format!("ip link set host{last_octet} {master}")).map(drop)
     }
 
     /// Removes a host's link to the LAN at once, so that another host can use its `last_octet`.

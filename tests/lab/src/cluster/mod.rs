@@ -15,6 +15,7 @@ mod credentials;
 mod full;
 mod node;
 pub mod objects;
+pub mod pair;
 
 pub use addresses::{API_ADDRESS, API_PORT, POD_RANGE, SERVICE_RANGE, lan_address};
 pub use api::Api;

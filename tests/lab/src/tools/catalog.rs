@@ -165,6 +165,13 @@ pub const PROMETHEUS: Tool = Tool {
 pub const IPERF: Tool =
     Tool { name: "iperf3", programs: &["iperf3"], source: Source::Unpacked(&["iperf3"]) };
 
+/// The baseline of the failover's benchmark. Unpacked, because installing it would start a service.
+pub const KEEPALIVED: Tool = Tool {
+    name: "keepalived",
+    programs: &["keepalived"],
+    source: Source::Unpacked(&["keepalived"]),
+};
+
 /// The rival of the userspace device. Debian 12's wireguard-go has neither GSO nor GRO.
 pub const WIREGUARD_GO: Tool = Tool {
     name: "wireguard-go-trixie",

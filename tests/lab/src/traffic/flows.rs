@@ -122,6 +122,42 @@ impl Probe {
     }
 }
 
+/// Sends a datagram to an echo server every 50 ms, whether or not answers come.
+pub struct GapProbe(Background<Duration>);
+
+impl GapProbe {
+    /// Returns once the first datagram has been answered.
+    pub fn start(host: &Netns, server: IpAddr) -> Result<Self> {
+        const PAUSE: Duration = Duration::from_millis(50);
+        let socket = udp(host, 0, (server, ECHO))?;
+        let probe = Self(Background::spawn(move |state| {
+            let (mut answered_at, mut longest) = (None::<Instant>, Duration::ZERO);
+            while state.should_continue() {
+                let next = Instant::now() + PAUSE;
+                socket.send(b"gap").ok();
+                while let Some(left) =
+                    next.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
+                {
+                    socket.set_read_timeout(Some(left))?;
+                    if socket.recv(&mut [0; 8]).is_ok() {
+                        let last = answered_at.replace(Instant::now());
+                        longest = longest.max(last.map_or(Duration::ZERO, |last| last.elapsed()));
+                        state.progress.fetch_add(1, Relaxed);
+                    }
+                }
+            }
+            Ok(longest)
+        }));
+        probe.0.advance(1).map(|()| probe)
+    }
+
+    /// Waits for further answers, and returns the longest time between two.
+    pub fn finish(self) -> Result<Duration> {
+        self.0.advance(10)?;
+        self.0.finish()
+    }
+}
+
 /// One TCP connection to an echo server, on which every byte that comes back is checked.
 pub struct Transfer(Background<u64>);
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use wgnode_lab::cluster::objects::INSTALL;
+use wgnode_lab::cluster::pair::FLOATING_RANGES;
 use wgnode_lab::cluster::{ControlPlane, lan_address};
 use wgnode_lab::paths;
 use wgnode_lab::vm::Vm;
@@ -57,7 +58,7 @@ impl GuestGateways {
         let (kubeconfig, wgnode) = (self.kubeconfig.display(), paths::wgnode()?);
         let script = format!(
             "touch log; cat log >>older; : >log
-             KUBECONFIG='{kubeconfig}' '{}' --state-dir=state --bpf-dir=bpf agent --node-name {node} \
+             KUBECONFIG='{kubeconfig}' '{}' --state-dir=state --bpf-dir=bpf agent --node-name {node} {FLOATING_RANGES} \
                 >>log 2>&1 </dev/null &
              echo $! >pid",
             wgnode.display()

@@ -4,6 +4,7 @@ use anyhow::Result;
 use tempfile::TempDir;
 use wgnode_lab::cluster::ControlPlane;
 use wgnode_lab::cluster::objects::{INSTALL, PATIENCE};
+use wgnode_lab::cluster::pair::FLOATING_RANGES;
 use wgnode_lab::disk::SmallDisk;
 use wgnode_lab::netns::Netns;
 use wgnode_lab::paths;
@@ -28,10 +29,18 @@ impl HostGateway {
         let _disk = SmallDisk::mount(&folder.path().join("state"))?;
         let mut command = host.command(paths::wgnode()?);
         command.env_clear().env("KUBECONFIG", plane.kubeconfig_for(INSTALL, "wgnode-agent")?);
-        command.args(["--state-dir=state", "--bpf-dir=bpf", "agent", "--node-name", node]);
+        command.args([
+            "--state-dir=state",
+            "--bpf-dir=bpf",
+            "agent",
+            "--node-name",
+            node,
+            FLOATING_RANGES,
+        ]);
         command.current_dir(folder.path());
         let agent = Daemon::spawn(node, command)?;
         agent.wait_for("ready", PATIENCE)?;
+        std::fs::write(folder.path().join("pid"), agent.pid().to_string())?;
         Ok(Self { agent, host, _disk, folder })
     }
 

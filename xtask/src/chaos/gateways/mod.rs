@@ -48,7 +48,7 @@ impl Gateways {
         }
     }
 
-    /// Runs a script on the node, in the folder that holds its agent's `bpf` and `state`.
+    /// Runs a script on the node, in the folder that holds its agent's `bpf`, `state` and `pid`.
     pub fn run_on(&self, node: &str, script: &str) -> Result<String> {
         match self {
             Self::Guest(guest) => guest.run_on(node, script),
