@@ -28,9 +28,6 @@ pub fn measure(
         let [holder, _] = pair.until_ready_to_fail("floating")?;
         process::run(&mut plane.wgnode(&format!("failover service --to {}", holder.name))?)?;
         let baseline = Baseline::start(plane, pair, clients[0].len())?;
-        let start = |clients: &[Client]| -> Result<Vec<_>> {
-            clients.iter().map(|client| GapProbe::start(client.host(), SERVER)).collect()
-        };
         let probes = [start(clients[0])?, start(clients[1])?, start(&baseline.clients)?];
         pair.until_ready_to_fail("service")?;
         // The moment is random within keepalived's period, and so within ours.
@@ -38,8 +35,7 @@ pub fn measure(
         let master = baseline.master()?;
         pair.plug(holder, false).and(plane.plug(master, false))?;
         for (probes, gaps) in probes.into_iter().zip(&mut gaps) {
-            let all = probes.into_iter().map(GapProbe::finish).collect::<Result<Vec<_>>>()?;
-            gaps.extend(all.iter().max().map(Duration::as_secs_f64));
+            gaps.push(longest(probes)?);
         }
         pair.plug(holder, true)?;
     }
@@ -63,4 +59,32 @@ pub fn measure(
         report.add(key, format!("The worst client's longest UDP gap, {way}"), Spread::of(gaps));
     }
     Ok(())
+}
+
+/// kube-proxy writes its rules at most once a second, so a slice that moves together with another may
+/// wait that long. This measures a cluster whose only network is `service`.
+pub fn measure_alone(pair: &Pair<'_>, clients: &[Client], report: &mut Report) -> Result<()> {
+    eprintln!("==> Unplugging the gateway of the only network");
+    let round = |_| {
+        let ([holder, _], probes) = (pair.until_ready_to_fail("service")?, start(clients)?);
+        sleep(Duration::from_millis(fastrand::u64(2000..3000)));
+        pair.plug(holder, false)?;
+        let gap = longest(probes);
+        pair.plug(holder, true).and(gap)
+    };
+    let gaps = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
+    let meaning = "The worst client's longest UDP gap, behind the only Service that moves";
+    report.add("failover_one_service_gap_seconds", meaning, Spread::of(gaps));
+    Ok(())
+}
+
+fn start(clients: &[Client]) -> Result<Vec<GapProbe>> {
+    clients.iter().map(|client| GapProbe::start(client.host(), SERVER)).collect()
+}
+
+/// In seconds.
+fn longest(probes: Vec<GapProbe>) -> Result<f64> {
+    probes
+        .into_iter()
+        .try_fold(0f64, |longest, probe| Ok(longest.max(probe.finish()?.as_secs_f64())))
 }

@@ -34,16 +34,18 @@ pub fn run(busy_minutes: u32, report: &mut Report) -> Result<()> {
         &["--cluster-cidr", POD_RANGE],
     )?;
 
-    pair.objects.add_network(
-        "floating",
-        json!({"floatingAddress": FLOATING, "masquerade": {"address": MASQUERADE}}),
-    )?;
     let spec = json!({"serviceType": "NodePort", "externalAddress": lan_address(ENTRANCE), "peerCIDR": "10.9.0.0/24"});
     pair.objects.add_network("service", spec)?;
     let connect = |network: &str| -> Result<Vec<_>> {
         (0..CLIENTS).map(|number| pair.connect(network, &format!("{network}-{number}"))).collect()
     };
-    let (floating, service) = (connect("floating")?, connect("service")?);
+    let service = connect("service")?;
+    gaps::measure_alone(&pair, &service, report)?;
+    pair.objects.add_network(
+        "floating",
+        json!({"floatingAddress": FLOATING, "masquerade": {"address": MASQUERADE}}),
+    )?;
+    let floating = connect("floating")?;
 
     replication::measure(&pair, [&floating[0], &service[0]], report)?;
     gaps::measure(&plane, &pair, [&floating, &service], report)?;
