@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: "{{ $labels.network }} has no gateway that answers, or another fault"
           description: The Wireguard's status has the cause, and `wgnode doctor` shows it.
+      - alert: WgnodeFailoverWouldBeSlow
+        expr: wgnode_failover_gateway_heard == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} gets no heartbeats from {{ $labels.gateway }}"
+          description: Run `wgnode doctor` for the cause and its fix.
       - alert: WgnodeNatTableFilling
         expr: wgnode_nat_flows / wgnode_nat_capacity_flows > 0.8
         for: 10m
