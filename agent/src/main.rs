@@ -8,7 +8,6 @@ mod entropy;
 mod failover;
 mod inspect;
 mod kube;
-mod lock;
 mod memory;
 mod node;
 mod relay;

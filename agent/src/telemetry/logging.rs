@@ -3,8 +3,8 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
@@ -38,7 +38,7 @@ pub fn init_logging(format: LogFormat) {
 
 /// wgnode's own last log lines, for `wgnode bundle`.
 pub fn recent_log() -> String {
-    RECENT.lock().unwrap_or_else(PoisonError::into_inner).iter().map(String::as_str).collect()
+    RECENT.lock().iter().map(String::as_str).collect()
 }
 
 /// Appends to [`RECENT`]. The formatter writes each event with one call.
@@ -46,7 +46,7 @@ struct Recent;
 
 impl Write for Recent {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut lines = RECENT.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut lines = RECENT.lock();
         if lines.len() == LINES_KEPT {
             lines.pop_front();
         }

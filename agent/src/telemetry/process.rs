@@ -1,9 +1,10 @@
 //! Process-wide state for the probes and metrics: readiness, and the duration and errors of reconciles.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntGaugeVec, Opts, Registry, Result};
 
 static IS_READY: AtomicBool = AtomicBool::new(false);
@@ -53,7 +54,7 @@ pub fn note_pass(pass: Pass, started: Instant, has_succeeded: bool) {
 
 /// Replaces the series of `wgnode_network_ready`.
 pub fn note_networks(networks: Vec<(String, bool)>) {
-    *NETWORKS.lock().unwrap_or_else(PoisonError::into_inner) = networks;
+    *NETWORKS.lock() = networks;
 }
 
 /// Makes `/readyz` succeed from now on.
@@ -74,7 +75,7 @@ pub(super) fn register(registry: &Registry) -> Result<()> {
     registry.register(Box::new(build))?;
     let help = "1 if the network's status is ready. Only the leading controller exports it.";
     let ready = IntGaugeVec::new(Opts::new("wgnode_network_ready", help), &["network"])?;
-    for (network, is_ready) in NETWORKS.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+    for (network, is_ready) in NETWORKS.lock().iter() {
         ready.with_label_values(&[network]).set((*is_ready).into());
     }
     registry.register(Box::new(ready))?;

@@ -1,8 +1,10 @@
 //! Notices work that has made no progress for too long. `/healthz` then fails, and an agent stops
 //! renewing its Lease, so that clients move to a gateway that still applies revocations.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 /// A pass over 10,000 peers takes a few seconds.
 const LONGEST_PASS: Duration = Duration::from_secs(30);
@@ -45,7 +47,7 @@ impl Watchdog {
 
     fn new(subject: Subject) -> Self {
         let wait = Arc::new(Mutex::new(Wait { subject, since: None }));
-        let mut all = lock(&ALL);
+        let mut all = ALL.lock();
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&wait));
         Self(wait)
@@ -53,12 +55,12 @@ impl Watchdog {
 
     /// Starts the wait, unless it has started already.
     pub fn start(&self) {
-        lock(&self.0).since.get_or_insert_with(Instant::now);
+        self.0.lock().since.get_or_insert_with(Instant::now);
     }
 
     /// Ends the wait if the work has succeeded. Work that keeps failing is no progress either.
     pub fn finish(&self, has_succeeded: bool) {
-        lock(&self.0).since.take_if(|_| has_succeeded);
+        self.0.lock().since.take_if(|_| has_succeeded);
     }
 }
 
@@ -80,11 +82,11 @@ impl Wait {
 pub fn note_answer() {
     let now = Instant::now();
     let first = api_works_since(now).unwrap_or(now);
-    *lock(&ANSWERS) = Some((first, now));
+    *ANSWERS.lock() = Some((first, now));
 }
 
 fn api_works_since(now: Instant) -> Option<Instant> {
-    lock(&ANSWERS).filter(|(_, last)| now < *last + LONGEST_SILENCE).map(|(first, _)| first)
+    ANSWERS.lock().filter(|(_, last)| now < *last + LONGEST_SILENCE).map(|(first, _)| first)
 }
 
 /// Why this process makes no progress, if it makes none.
@@ -100,15 +102,11 @@ pub fn stale_watch() -> Option<String> {
 fn first_stall(among_optional: bool) -> Option<String> {
     let now = Instant::now();
     let api_works_since = api_works_since(now);
-    lock(&ALL).iter().filter_map(Weak::upgrade).find_map(|wait| {
-        let wait = lock(&wait);
+    ALL.lock().iter().filter_map(Weak::upgrade).find_map(|wait| {
+        let wait = wait.lock();
         let is_optional = matches!(wait.subject, Subject::Watch { is_optional: true, .. });
         wait.stall(api_works_since, now).filter(|_| is_optional == among_optional)
     })
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

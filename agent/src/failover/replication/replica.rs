@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast};
 use wgnode_abi::failover::SentHandshake;
 use wgnode_api::ObjectId;
@@ -11,7 +12,6 @@ use wgnode_core::keys::PublicKey;
 
 use super::sessions::SessionTable;
 use crate::failover::wire::{Drops, Pairing, Update};
-use crate::lock::Lock;
 use crate::node::ServedDevice;
 use crate::node::datapath::FailoverMaps;
 use crate::node::wireguard::DeviceHandle;
@@ -24,8 +24,8 @@ const MOST_HANDSHAKES: usize = 8192;
 pub struct Directory {
     pub maps: Arc<FailoverMaps>,
     pub drops: Drops,
-    pub pairings: Lock<HashMap<PublicKey, Pairing>>,
-    pub replicas: Lock<BTreeMap<ObjectId, Arc<Replica>>>,
+    pub pairings: Mutex<HashMap<PublicKey, Pairing>>,
+    pub replicas: Mutex<BTreeMap<ObjectId, Arc<Replica>>>,
 }
 
 /// One network on one device.
@@ -33,11 +33,11 @@ pub struct Replica {
     pub network: ObjectId,
     pub device: ServedDevice,
     pub handle: DeviceHandle,
-    pub sessions: Lock<SessionTable>,
+    pub sessions: Mutex<SessionTable>,
     pub is_holder: AtomicBool,
-    pub progress: Lock<Progress>,
+    pub progress: Mutex<Progress>,
     pub updates: broadcast::Sender<Arc<Update>>,
-    pub(super) handshakes: Lock<Vec<SentHandshake>>,
+    pub(super) handshakes: Mutex<Vec<SentHandshake>>,
     pub(super) has_handshakes: Notify,
 }
 
@@ -59,11 +59,11 @@ impl Replica {
             network,
             device,
             handle,
-            sessions: Lock::new(sessions),
+            sessions: Mutex::new(sessions),
             is_holder: AtomicBool::new(false),
-            progress: Lock::default(),
+            progress: Mutex::default(),
             updates: broadcast::channel(BACKLOG).0,
-            handshakes: Lock::default(),
+            handshakes: Mutex::default(),
             has_handshakes: Notify::new(),
         }
     }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
 use aya::programs::{ProgramFd, SocketFilter};
+use parking_lot::Mutex;
 use wgnode_abi::failover::{Endpoint, Recipient, SentHandshake, Settings};
 use wgnode_abi::flow::Tuple;
 use wgnode_abi::{Address, V4, V6};
@@ -17,7 +18,6 @@ use super::mappings::{FlowKey, Mappings};
 use super::pins::take_unpinned;
 use super::syscall::read_record;
 use super::table::Table;
-use crate::lock::Lock;
 
 /// The maps that take much memory even while they are empty.
 pub const LARGE: [&str; 3] = ["wake_sources", "dead_sessions", "muted_ports"];
@@ -25,10 +25,10 @@ pub const LARGE: [&str; 3] = ["wake_sources", "dead_sessions", "muted_ports"];
 pub struct FailoverMaps {
     pub mappings: Mappings,
     port: u16,
-    settings: Lock<Array<MapData, Settings>>,
-    muted_ports: Lock<Table<u16, u8>>,
-    wake_sources: Lock<HashMap<MapData, Recipient, Endpoint>>,
-    dead_sessions: Lock<HashMap<MapData, u32, u8>>,
+    settings: Mutex<Array<MapData, Settings>>,
+    muted_ports: Mutex<Table<u16, u8>>,
+    wake_sources: Mutex<HashMap<MapData, Recipient, Endpoint>>,
+    dead_sessions: Mutex<HashMap<MapData, u32, u8>>,
     lost_changes: Array<MapData, u64>,
     dead_data_filter: ProgramFd,
 }
@@ -42,10 +42,10 @@ impl FailoverMaps {
             dead_data_filter: filter.fd()?.try_clone()?,
             mappings,
             port: port.to_be(),
-            settings: Lock::new(take_unpinned(ebpf, "failover")?),
-            muted_ports: Lock::new(Table::of_hash_map(take_unpinned(ebpf, "muted_ports")?)?),
-            wake_sources: Lock::new(take_unpinned(ebpf, "wake_sources")?),
-            dead_sessions: Lock::new(take_unpinned(ebpf, "dead_sessions")?),
+            settings: Mutex::new(take_unpinned(ebpf, "failover")?),
+            muted_ports: Mutex::new(Table::of_hash_map(take_unpinned(ebpf, "muted_ports")?)?),
+            wake_sources: Mutex::new(take_unpinned(ebpf, "wake_sources")?),
+            dead_sessions: Mutex::new(take_unpinned(ebpf, "dead_sessions")?),
             lost_changes: take_unpinned(ebpf, "lost_changes")?,
         };
         maps.mute(&BTreeSet::new()).map(|()| maps)

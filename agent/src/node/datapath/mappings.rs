@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use aya::maps::{HashMap, MapData};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use wgnode_abi::flow::{Flow, NODE, Owner, PORTS, Tuple, is_dns};
 use wgnode_abi::{Address, SECOND, V4, V6, protocol};
@@ -15,7 +16,6 @@ use super::clock::now;
 use super::conntrack::Conntrack;
 use super::maps::{HasMaps, Maps};
 use super::pins::Pins;
-use crate::lock::Lock;
 use crate::node::model::ServedDevice;
 
 /// A flow in terms that mean the same on every gateway.
@@ -42,8 +42,8 @@ pub enum FlowKey {
 
 pub struct Mappings {
     maps: Arc<Maps>,
-    v4: Lock<Tables<V4>>,
-    v6: Lock<Tables<V6>>,
+    v4: Mutex<Tables<V4>>,
+    v6: Mutex<Tables<V6>>,
 }
 
 struct Tables<A: HasMaps> {
@@ -54,7 +54,7 @@ struct Tables<A: HasMaps> {
 
 impl Mappings {
     pub(super) fn open(pins: &Pins, maps: Arc<Maps>) -> Result<Self> {
-        Ok(Self { maps, v4: Lock::new(Tables::open(pins)?), v6: Lock::new(Tables::open(pins)?) })
+        Ok(Self { maps, v4: Mutex::new(Tables::open(pins)?), v6: Mutex::new(Tables::open(pins)?) })
     }
 
     /// Visits the network's flows that have been answered, and are not closed.

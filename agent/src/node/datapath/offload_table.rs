@@ -1,10 +1,9 @@
 //! The offload table in the kernel: its pages, and the control record that the programs obey.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use anyhow::{Context, Result, anyhow};
 use aya::Ebpf;
 use aya::maps::{Array, ArrayOfMaps, MapData};
+use parking_lot::Mutex;
 use wgnode_abi::offload::{CELLS_IN_PAGE, Control, Offload, PAGE_FLAGS, ticks};
 use wgnode_abi::{Address, V4, V6};
 
@@ -46,10 +45,6 @@ pub struct OffloadTable<A: Address> {
     control: Mutex<(Array<MapData, Control>, Control)>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl<A: Address> OffloadTable<A> {
     fn open(ebpf: &mut Ebpf) -> Result<Self> {
         let seed = getrandom::u32().map_err(|error| anyhow!("getting a random seed: {error}"))?;
@@ -63,11 +58,11 @@ impl<A: Address> OffloadTable<A> {
     }
 
     pub fn control(&self) -> Control {
-        lock(&self.control).1
+        self.control.lock().1
     }
 
     fn change(&self, change: impl FnOnce(&mut Control)) -> Result<()> {
-        let (map, control) = &mut *lock(&self.control);
+        let (map, control) = &mut *self.control.lock();
         change(control);
         map.set(0, *control, 0).context("writing the control record of offloads")
     }
@@ -79,12 +74,12 @@ impl<A: Address> OffloadTable<A> {
     /// `pages` must be a power of two. This takes a while: the kernel waits for the running programs
     /// after each page.
     pub fn grow(&self, pages: u32) -> Result<()> {
-        let present = lock(&self.pages).len() as u32;
+        let present = self.pages.lock().len() as u32;
         for index in present..pages {
             let page =
                 Page::create(CELLS_IN_PAGE, PAGE_FLAGS).context("making room for offloads")?;
-            lock(&self.directory).set(index, &page, 0).context("adding a page of offloads")?;
-            lock(&self.pages).push(page);
+            self.directory.lock().set(index, &page, 0).context("adding a page of offloads")?;
+            self.pages.lock().push(page);
         }
         // Most cells are now in the wrong set, where nothing would end their offloads.
         self.change(|control| {
@@ -94,18 +89,18 @@ impl<A: Address> OffloadTable<A> {
     }
 
     pub fn cell(&self, index: u32) -> Option<Offload<A>> {
-        let pages = lock(&self.pages);
+        let pages = self.pages.lock();
         pages.get((index / CELLS_IN_PAGE) as usize)?.get(&(index % CELLS_IN_PAGE), 0).ok()
     }
 
     pub fn set_cell(&self, index: u32, cell: Offload<A>) -> Option<()> {
-        let mut pages = lock(&self.pages);
+        let mut pages = self.pages.lock();
         pages.get_mut((index / CELLS_IN_PAGE) as usize)?.set(index % CELLS_IN_PAGE, cell, 0).ok()
     }
 
     pub fn for_each(&self, mut visit: impl FnMut(Offload<A>)) -> Result<()> {
         (0..self.pages() as usize).try_for_each(|index| {
-            syscall::for_each(&lock(&self.pages)[index], |_, cell| visit(cell))
+            syscall::for_each(&self.pages.lock()[index], |_, cell| visit(cell))
                 .context("reading the offloads")
         })
     }

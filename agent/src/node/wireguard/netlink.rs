@@ -11,13 +11,13 @@ use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
 use netlink_packet_generic::{GenlFamily, GenlMessage};
 use netlink_packet_wireguard::{WireguardAttribute, WireguardCmd, WireguardMessage};
 use netlink_sys::protocols::NETLINK_GENERIC;
+use parking_lot::Mutex;
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::PublicKey;
 
 use super::attributes;
 use super::session::{Sessions, Wake};
 use crate::entropy;
-use crate::lock::Lock;
 use crate::node::netlink::Netlink;
 use crate::node::port::port_in_use;
 
@@ -25,7 +25,7 @@ use crate::node::port::port_in_use;
 pub struct KernelDevice {
     name: String,
     /// A reset writes back what it has read, so nothing may come in between.
-    in_use: Arc<Lock<()>>,
+    in_use: Arc<Mutex<()>>,
 }
 
 impl KernelDevice {

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use gotatun::packet::{Packet, PacketBufPool};
 use gotatun::udp::socket::{UdpSocket, UdpSocketFactory};
@@ -16,6 +16,7 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg,
     sendmmsg, sendmsg, setsockopt, sockopt,
 };
+use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::sync::mpsc;
 use tokio::task::yield_now;
@@ -161,10 +162,6 @@ impl Default for Inbox {
 }
 
 impl StickySocket {
-    fn sources(&self) -> MutexGuard<'_, Sources> {
-        self.sources.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn send_batches(self, mut queue: mpsc::Receiver<Datagram>) {
         let mut batch = Vec::new();
         while gather(&mut queue, &mut batch).await {
@@ -187,7 +184,7 @@ impl StickySocket {
     /// Sends datagrams to one client as one, which the kernel or the network card cuts apart.
     async fn send_segmented(&self, datagrams: &[Datagram], size: u16) -> io::Result<usize> {
         let Some((_, client)) = datagrams.first() else { return Ok(0) };
-        let source = self.sources().of(client).map(PacketInfo::new);
+        let source = self.sources.lock().of(client).map(PacketInfo::new);
         let send = || {
             let mut control = vec![ControlMessage::UdpGsoSegments(&size)];
             control.extend(source.as_ref().map(PacketInfo::message));
@@ -202,7 +199,7 @@ impl StickySocket {
     async fn send_each(&self, mut rest: &[Datagram]) {
         while let Some((_, first)) = rest.first() {
             let (source, count) = {
-                let sources = self.sources();
+                let sources = self.sources.lock();
                 let source = sources.of(first);
                 (
                     source,
@@ -244,7 +241,7 @@ impl StickySocket {
         let mut headers = MultiHeaders::<SockaddrStorage>::preallocate(parts.len(), Some(space));
         let fd = self.socket.socket().as_raw_fd();
         let received = recvmmsg(fd, &mut headers, &mut parts, MsgFlags::MSG_DONTWAIT, None)?;
-        let mut sources = self.sources();
+        let mut sources = self.sources.lock();
         for (slot, message) in received.enumerate() {
             let Some((bytes, client)) =
                 message.iovs().next().zip(message.address.and_then(socket_address))

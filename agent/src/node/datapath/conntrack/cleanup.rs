@@ -6,11 +6,12 @@
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ipnetwork::IpNetwork;
+use parking_lot::Mutex;
 use wgnode_core::pool::{is_single_address, overlaps};
 
 use super::client::Conntrack;
@@ -42,7 +43,7 @@ impl ConntrackCleanup {
     }
 
     pub fn schedule(&self, prefix: IpNetwork) {
-        self.lock().insert(prefix);
+        self.pending.lock().insert(prefix);
         self.releases.fetch_add(1, Relaxed);
     }
 
@@ -62,14 +63,10 @@ impl ConntrackCleanup {
 
     /// Holds the lock while it deletes, so that no address is assigned before its entries are gone.
     fn flush_if(&self, is_needed: impl FnOnce(&Released) -> bool) {
-        let mut pending = self.lock();
+        let mut pending = self.pending.lock();
         if is_needed(&pending) {
             (self.delete)(&std::mem::take(&mut pending));
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Released> {
-        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
