@@ -129,7 +129,17 @@ spec:
                 minimum: 0
                 type: integer
               allowedIPs:
-                description: What clients send through the tunnel, for peers that set none.
+                description: |-
+                  What clients send through the tunnel, for peers that set none. With auto, that is what each
+                  peer may reach.
+                type: string
+              defaultAction:
+                description: "What happens to a connection that no rule matches: Accept (the default) or Reject."
+                enum:
+                - ACCEPT
+                - REJECT
+                - Accept
+                - Reject
                 type: string
               directPath:
                 description: Set to false to send every packet through the node's routing and netfilter.
@@ -217,6 +227,9 @@ spec:
                 pattern: >-
                   ^\s*(?<one_or_two_addresses_with_no_prefix_length>[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?)?\s*$
                 type: string
+              flowLog:
+                description: Adds each flow and each rejection to the history.
+                type: boolean
               gatewayMode:
                 description: |-
                   ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
@@ -482,6 +495,9 @@ spec:
                   floatingAddress:
                     description: The addresses that the active gateway holds for clients.
                     type: string
+                  flowLog:
+                    description: Whether the history has flows and rejections.
+                    type: boolean
                   listenPort:
                     description: The UDP port that gateways listen on.
                     format: int32
@@ -532,6 +548,9 @@ spec:
                   publicKey:
                     description: The server's public key.
                     type: string
+                  rejectsByDefault:
+                    description: Whether a connection that no rule matches is rejected.
+                    type: boolean
                   tunnelPort:
                     description: The WebSocket port in client configs, if there is a tunnel.
                     format: int32
@@ -597,6 +616,10 @@ spec:
               observedGeneration:
                 description: The generation of the spec that this status is about.
                 format: int64
+                type: integer
+              policies:
+                description: How many WireguardPolicies the network has.
+                format: int32
                 type: integer
               port:
                 description: The port in client configs.
@@ -667,6 +690,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .spec.owner
+      name: Owner
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -690,9 +716,9 @@ spec:
                 pattern: ^\s*(?<an_IPv6_address_with_no_prefix_length>[0-9a-fA-F]*:[0-9a-fA-F:.]+)?\s*$
                 type: string
               allowedIPs:
-                description: >-
-                  What the client sends through the tunnel. It does not change what the gateway
-                  allows.
+                description: |-
+                  What the client sends through the tunnel. It does not change what the gateway allows. With
+                  auto, it is what the peer may reach.
                 type: string
               disabled:
                 description: Removes the peer from the gateways. It keeps its key and its address.
@@ -777,6 +803,10 @@ spec:
                   own clock.
                 pattern: ^\s*(?<an_RFC_3339_time>[0-9-]{10}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+))?\s*$
                 type: string
+              owner:
+                description: Who has the device, such as an email address. The history records it.
+                maxLength: 254
+                type: string
               persistentKeepalive:
                 description: Seconds between keepalives in this peer's config. 0 turns them off.
                 format: int32
@@ -860,6 +890,9 @@ spec:
                     items:
                       type: string
                     type: array
+                  allowedIPs:
+                    description: "What allowedIPs: auto stands for."
+                    type: string
                   assigned:
                     description: The addresses that wgnode chose, rather than the spec.
                     items:
@@ -964,6 +997,454 @@ spec:
     subresources:
       status: {}
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  name: wireguardpolicies.vpn.wireguard-operator.io
+spec:
+  group: vpn.wireguard-operator.io
+  names:
+    kind: WireguardPolicy
+    listKind: WireguardPolicyList
+    plural: wireguardpolicies
+    singular: wireguardpolicy
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.status
+      name: Status
+      type: string
+    - jsonPath: .spec.wireguardRef
+      name: Network
+      type: string
+    - jsonPath: .status.selectedPeers
+      name: Peers
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What the peers with certain labels may reach.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What the peers with certain labels may reach.
+            properties:
+              peerSelector:
+                description: >-
+                  The peers that the rules are for. An empty selector selects every peer of the
+                  network.
+                properties:
+                  matchExpressions:
+                    description: Requirements that a peer's labels must all meet.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          minLength: 1
+                          type: string
+                        operator:
+                          description: How the label is compared with values.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: At least one value for In and NotIn, and none for the other operators.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that a peer must all have.
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+              rules:
+                description: |-
+                  What those peers may and may not connect to. The order does not matter: a Reject of any policy
+                  beats every Accept.
+                items:
+                  properties:
+                    action:
+                      description: What to do with a connection that matches.
+                      enum:
+                      - ACCEPT
+                      - REJECT
+                      - Accept
+                      - Reject
+                      type: string
+                    protocol:
+                      description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                      enum:
+                      - TCP
+                      - UDP
+                      - ICMP
+                      type: string
+                    to:
+                      anyOf:
+                      - required:
+                        - port
+                      - not:
+                          required:
+                          - endPort
+                      description: |-
+                        The destination to match, as the client addressed it. With none of ip, service and peers,
+                        every address matches.
+                      not:
+                        anyOf:
+                        - required:
+                          - ip
+                          - service
+                        - required:
+                          - ip
+                          - peers
+                        - required:
+                          - service
+                          - peers
+                      properties:
+                        endPort:
+                          description: The last port of a range that starts at port.
+                          format: int32
+                          maximum: 65535
+                          minimum: 1
+                          type: integer
+                        ip:
+                          description: An address or a prefix.
+                          minLength: 1
+                          pattern: >-
+                            ^\s*(?<an_address_or_a_prefix_and_no_host_name>([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?)?\s*$
+                          type: string
+                        peers:
+                          description: Peers of the same network, by label. The rule follows their addresses.
+                          properties:
+                            matchExpressions:
+                              description: Requirements that a peer's labels must all meet.
+                              items:
+                                properties:
+                                  key:
+                                    description: The label's key.
+                                    minLength: 1
+                                    type: string
+                                  operator:
+                                    description: How the label is compared with values.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: At least one value for In and NotIn, and none for the other operators.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: Labels that a peer must all have.
+                              type: object
+                          type: object
+                          x-kubernetes-map-type: atomic
+                        port:
+                          description: A TCP or UDP port.
+                          format: int32
+                          maximum: 65535
+                          minimum: 1
+                          type: integer
+                        service:
+                          description: A Service. The rule follows its cluster IPs.
+                          properties:
+                            name:
+                              description: The Service's name.
+                              type: string
+                            namespace:
+                              description: The Service's namespace. The default is that of the object that has the rule.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                      type: object
+                  required:
+                  - action
+                  type: object
+                maxItems: 1000
+                type: array
+              wireguardRef:
+                description: The Wireguard whose peers are selected, in the same namespace.
+                minLength: 1
+                type: string
+            required:
+            - wireguardRef
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The policy as the controller last saw it.
+            properties:
+              accepted:
+                description: The last valid spec. It stays in force while the spec is invalid.
+                properties:
+                  generation:
+                    description: The generation that had this spec.
+                    format: int64
+                    type: integer
+                  spec:
+                    description: The spec.
+                    properties:
+                      peerSelector:
+                        description: >-
+                          The peers that the rules are for. An empty selector selects every peer of the
+                          network.
+                        properties:
+                          matchExpressions:
+                            description: Requirements that a peer's labels must all meet.
+                            items:
+                              properties:
+                                key:
+                                  description: The label's key.
+                                  minLength: 1
+                                  type: string
+                                operator:
+                                  description: How the label is compared with values.
+                                  enum:
+                                  - In
+                                  - NotIn
+                                  - Exists
+                                  - DoesNotExist
+                                  type: string
+                                values:
+                                  description: At least one value for In and NotIn, and none for the other operators.
+                                  items:
+                                    type: string
+                                  type: array
+                              required:
+                              - key
+                              - operator
+                              type: object
+                            type: array
+                          matchLabels:
+                            additionalProperties:
+                              type: string
+                            description: Labels that a peer must all have.
+                            type: object
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      rules:
+                        description: |-
+                          What those peers may and may not connect to. The order does not matter: a Reject of any policy
+                          beats every Accept.
+                        items:
+                          properties:
+                            action:
+                              description: What to do with a connection that matches.
+                              enum:
+                              - ACCEPT
+                              - REJECT
+                              - Accept
+                              - Reject
+                              type: string
+                            protocol:
+                              description: The protocol to match. With a port and no protocol, TCP and UDP match.
+                              enum:
+                              - TCP
+                              - UDP
+                              - ICMP
+                              type: string
+                            to:
+                              description: |-
+                                The destination to match, as the client addressed it. With none of ip, service and peers,
+                                every address matches.
+                              not:
+                                anyOf:
+                                - required:
+                                  - ip
+                                  - service
+                                - required:
+                                  - ip
+                                  - peers
+                                - required:
+                                  - service
+                                  - peers
+                              properties:
+                                endPort:
+                                  description: The last port of a range that starts at port.
+                                  format: int32
+                                  maximum: 65535
+                                  minimum: 1
+                                  type: integer
+                                ip:
+                                  description: An address or a prefix.
+                                  type: string
+                                peers:
+                                  description: Peers of the same network, by label. The rule follows their addresses.
+                                  properties:
+                                    matchExpressions:
+                                      description: Requirements that a peer's labels must all meet.
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label's key.
+                                            minLength: 1
+                                            type: string
+                                          operator:
+                                            description: How the label is compared with values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            description: At least one value for In and NotIn, and none for the other operators.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      description: Labels that a peer must all have.
+                                      type: object
+                                  type: object
+                                  x-kubernetes-map-type: atomic
+                                port:
+                                  description: A TCP or UDP port.
+                                  format: int32
+                                  maximum: 65535
+                                  minimum: 1
+                                  type: integer
+                                service:
+                                  description: A Service. The rule follows its cluster IPs.
+                                  properties:
+                                    name:
+                                      description: The Service's name.
+                                      type: string
+                                    namespace:
+                                      description: The Service's namespace. The default is that of the object that has the rule.
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                              type: object
+                          required:
+                          - action
+                          type: object
+                        maxItems: 1000
+                        type: array
+                      wireguardRef:
+                        description: The Wireguard whose peers are selected, in the same namespace.
+                        minLength: 1
+                        type: string
+                    required:
+                    - wireguardRef
+                    type: object
+                type: object
+              conditions:
+                description: Ready; and Stalled where it applies.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause of the status, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that the condition describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause of the status, as one CamelCase word for programs.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The type of the condition, such as Ready.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              message:
+                description: Why the policy is in that state, and what is likely to be a mistake.
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+              selectedPeers:
+                description: How many peers the policy selects.
+                format: int32
+                type: integer
+              status:
+                description: >-
+                  pending, ready or error. A policy is ready once every gateway in use enforces
+                  it.
+                type: string
+              unmatchedRules:
+                description: The rules that match nothing.
+                items:
+                  properties:
+                    index:
+                      description: The rule's index in spec.rules, from 0.
+                      format: int32
+                      type: integer
+                    message:
+                      description: Why it matches nothing.
+                      type: string
+                  type: object
+                type: array
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -971,8 +1452,13 @@ metadata:
   labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: agent}
 rules:
   - apiGroups: [vpn.wireguard-operator.io]
-    resources: [wireguards, wireguardpeers]
+    resources: [wireguards, wireguardpeers, wireguardpolicies]
     verbs: [list, watch]
+  # To tell a policy that was deleted from one that goes with its CRD, and must stay in force.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [wireguardpolicies.vpn.wireguard-operator.io]
+    verbs: [get]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
@@ -1000,13 +1486,17 @@ metadata:
   labels: {app.kubernetes.io/name: wgnode, app.kubernetes.io/component: controller}
 rules:
   - apiGroups: [vpn.wireguard-operator.io]
-    resources: [wireguards]
+    resources: [wireguards, wireguardpolicies]
     verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [wireguardpolicies.vpn.wireguard-operator.io]
+    verbs: [get]
   - apiGroups: [vpn.wireguard-operator.io]
     resources: [wireguardpeers]
     verbs: [list, watch, patch]
   - apiGroups: [vpn.wireguard-operator.io]
-    resources: [wireguards/status, wireguardpeers/status]
+    resources: [wireguards/status, wireguardpeers/status, wireguardpolicies/status]
     verbs: [patch]
   # No delete: outside its own namespace, not even a bug in the controller can remove a key.
   - apiGroups: [""]
@@ -1152,6 +1642,7 @@ spec:
             - --metrics-address=$(POD_IP):9586
             - --max-flows=131072
             - --flows-per-peer=16384
+            - --history-mib=256
             - --alias-range=250.0.0.0/7
             - --failover-after=400ms
             - --failover-port=9587
@@ -1180,7 +1671,7 @@ spec:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net/tun}
-            # Holds the last good policy, and the control socket, by which commands work on the node.
+            # Holds the last good policy, the history, and the control socket, by which commands work on the node.
             - {name: state, mountPath: /var/lib/wgnode}
       volumes:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
@@ -1260,11 +1751,14 @@ spec:
       - apiGroups: [apiextensions.k8s.io]
         apiVersions: ["*"]
         resources: [customresourcedefinitions]
-        resourceNames: [wireguards.vpn.wireguard-operator.io, wireguardpeers.vpn.wireguard-operator.io]
+        resourceNames:
+          - wireguards.vpn.wireguard-operator.io
+          - wireguardpeers.vpn.wireguard-operator.io
+          - wireguardpolicies.vpn.wireguard-operator.io
         operations: [DELETE]
   validations:
     - expression: "false"
-      message: "wgnode keeps this definition, since every VPN peer and its key would go with it"
+      message: "wgnode keeps this definition, since every VPN peer and its key, or every policy, would go with it"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -6,6 +6,7 @@ mod cli;
 mod controller;
 mod entropy;
 mod failover;
+mod history;
 mod inspect;
 mod kube;
 mod memory;

@@ -1,5 +1,16 @@
 //! Wording that several commands share.
 
+use wgnode_abi::protocol;
+
+pub fn protocol_name(number: u32) -> String {
+    match number as u8 {
+        protocol::TCP => "tcp".to_owned(),
+        protocol::UDP => "udp".to_owned(),
+        protocol::ICMP | protocol::ICMPV6 => "icmp".to_owned(),
+        other => format!("ip-{other}"),
+    }
+}
+
 /// `1 peer`, `2 peers`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -26,6 +26,8 @@ agent:
   # The size of the NAT's table, and the most flows that one peer may have.
   maxFlows: 131072
   flowsPerPeer: 16384
+  # The most that the history takes in /var/lib/wgnode, in MiB. With 0 it is only printed.
+  historyMiB: 256
   # When two networks on a node have the same pool, one is mapped to an alias from this range.
   aliasRange: 250.0.0.0/7
   # The node's port for metrics and probes.

@@ -7,7 +7,7 @@ use wgnode_abi::{Address, Counter, MILLISECOND, PeerEntry, SECOND};
 use crate::maps::{self, ENDED, LIMITS, METERS, QUOTA_PRESSURE, entry};
 use crate::skb;
 
-/// A peer gets at most 100 ICMP errors a second, with a burst of 100.
+/// A peer gets at most 100 ICMP errors and records of rejections a second, with a burst of 100.
 const BETWEEN_REJECTIONS: u64 = 10 * MILLISECOND;
 
 /// Applies the speed limit on the kernel's path. A peer without a limit skips the map lookup.
@@ -45,7 +45,7 @@ pub fn charge(
 }
 
 #[inline(always)]
-pub fn may_send_rejection(slot: u32) -> bool {
+pub fn may_report_rejection(slot: u32) -> bool {
     entry(METERS.get_ptr_mut(slot)).is_some_and(|meter| {
         spend(&mut meter.rejections_until, BETWEEN_REJECTIONS, SECOND, skb::now())
     })

@@ -12,6 +12,7 @@ mod clock;
 mod direct;
 mod drops;
 mod failover;
+mod flow_log;
 mod hooks;
 mod limit;
 mod maps;

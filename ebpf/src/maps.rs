@@ -8,6 +8,7 @@ use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use wgnode_abi::failover::{Endpoint, Recipient, SentHandshake, Settings, WAKE_ENTRIES};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
+use wgnode_abi::flow_log::{LogKey, LoggedFlow};
 use wgnode_abi::offload::{CELLS_IN_PAGE, Control, MOST_PAGES, Offload, PAGE_FLAGS, Route};
 use wgnode_abi::peer::{Meter, OtherPrefixes, PeerLimits, RangeKey};
 use wgnode_abi::policy::PolicyKey;
@@ -209,6 +210,17 @@ pub static DROPS: HashMap<DropKey, Drops> = HashMap::pinned(size::DROPS, ON_DEMA
 /// How often a new flow has found half of its quota used. It prompts the agent to sweep.
 #[map(name = "quota_pressure")]
 pub static QUOTA_PRESSURE: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
+#[map(name = "logged_flows_1")]
+pub static LOGGED_FLOWS: HashMap<LogKey, LoggedFlow> = HashMap::pinned(size::FLOWS, ON_DEMAND);
+
+/// Scratch space in which a new entry of that map is built.
+#[map(name = "logged_flow")]
+pub static LOGGED_FLOW: PerCpuArray<LoggedFlow> = PerCpuArray::with_max_entries(1, 0);
+
+/// How many packets of logged peers have found no entry there, and could not make one.
+#[map(name = "unlogged")]
+pub static UNLOGGED: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
 #[map(name = "clock")]
 pub static CLOCK: PerCpuArray<Clock> = PerCpuArray::with_max_entries(1, 0);

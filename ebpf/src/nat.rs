@@ -98,12 +98,17 @@ pub fn open<A: Family>(
 /// Creates a flow whose packets are not masqueraded, replacing one that another peer left under
 /// that key.
 #[inline(never)]
-pub fn open_untranslated<A: Family>(key: &Tuple<A>, peer: u64, slot: u32) -> Result<(), Counter> {
+pub fn open_untranslated<A: Family>(
+    key: &Tuple<A>,
+    peer: u64,
+    slot: u32,
+    opener: u32,
+) -> Result<(), Counter> {
     if let Some(old) = flow(key) {
         replace(key, old);
     }
     limit::check_flow_quota(slot)?;
-    match insert(key, peer, slot, (&key.source, key.source_port), 0) {
+    match insert(key, peer, slot, (&key.source, key.source_port), opener) {
         0 | EEXIST => Ok(()),
         _ => Err(Counter::TableFull),
     }
@@ -115,13 +120,13 @@ fn insert<A: Family>(
     peer: u64,
     slot: u32,
     (address, port): (&A, u16),
-    uplink: u32,
+    uplink_or_opener: u32,
 ) -> i32 {
     let Some(scratch) = entry(A::scratch().get_ptr_mut(0)) else { return ENOMEM };
     // The scratch value's other fields are never written, and stay zero.
     (scratch.peer, scratch.slot, scratch.address, scratch.port) = (peer, slot, *address, port);
     (scratch.sent_at, scratch.padding) =
-        (skb::now(), scratch.padding.combine(*address, |_, _| uplink));
+        (skb::now(), scratch.padding.combine(*address, |_, _| uplink_or_opener));
     let result = errno(A::flows().insert(key, scratch, BPF_NOEXIST.into()));
     if result == 0 {
         limit::count_flow(slot);

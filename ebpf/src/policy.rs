@@ -3,7 +3,7 @@
 use aya_ebpf::maps::lpm_trie::Key;
 use wgnode_abi::failover::GATEWAYS;
 use wgnode_abi::peer::{Purpose, RangeKey, flag, range};
-use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT};
+use wgnode_abi::policy::{ACCEPT, ACCEPTS_SOMETHING, PolicyKey, REJECT, REPLY_ONLY};
 use wgnode_abi::{Counter, PeerEntry};
 
 use crate::maps::{self, FAILOVER, POLICY, VERDICT_CACHE_BITS, entry};
@@ -56,52 +56,58 @@ fn range_of<A: Family>(device: u32, address: &A) -> u32 {
     A::ranges().get(&key).copied().unwrap_or(range::NONE)
 }
 
-/// Whether the compiled policy with the root `table` accepts the packet.
+/// The verdict of the compiled policy with the root `table`.
 #[inline(always)]
-pub fn accepts<A: Family>(packet: &Packet<A>, table: u64) -> bool {
+pub fn verdict<A: Family>(packet: &Packet<A>, table: u64) -> u64 {
     let tuple = &packet.tuple;
-    if packet.fragment == Fragment::Later {
-        return accepts_some_port(&tuple.destination, table);
+    match packet.fragment {
+        Fragment::Later => best_of_any_port(&tuple.destination, table),
+        // An IPv4 option can be a source route, whose final destination the rules would not see.
+        _ if A::VERSION == 4 && packet.has_options => REJECT,
+        _ => verdict_at(&tuple.destination, tuple.protocol, tuple.destination_port, table),
     }
-    // An IPv4 option can be a source route, whose final destination the rules would not see.
-    !(A::VERSION == 4 && packet.has_options)
-        && allows(&tuple.destination, tuple.protocol, tuple.destination_port, table)
 }
 
-/// Whether the policy would accept the peer's answer to the packet, which comes from `sender`.
-/// Without this check, a flow that a new rule rejects would go on towards the peer.
+/// The verdict on the peer's answer to the packet, which comes from `sender`. Without this check, a
+/// flow that a new rule rejects would go on towards the peer.
 #[inline(always)]
-pub fn accepts_answer_to<A: Family>(packet: &Packet<A>, sender: &A, table: u64) -> bool {
+pub fn verdict_on_answer<A: Family>(packet: &Packet<A>, sender: &A, table: u64) -> u64 {
     // An ICMP error may come from any router, and a later fragment is useless without the first.
-    packet.kind == Kind::IcmpError
-        || packet.fragment == Fragment::Later
-        || allows(sender, packet.tuple.protocol, packet.tuple.source_port, table)
+    match packet.kind == Kind::IcmpError || packet.fragment == Fragment::Later {
+        true => ACCEPT,
+        false => verdict_at(sender, packet.tuple.protocol, packet.tuple.source_port, table),
+    }
 }
 
 #[inline(never)]
-fn accepts_some_port<A: Family>(to: &A, table: u64) -> bool {
-    lookup(PolicyKey::destination(table, *to)) != REJECT
+fn best_of_any_port<A: Family>(to: &A, table: u64) -> u64 {
+    match lookup(PolicyKey::destination(table, *to)) {
+        REJECT => REJECT,
+        ports if ports & ACCEPTS_SOMETHING != 0 => ACCEPT,
+        _ => REPLY_ONLY,
+    }
 }
 
 #[inline(never)]
-fn allows<A: Family>(to: &A, protocol: u32, port: u16, table: u64) -> bool {
+fn verdict_at<A: Family>(to: &A, protocol: u32, port: u16, table: u64) -> u64 {
     let (to, protocol_and_port) = (*to, protocol << 16 | u32::from(port));
     let cell =
         maps::hash(protocol_and_port ^ table as u32, to.words()) >> (32 - VERDICT_CACHE_BITS);
-    let Some(last) = entry(A::verdicts().get_ptr_mut(cell)) else { return false };
+    let Some(last) = entry(A::verdicts().get_ptr_mut(cell)) else { return REJECT };
     if last.table == table
         && last.protocol_and_port == protocol_and_port
         && last.destination.same(&to)
     {
-        return true;
+        return ACCEPT;
     }
-    let ports = lookup(PolicyKey::destination(table, to));
-    let is_accepted =
-        ports != REJECT && lookup(PolicyKey::port::<A>(ports, protocol as u8, port)) == ACCEPT;
-    if is_accepted {
+    let verdict = match lookup(PolicyKey::destination(table, to)) {
+        REJECT => REJECT,
+        ports => lookup(PolicyKey::port::<A>(ports, protocol as u8, port)),
+    };
+    if verdict == ACCEPT {
         (last.table, last.protocol_and_port, last.destination) = (table, protocol_and_port, to);
     }
-    is_accepted
+    verdict
 }
 
 #[inline(always)]

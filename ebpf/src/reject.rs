@@ -3,7 +3,6 @@
 use wgnode_abi::Counter;
 
 use crate::action::Action;
-use crate::limit;
 use crate::packet::checksum::Sum;
 use crate::packet::{Family, Fragment, Kind, Packet, SHORT_TRANSPORT_HEADER};
 use crate::skb::Skb;
@@ -14,13 +13,10 @@ const QUOTED_WORDS: usize = 18;
 /// Turns the packet into "port unreachable". The answer comes from the denied destination, since a
 /// split-tunnel client discards one from an address outside its AllowedIPs.
 #[inline(never)]
-pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, slot: u32) -> Action {
+pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>) -> Action {
     // RFC 1812, section 4.3.2.7: no error about an error or a later fragment.
     let may_answer = packet.kind != Kind::IcmpError && packet.fragment != Fragment::Later;
-    match may_answer
-        && limit::may_send_rejection(slot)
-        && rewrite_as_unreachable(skb, packet).is_ok()
-    {
+    match may_answer && rewrite_as_unreachable(skb, packet).is_ok() {
         true => skb.redirect(skb.device()),
         false => Action::Discard,
     }
@@ -30,7 +26,7 @@ pub fn reject<A: Family>(skb: Skb, packet: &Packet<A>, slot: u32) -> Action {
 /// its sum. It moves in chunks, since the stack has no room for all of it.
 #[inline(always)]
 fn move_quote(skb: Skb, to: u32) -> Result<u32, Counter> {
-    const CHUNK: usize = 6;
+    const CHUNK: usize = 3;
     let mut sum = Sum::ZERO;
     // Last to first, so that none is overwritten before it has moved.
     for chunk in (0..QUOTED_WORDS / CHUNK).rev() {

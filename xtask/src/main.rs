@@ -29,6 +29,10 @@ enum Task {
     Doctor(troubleshoot::Args),
     /// Say what would happen to a peer's packet
     Trace(troubleshoot::Args),
+    /// List the peers that may reach a destination
+    WhoCan(troubleshoot::Args),
+    /// Show who had access and who was connected
+    History(troubleshoot::Args),
     /// List the NAT's flows
     Flows(troubleshoot::Args),
     /// Follow dropped packets
@@ -72,6 +76,8 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Status(args) => troubleshoot::run("status", &args)?,
         Task::Doctor(args) => troubleshoot::run("doctor", &args)?,
         Task::Trace(args) => troubleshoot::run("trace", &args)?,
+        Task::WhoCan(args) => troubleshoot::run("who-can", &args)?,
+        Task::History(args) => troubleshoot::run("history", &args)?,
         Task::Flows(args) => troubleshoot::run("flows", &args)?,
         Task::Drops(args) => troubleshoot::run("drops", &args)?,
         Task::Bundle(args) => troubleshoot::run("bundle", &args)?,

@@ -5,11 +5,17 @@ use serde_json::{Value, json};
 use crate::group::{GROUP, VERSION};
 use crate::object::Spec;
 use crate::peer::PeerSpec;
+use crate::policy::PolicySpec;
 use crate::rules;
 use crate::schema::schema;
 use crate::wireguard::WireguardSpec;
 
-/// Both definitions, ready to apply.
+/// Every definition, ready to apply.
+pub fn all_crds() -> Vec<Value> {
+    crds().into_iter().chain([crd::<PolicySpec>()]).collect()
+}
+
+/// The definitions that wireguard-operator has too: `Wireguard` and `WireguardPeer`.
 pub fn crds() -> [Value; 2] {
     [crd::<WireguardSpec>(), crd::<PeerSpec>()]
 }
@@ -81,7 +87,7 @@ mod tests {
 
     #[test]
     fn every_field_has_a_description() {
-        for crd in crds() {
+        for crd in all_crds() {
             let mut found = Vec::new();
             undescribed("", &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"], &mut found);
             // The API server describes these itself, and forbids it for metadata.
@@ -92,7 +98,7 @@ mod tests {
 
     #[test]
     fn the_shipped_definitions_are_those_that_the_binary_prints() {
-        let printed = serde_saphyr::to_string_multiple(&crds()).unwrap();
+        let printed = serde_saphyr::to_string_multiple(&all_crds()).unwrap();
         let shipped = include_str!("../../../deploy/chart/files/crds.yaml");
         assert!(shipped == printed, "run: wgnode crds > deploy/chart/files/crds.yaml");
     }

@@ -5,6 +5,13 @@ use serde_json::Value;
 
 use crate::problem::Problem;
 
+/// `None` if `value` has a field that `T` does not: ignoring a misspelt one could widen a match.
+pub(crate) fn exactly<T: DeserializeOwned>(value: &Value) -> Option<T> {
+    let mut has_unknown_field = false;
+    let read = serde_ignored::deserialize(value, |_| has_unknown_field = true);
+    read.ok().filter(|_| !has_unknown_field)
+}
+
 /// Deserializes `value`, whose field path starts with `root`. An error says what was expected and
 /// never what was found, which may be a private key in the wrong field.
 pub(crate) fn typed<T: DeserializeOwned>(root: &str, value: &Value) -> Result<T, Problem> {

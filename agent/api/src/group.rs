@@ -1,4 +1,4 @@
-//! The API group and version of both resources.
+//! The API group and version of the resources.
 
 /// The API group, which is wireguard-operator's so that its manifests apply unchanged.
 pub const GROUP: &str = "vpn.wireguard-operator.io";

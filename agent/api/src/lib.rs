@@ -1,4 +1,5 @@
-//! The `Wireguard` and `WireguardPeer` resources, as they are stored and as people write them.
+//! The `Wireguard`, `WireguardPeer` and `WireguardPolicy` resources, as they are stored and as people
+//! write them.
 //!
 //! The types are permissive on purpose: they hold whatever the schema admits, so that one bad value
 //! cannot break a watch. `wgnode-core` validates them into strict types.
@@ -9,14 +10,16 @@ mod group;
 pub mod manifest;
 mod object;
 mod peer;
+mod policy;
 mod problem;
 mod rules;
 mod schema;
 mod wireguard;
 
-pub use crd::crds;
+pub use crd::{all_crds, crds};
 pub use group::{API_VERSION, GROUP, VERSION};
 pub use object::{Object, ObjectId, Spec};
 pub use peer::*;
+pub use policy::*;
 pub use problem::Problem;
 pub use wireguard::*;

@@ -1,9 +1,9 @@
-//! The parts that both resources share: the stored object, and its name.
+//! The parts that the resources share: the stored object, and its name.
 
 use std::fmt::{self, Debug};
 
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::problem::Problem;
 use crate::{decode, group};
 
-/// The spec of one of the two kinds, with what the kind's CRD needs.
+/// The spec of one of the kinds, with what the kind's CRD needs.
 pub trait Spec: Clone + Debug + Default + PartialEq + DeserializeOwned + JsonSchema {
     type Status: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + JsonSchema;
     const KIND: &'static str;
@@ -60,6 +60,20 @@ impl<S: Spec> Object<S> {
         let fault = read.as_ref().err().cloned();
         let spec = read.unwrap_or_else(|_| S::salvage(written));
         Self { metadata, spec, status: S::Status::default(), fault }
+    }
+
+    /// An object with an empty spec, to stand in for one that cannot be read.
+    pub fn named(id: &ObjectId) -> Self {
+        let (namespace, name) = (Some(id.namespace.clone()), Some(id.name.clone()));
+        Self {
+            metadata: ObjectMeta { namespace, name, ..ObjectMeta::default() },
+            ..Self::default()
+        }
+    }
+
+    /// Makes this copy look like an object that waits for a finalizer.
+    pub fn mark_deleted(&mut self) {
+        self.metadata.deletion_timestamp.get_or_insert(Time(Default::default()));
     }
 
     pub fn id(&self) -> ObjectId {

@@ -19,6 +19,7 @@ impl Spec for PeerSpec {
         ("Network", ".spec.wireguardRef", "string"),
         ("Address", ".spec.address", "string"),
         ("Reason", ".status.conditions[?(@.type==\"Ready\")].reason", "string"),
+        ("Owner", ".spec.owner", "string"),
     ];
 
     /// Keeps `wireguardRef`, so that the peer stays in its network and keeps its address.
@@ -51,7 +52,11 @@ pub struct PeerSpec {
     pub public_key: String,
     /// Where the private key is. When neither key is given, one is made in the Secret <name>-peer.
     pub private_key_ref: PrivateKeyRef,
-    /// What the client sends through the tunnel. It does not change what the gateway allows.
+    /// Who has the device, such as an email address. The history records it.
+    #[schemars(length(max = 254))]
+    pub owner: String,
+    /// What the client sends through the tunnel. It does not change what the gateway allows. With
+    /// auto, it is what the peer may reach.
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: String,
     /// IPv4 prefixes of a site behind the peer. Gateways route them into the peer's tunnel.
@@ -128,7 +133,7 @@ pub struct Destination {
     pub service: ServiceRef,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ServiceRef {
     /// The Service's name.
@@ -193,6 +198,9 @@ pub struct PeerRecord {
     /// The prefixes behind the peer.
     #[serde(skip_serializing_if = "is_default")]
     pub routes: Vec<String>,
+    /// What allowedIPs: auto stands for.
+    #[serde(rename = "allowedIPs", skip_serializing_if = "is_default")]
+    pub allowed_ips: String,
     /// A digest of the three keys in the peer's config. It changes when one is rotated.
     pub keys: String,
     /// Whether the spec is invalid. The peer then keeps its key and addresses, but no gateway

@@ -9,13 +9,18 @@ use serde_json::{Value, json};
 
 use crate::object::Spec;
 use crate::peer::PeerSpec;
+use crate::policy::PolicySpec;
 
 /// Where a rule goes, as a JSON pointer below the spec's `properties`, and the rule.
 type Rule = (&'static str, Value);
 
 pub(crate) fn add(kind: &str, spec: &mut Value) {
-    let own = if kind == PeerSpec::KIND { peer() } else { network() };
-    for (field, rule) in own.into_iter().chain(shared()) {
+    let rules = match kind {
+        PolicySpec::KIND => policy(),
+        PeerSpec::KIND => [peer(), shared()].concat(),
+        _ => [network(), shared()].concat(),
+    };
+    for (field, rule) in rules {
         let schema =
             spec.pointer_mut(&format!("/properties/{field}")).and_then(Value::as_object_mut);
         if let (Some(schema), Value::Object(rule)) = (schema, rule) {
@@ -55,16 +60,21 @@ fn peer() -> Vec<Rule> {
     ]
 }
 
+fn policy() -> Vec<Rule> {
+    const IP: &str = "rules/items/properties/to/properties/ip";
+    let needs_port = json!({"anyOf": [{"required": ["port"]}, {"not": {"required": ["endPort"]}}]});
+    vec![(IP, prefix()), (IP, json!({"minLength": 1})), ("rules/items/properties/to", needs_port)]
+}
+
+fn prefix() -> Value {
+    let pattern = "([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?";
+    text(pattern, "an address or a prefix and no host name")
+}
+
 fn shared() -> Vec<Rule> {
     vec![
         ("persistentKeepalive", sixteen_bits()),
-        (
-            "egressNetworkPolicies/items/properties/to/properties/ip",
-            text(
-                "([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:.]*)(/[0-9.]+)?",
-                "an address or a prefix and no host name",
-            ),
-        ),
+        ("egressNetworkPolicies/items/properties/to/properties/ip", prefix()),
         ("egressNetworkPolicies/items/properties/to/properties/port", sixteen_bits()),
         ("egressNetworkPolicies/items/properties/to/properties/endPort", sixteen_bits()),
     ]

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use crate::decode::exactly;
 use crate::object::{Object, Spec};
 use crate::peer::PolicyRule;
 use crate::schema::{ConditionSchema, is_default};
@@ -28,12 +29,13 @@ impl Spec for WireguardSpec {
     /// Keeps the policy, so that a mistake in another field does not hold up a stricter one. Rules
     /// with an unknown field are left out: a misspelt `to` would make a `Reject` match everything.
     fn salvage(spec: &Value) -> Self {
-        let mut has_unknown_field = false;
-        let rules = serde_ignored::deserialize(&spec["egressNetworkPolicies"], |_| {
-            has_unknown_field = true
-        });
+        let default_action = match &spec["defaultAction"] {
+            Value::Null => "",
+            action => action.as_str().unwrap_or("Reject"),
+        };
         Self {
-            egress_network_policies: rules.ok().filter(|_| !has_unknown_field).unwrap_or_default(),
+            egress_network_policies: exactly(&spec["egressNetworkPolicies"]).unwrap_or_default(),
+            default_action: default_action.to_owned(),
             peer_isolation: spec["peerIsolation"] == true,
             ..Self::default()
         }
@@ -71,11 +73,17 @@ pub struct WireguardSpec {
     pub dns_search_domain: String,
     /// Seconds between keepalives in client configs, for peers that set none.
     pub persistent_keepalive: Option<i32>,
-    /// What clients send through the tunnel, for peers that set none.
+    /// What clients send through the tunnel, for peers that set none. With auto, that is what each
+    /// peer may reach.
     #[serde(rename = "allowedIPs")]
     pub allowed_ips: String,
     /// The egress rules of peers that set none of their own.
     pub egress_network_policies: Vec<PolicyRule>,
+    /// What happens to a connection that no rule matches: Accept (the default) or Reject.
+    #[schemars(extend("enum" = ["ACCEPT", "REJECT", "Accept", "Reject"]))]
+    pub default_action: String,
+    /// Adds each flow and each rejection to the history.
+    pub flow_log: bool,
     /// LoadBalancer (the default), NodePort or ClusterIP.
     pub service_type: String,
     /// Annotations for the Service.
@@ -211,6 +219,9 @@ pub struct WireguardStatus {
     pub gateway: String,
     /// The WireGuard implementation on that node: kernel or userspace.
     pub implementation: String,
+    /// How many WireguardPolicies the network has.
+    #[serde(skip_serializing_if = "is_default")]
+    pub policies: i32,
     /// The objects that wireguard-operator made. wgnode leaves the list as it is.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Vec<ResourceStatus>,
@@ -263,6 +274,12 @@ pub struct NetworkRecord {
     pub allowed_ips: String,
     /// The egress rules of peers that set none of their own.
     pub egress_network_policies: Vec<PolicyRule>,
+    /// Whether a connection that no rule matches is rejected.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rejects_by_default: bool,
+    /// Whether the history has flows and rejections.
+    #[serde(skip_serializing_if = "is_default")]
+    pub flow_log: bool,
     /// The labels of the gateways that serve the network.
     #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
     pub node_selector: BTreeMap<String, String>,

@@ -166,3 +166,21 @@ fn a_mistake_has_its_line_in_a_list_and_after_empty_documents_in_any_encoding() 
     let former = refusal(&text.replace("vpn.wireguard-operator.io", "vpn.example.com"));
     assert!(former.ends_with("write vpn.wireguard-operator.io/v1alpha1 (line 9)"), "{former}");
 }
+
+#[test]
+fn a_peer_whose_labels_cannot_be_read_is_refused() {
+    let labelled = |labels: &str| {
+        let metadata = format!("metadata: {{name: a, labels: {labels}}}");
+        let text = format!("{HEAD}kind: WireguardPeer\n{metadata}\nspec: {{wireguardRef: vpn}}");
+        Manifest::parse(text.as_bytes()).unwrap().peers.remove(0)
+    };
+    let peer = labelled("{floor: 3, guest: true, team: web}");
+    assert!(peer.fault.is_none());
+    let values: Vec<_> = peer.metadata.labels.unwrap().into_values().collect();
+    assert_eq!(values, ["3", "true", "web"]);
+
+    for labels in ["[web]", "web", "{team: [web]}", "{release: 1.10}"] {
+        let fault = labelled(labels).fault.expect(labels).to_string();
+        assert!(fault.contains("metadata.labels"), "{fault}");
+    }
+}

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use wgnode_api::{NetworkRecord, WireguardPeer};
 
 use crate::keys::{PublicKey, SecretKey};
-use crate::pool::Family;
 use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings, TunnelSettings};
 
 pub struct ClientConfig<'a> {
@@ -52,13 +51,10 @@ impl ClientConfig<'_> {
             peer.dns.as_ref().or(network.dns.as_ref()),
             peer.search_domains.as_ref().or(network.search_domains.as_ref()),
         ];
-        let everything = network.pools.iter().map(|pool| match pool.family() {
-            Family::V4 => "0.0.0.0/0",
-            Family::V6 => "::/0",
-        });
-        let allowed_ips = match peer.allowed_ips.as_ref().or(network.allowed_ips.as_ref()) {
+        let allowed_ips = peer.allowed_ips.as_ref().or(network.allowed_ips.as_ref());
+        let allowed_ips = match allowed_ips.filter(|list| !list.is_auto()) {
             Some(list) => list.text.clone(),
-            None => join(everything),
+            None => join(network.pools.iter().map(|pool| pool.family().everything())),
         };
         let keepalive = peer.keepalive.or(network.keepalive).filter(|seconds| *seconds > 0);
 
@@ -92,10 +88,12 @@ pub fn without_private_key(
     preshared_key: Option<&SecretKey>,
 ) -> Option<(String, Option<String>)> {
     let addresses = peer.status.accepted.iter().flat_map(|record| &record.addresses);
+    let mut settings = PeerSettings::parse(&peer.spec).ok()?;
+    peer.status.accepted.iter().for_each(|record| settings.resolve_auto(&record.allowed_ips));
     let config = ClientConfig {
         network: &NetworkSettings::from_record(network).ok()?,
         server_key: network.public_key.parse().ok()?,
-        peer: &PeerSettings::parse(&peer.spec).ok()?,
+        peer: &settings,
         private_key: None,
         preshared_key,
         addresses: &addresses.filter_map(|text| text.parse().ok()).collect::<Vec<_>>(),

@@ -12,9 +12,11 @@ use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_api::{CONFIG_OUTDATED, NetworkRecord, ObjectId, PeerRecord, Problem, WireguardPeer};
 
-use crate::fields::Host;
+use crate::fields::{self, List};
 use crate::keys::{self, GatewayKeys, PublicKey, digest};
-use crate::policy::{Protocol, Rule, Services, WrittenRule};
+use crate::policy::{
+    Decision, Evaluator, Labels, Protocol, Rule, Selector, Services, Subject, WrittenRule,
+};
 use crate::settings::{DEFAULT_PORT, NetworkSettings, PeerSettings};
 
 /// The start of every [`device_name`].
@@ -62,6 +64,8 @@ pub enum Absence {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub name: String,
+    pub labels: Labels,
+    pub owner: Box<str>,
     pub public_key: PublicKey,
     pub addresses: Vec<IpAddr>,
     /// The prefixes of the site behind the peer.
@@ -116,6 +120,8 @@ impl Member {
         rules.iter_mut().for_each(Vec::shrink_to_fit);
         Some(Self {
             name: peer.name().to_owned(),
+            labels: Labels::new(peer.metadata.labels.as_ref()),
+            owner: peer.spec.owner.trim().into(),
             public_key: record.public_key.parse().ok()?,
             addresses,
             // A route that leaves the spec is revoked at once.
@@ -123,8 +129,10 @@ impl Member {
                 .filter(|route| accepted_routes.contains(route))
                 .collect(),
             preshared: record.preshared,
-            dns: settings.dns.map(|dns| dns.items.iter().filter_map(Host::address).collect()),
-            allowed_ips: settings.allowed_ips.map(|list| list.items),
+            dns: settings.dns.map(|dns| dns.addresses().collect()),
+            allowed_ips: (settings.allowed_ips.filter(|list| !list.is_auto()))
+                .or_else(|| fields::prefixes(&record.allowed_ips).ok())
+                .map(|list| list.items),
             expires_at: settings.expires_at,
             rules,
             upload: settings.upload,
@@ -151,6 +159,10 @@ impl Member {
     /// [`Absence::Expired`] if the peer has expired by `now`.
     pub fn expiry(&self, now: Timestamp) -> Option<Absence> {
         self.expires_at.filter(|end| *end <= now).map(Absence::Expired)
+    }
+
+    pub fn subject(&self) -> Subject<'_> {
+        Subject { labels: &self.labels, rules: self.rules.as_deref(), dns: self.dns.as_deref() }
     }
 
     /// The peer's allowed IPs on the gateway's WireGuard device: its addresses and its routes.
@@ -192,30 +204,66 @@ impl Network {
     }
 
     pub fn dns_servers(&self, member: &Member) -> Vec<IpAddr> {
-        let own = self.settings.dns.iter().flat_map(|dns| &dns.items).filter_map(Host::address);
+        let own = self.settings.dns.iter().flat_map(List::addresses);
         member.dns.clone().unwrap_or_else(|| own.collect())
     }
 
     /// Whether the peer's config sends packets for `to` through the tunnel.
     pub fn is_tunnelled(&self, member: &Member, to: IpAddr) -> bool {
-        let prefixes = member.allowed_ips.as_ref().or(self
-            .settings
-            .allowed_ips
-            .as_ref()
-            .map(|list| &list.items));
+        let default = self.settings.allowed_ips.as_ref().filter(|list| !list.is_auto());
+        let prefixes = member.allowed_ips.as_ref().or(default.map(|list| &list.items));
         prefixes.is_none_or(|prefixes| prefixes.iter().any(|prefix| prefix.contains(to)))
     }
 
-    /// The peer's accepted rules: first those that every peer has (ping the gateway, reach its DNS
-    /// servers), then its own or the network's. `None` allows everything. A gateway enforces
-    /// [`Self::policy_of`].
-    pub fn rules_for(&self, member: &Member) -> Option<Vec<Rule>> {
-        Some(self.rules(member, member.rules.as_ref().or(self.settings.rules.as_ref())?))
+    /// Resolves each policy once, so keep it while asking about many peers.
+    pub fn evaluator(&self) -> Evaluator<'_> {
+        self.settings.evaluator(&self.id, &self.services, |selector| {
+            // With the pools, a new peer changes nobody's rules.
+            let pools = self.settings.pools.iter().filter(|_| selector.selects_all());
+            let named = self.members().flat_map(|member| self.named_by(selector, member));
+            pools.map(|pool| pool.prefix()).chain(named.map(IpNetwork::from)).collect()
+        })
     }
 
-    /// The lists of rules that must each accept the peer's packet. With none, all is allowed.
+    /// Whether replacing the peers `old` by `new` changes the rules of other peers.
+    pub fn changes_others(&self, old: &[Arc<Member>], new: &[Arc<Member>]) -> bool {
+        self.settings.policies.rules().filter_map(|rule| rule.peers.as_ref()).any(|selector| {
+            let named = |members: &[Arc<Member>]| -> HashSet<IpAddr> {
+                members.iter().flat_map(|member| self.named_by(selector, member)).collect()
+            };
+            named(old) != named(new)
+        })
+    }
+
+    /// The member's addresses that a rule with this selector must name one by one.
+    fn named_by(&self, selector: &Selector, member: &Member) -> impl Iterator<Item = IpAddr> {
+        let is_in_pool = |address| self.settings.pools.iter().any(|pool| pool.contains(address));
+        let addresses = selector.matches(&member.labels).then_some(&member.addresses);
+        (addresses.into_iter().flatten().copied())
+            .filter(move |address| !(selector.selects_all() && is_in_pool(*address)))
+    }
+
+    /// The first of [`Self::policy_of`]. `None` allows everything.
+    pub fn rules_for(&self, member: &Member) -> Option<Vec<Rule>> {
+        self.policy_of(member).into_iter().next()
+    }
+
+    /// The lists of rules that must each accept a connection that the peer opens. With none, all is
+    /// allowed.
     pub fn policy_of(&self, member: &Member) -> Vec<Vec<Rule>> {
-        self.written_lists(member).map(|(_, written)| self.rules(member, written)).collect()
+        let evaluator = self.evaluator();
+        evaluator.rules(&evaluator.profile(member.subject())).openings
+    }
+
+    pub fn decide(
+        &self,
+        member: &Member,
+        to: IpAddr,
+        protocol: Option<Protocol>,
+        port: u16,
+    ) -> Decision {
+        let evaluator = self.evaluator();
+        evaluator.decide(&evaluator.profile(member.subject()), to, protocol, port)
     }
 
     pub fn accepts(
@@ -225,9 +273,7 @@ impl Network {
         protocol: Option<Protocol>,
         port: u16,
     ) -> bool {
-        self.policy_of(member).iter().all(|rules| {
-            rules.iter().find(|rule| rule.matches(to, protocol, port)).is_some_and(|r| r.accept)
-        })
+        self.decide(member, to, protocol, port).accepts
     }
 
     /// Describes the rule that matches such a packet. The text completes "rejected by ...".
@@ -238,30 +284,13 @@ impl Network {
         protocol: Option<Protocol>,
         port: u16,
     ) -> String {
-        let matches = self.written_lists(member).map(|(owner, written)| {
-            let mut rules = self.indexed_rules(member, written);
-            (owner, rules.find(|(_, rule)| rule.matches(to, protocol, port)))
-        });
-        // The first list that rejects the packet decides, and if none does, the first of all.
-        match matches.min_by_key(|(_, found)| found.as_ref().is_some_and(|(_, rule)| rule.accept)) {
-            None => "default: the peer has no rules".to_owned(),
-            Some((owner, Some((Some(index), rule)))) => {
-                format!("{owner} spec.egressNetworkPolicies[{index}] ({rule})")
-            }
-            Some((_, Some((None, rule)))) => format!("a rule that every peer has ({rule})"),
-            Some((owner, None)) => {
-                format!("default: none of {owner} spec.egressNetworkPolicies matches")
-            }
-        }
+        self.decide(member, to, protocol, port).rule
     }
 
     /// The Services that the peer's rules name, each with whether its rule accepts.
     pub fn named_services(&self, member: &Member) -> impl Iterator<Item = (ObjectId, bool)> {
-        let rules = self.written_lists(member).flat_map(|(_, rules)| rules);
-        let named: Vec<_> = rules
-            .filter_map(|rule| Some((rule.service(&self.id)?, !rule.rejects_a_service())))
-            .collect();
-        named.into_iter()
+        let evaluator = self.evaluator();
+        evaluator.named_services(&evaluator.profile(member.subject())).into_iter()
     }
 
     /// The lists of rules that apply to the peer, each with whose it is.
@@ -270,33 +299,6 @@ impl Network {
         member: &'a Member,
     ) -> impl Iterator<Item = (&'static str, &'a Vec<WrittenRule>)> {
         let NetworkSettings { rules, restrictions, .. } = &self.settings;
-        let accepted = rules.iter().map(|rules| ("the Wireguard's", rules));
-        let others = restrictions.rule_lists.iter().map(|rules| ("an unaccepted edit's", rules));
-        let defaults = accepted.chain(others).filter(|_| member.rules.is_none());
-        member.rules.iter().map(|rules| ("the peer's", rules)).chain(defaults)
-    }
-
-    fn rules(&self, member: &Member, written: &[WrittenRule]) -> Vec<Rule> {
-        self.indexed_rules(member, written).map(|(_, rule)| rule).collect()
-    }
-
-    /// The effective rules, each with its index in `spec.egressNetworkPolicies` if it has one.
-    fn indexed_rules<'a>(
-        &'a self,
-        member: &'a Member,
-        written: &'a [WrittenRule],
-    ) -> impl Iterator<Item = (Option<u16>, Rule)> {
-        let endpoint = self.settings.endpoint_host.as_ref().and_then(Host::address);
-        let gateways = self.settings.pools.iter().map(|pool| pool.gateway());
-        let pings = gateways.chain(endpoint).map(Rule::ping);
-        let common = pings.chain(self.dns_servers(member).into_iter().map(Rule::dns));
-        let own = written.iter().flat_map(|written| {
-            let former = &*self.settings.restrictions.former_services;
-            let sources = [Some(&*self.services), written.rejects_a_service().then_some(former)];
-            (sources.into_iter().flatten())
-                .flat_map(|services| written.resolve(&self.id, services))
-                .map(|rule| (Some(written.place), rule))
-        });
-        common.map(|rule| (None, rule)).chain(own)
+        restrictions.lists(member.rules.as_ref(), rules.as_ref())
     }
 }

@@ -10,7 +10,9 @@ use wgnode_api::Problem;
 use crate::pool::{Family, canonical, is_unicast};
 
 /// The longest list that goes into a client config, in bytes.
-const MAX_LIST: usize = 16 << 10;
+pub(crate) const MAX_LIST: usize = 16 << 10;
+
+const AUTO: &str = "auto";
 
 /// Reads a field that may be empty. `parse` says what was expected when the text is wrong.
 pub(crate) fn optional<T>(
@@ -47,6 +49,15 @@ pub(crate) fn bounded(
         })
     };
     number.map(check).transpose()
+}
+
+/// Whether the action is to accept.
+pub(crate) fn action(text: &str) -> Result<bool, String> {
+    match text {
+        "ACCEPT" | "Accept" => Ok(true),
+        "REJECT" | "Reject" => Ok(false),
+        _ => Err(is_not(text, "Accept or Reject")),
+    }
 }
 
 pub(crate) fn is_not(text: &str, expected: impl fmt::Display) -> String {
@@ -144,6 +155,26 @@ impl<T> List<T> {
         // A YAML block leaves line breaks after the commas, which must not reach a config.
         let plain = text.chars().all(|c| c == ' ' || c.is_ascii_graphic());
         Ok(Self { text: if plain { text.to_owned() } else { parts.join(", ") }, items })
+    }
+}
+
+impl List<Host> {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.items.iter().filter_map(Host::address)
+    }
+}
+
+impl List<IpNetwork> {
+    /// Whether it says `auto`, and so has no items of its own.
+    pub fn is_auto(&self) -> bool {
+        self.text == AUTO
+    }
+}
+
+pub(crate) fn allowed_ips(text: &str) -> Result<List<IpNetwork>, String> {
+    match text.eq_ignore_ascii_case(AUTO) {
+        true => Ok(List { text: AUTO.to_owned(), items: Vec::new() }),
+        false => prefixes(text),
     }
 }
 

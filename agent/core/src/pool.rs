@@ -26,6 +26,14 @@ impl Family {
         }
     }
 
+    /// The default route.
+    pub fn everything(self) -> &'static str {
+        match self {
+            Self::V4 => "0.0.0.0/0",
+            Self::V6 => "::/0",
+        }
+    }
+
     /// The field of a peer that holds its address of this family.
     pub fn address_field(self) -> &'static str {
         match self {

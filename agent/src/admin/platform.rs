@@ -19,7 +19,7 @@ impl Cluster {
         );
         cilium.iter().for_each(|config| check_cilium(&config["data"], checks));
         felix.iter().for_each(|config| check_calico(&config["spec"], checks));
-        for ours in wgnode_api::crds() {
+        for ours in wgnode_api::all_crds() {
             let name = text(&ours["metadata"]["name"]);
             let kind = ("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
             if self

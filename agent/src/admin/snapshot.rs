@@ -13,14 +13,14 @@ use wgnode_api::ObjectId;
 use wgnode_api::manifest::Manifest;
 
 use super::lookup::Cluster;
-use crate::kube::client::{Kind, list};
-use crate::kube::cluster_addresses::{api_servers, service_ranges};
+use crate::kube::client::{Kind, Namespaced, list};
+use crate::kube::cluster_addresses::{api_servers, cluster_ips, service_ranges};
 use crate::kube::install::{CONTROLLER_LEASE, InstallSettings};
 use crate::kube::names;
 
 #[derive(Default)]
 pub struct Snapshot {
-    /// The networks and peers, with their status.
+    /// The networks, peers and policies, with their status, and the addresses of Services.
     pub objects: Manifest,
     /// The Services that exist under the names that the manifest's networks need.
     pub services: Vec<Service>,
@@ -59,6 +59,12 @@ impl Cluster {
                 }
             }
         }
+        let (policies, services) =
+            tokio::join!(self.within_reach(namespaces), self.within_reach(namespaces));
+        snapshot.objects.policies = snapshot.or_gap("the policies", policies);
+        let services: Vec<Service> = snapshot.or_gap("the Services that rules name", services);
+        let addresses = |service: Service| (ObjectId::of(&service.metadata), cluster_ips(service));
+        snapshot.objects.services = services.into_iter().map(addresses).collect();
         for network in networks {
             let service = self.requests.get(&names::service(network)).await;
             let service = snapshot.or_gap("an existing Service", service);
@@ -72,6 +78,15 @@ impl Cluster {
         snapshot.api_servers = snapshot.or_gap("the API servers' addresses", addresses);
         snapshot.install = snapshot.or_gap("the install settings", self.install().await.map(Some));
         Ok(snapshot)
+    }
+
+    /// The objects of the whole cluster, or else those of `namespaces`.
+    async fn within_reach<K: Namespaced>(&self, namespaces: &BTreeSet<String>) -> Result<Vec<K>> {
+        if let Ok(all) = self.all().await {
+            return Ok(all);
+        }
+        let lists = namespaces.iter().map(|namespace| self.requests.list(namespace));
+        Ok(futures::future::try_join_all(lists).await?.concat())
     }
 
     async fn all<K: Kind>(&self) -> Result<Vec<K>> {

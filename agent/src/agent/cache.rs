@@ -7,26 +7,29 @@ use std::sync::Arc;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Node, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::core::PartialObjectMeta;
+use kube::core::{ObjectMeta, PartialObjectMeta};
 use kube::runtime::watcher::Event;
-use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
+use wgnode_api::{ObjectId, Wireguard, WireguardPeer, WireguardPolicy};
 use wgnode_core::assemble::ClusterNode;
 use wgnode_core::desired::{Entry, Member};
 use wgnode_core::keys::GatewayKeys;
+use wgnode_core::policy::Policy;
 
 use super::known_peer::{KnownPeer, awaits_report};
 use crate::failover::{Outcome, Standing};
 use crate::kube::cache::Cache;
 use crate::kube::client::{Kind, version};
-use crate::kube::cluster_addresses::api_servers;
+use crate::kube::cluster_addresses::{api_servers, cluster_ips};
 use crate::kube::names::{self, GATEWAY_LABEL, KEYS_ENTRY};
 use crate::kube::nodes::NodeAddresses;
+use crate::kube::policies::{PolicyCache, PolicyEvent};
 use crate::node::PeerChanges;
 
 /// An event from one of the watches, or from the failover.
 pub enum Change {
     Wireguard(Box<Event<Wireguard>>),
     Peer(Box<Event<WireguardPeer>>),
+    Policy(Box<PolicyEvent>),
     Keys(Box<Event<Secret>>),
     Node(Box<Event<Node>>),
     Service(Box<Event<Service>>),
@@ -54,6 +57,7 @@ pub struct AgentCache {
     pub wireguards: Cache<Wireguard>,
     /// `None` for a peer that is being deleted.
     pub peers: Cache<Option<KnownPeer>>,
+    pub policies: PolicyCache,
     /// Each gateway Secret's `resourceVersion` and keys. `None` if it cannot be parsed.
     pub keys: Cache<Option<(u64, Arc<GatewayKeys>)>>,
     pub nodes: Cache<KnownNode>,
@@ -83,6 +87,7 @@ impl AgentCache {
             node_name: node_name.to_owned(),
             wireguards: Cache::default(),
             peers: Cache::default(),
+            policies: PolicyCache::default(),
             keys: Cache::default(),
             nodes: Cache::default(),
             services: Cache::default(),
@@ -103,8 +108,9 @@ impl AgentCache {
             Change::Wireguard(event) => {
                 !self.wireguards.apply(*event, |wireguard| wireguard).is_empty()
             }
+            Change::Policy(event) => self.apply_policy(*event),
             Change::Keys(event) => !self.keys.apply(*event, gateway_keys).is_empty(),
-            Change::Service(event) => differs(&mut self.services, *event, cluster_addresses),
+            Change::Service(event) => differs(&mut self.services, *event, cluster_ips),
             Change::ApiServers(event) => differs(&mut self.api_servers, *event, api_servers),
             Change::Node(event) => {
                 // A Node's status changes often, but seldom in its addresses.
@@ -152,6 +158,19 @@ impl AgentCache {
         if needs_full_pass || self.listed() != listed {
             self.work = Some(Work::Everything);
         }
+    }
+
+    /// Returns whether more has changed than a status that no gateway reads.
+    fn apply_policy(&mut self, event: PolicyEvent) -> bool {
+        let essence = |policy: &WireguardPolicy| {
+            let ObjectMeta { uid, generation, deletion_timestamp, .. } = &policy.metadata;
+            (uid.clone(), *generation, deletion_timestamp.is_some(), Policy::of(policy))
+        };
+        let (error, changed) = (self.policies.error.clone(), self.policies.apply(event));
+        error != self.policies.error
+            || (changed.iter()).any(|(id, before)| {
+                before.as_ref().map(essence) != self.policies.objects.get(id).map(essence)
+            })
     }
 
     /// A peer that has lost its status goes on with the key and the addresses that it had.
@@ -226,8 +245,9 @@ impl AgentCache {
         })
     }
 
-    fn listed(&self) -> [bool; 6] {
+    fn listed(&self) -> [bool; 7] {
         [
+            self.policies.has_answered(),
             self.wireguards.has_listed(),
             self.peers.has_listed(),
             self.keys.has_listed(),
@@ -292,11 +312,6 @@ pub fn is_labelled(labels: &BTreeMap<String, String>) -> bool {
 fn gateway_keys(secret: Secret) -> Option<(u64, Arc<GatewayKeys>)> {
     let keys = serde_json::from_slice(&secret.data.as_ref()?.get(KEYS_ENTRY)?.0).ok()?;
     Some((version(&secret), Arc::new(keys)))
-}
-
-fn cluster_addresses(service: Service) -> Vec<IpAddr> {
-    let all = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
-    all.iter().filter_map(|address| address.parse().ok()).collect()
 }
 
 /// Other nodes' labels are dropped, so that a change to them causes no work.

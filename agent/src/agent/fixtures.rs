@@ -35,8 +35,9 @@ pub fn deleted<K: DeserializeOwned>(name: &str) -> Box<Event<K>> {
 }
 
 /// The events that end the first listing of each kind that the agent needs.
-pub fn listings() -> [Change; 6] {
+pub fn listings() -> [Change; 7] {
     [
+        Change::Policy(Box::new(Ok(Event::InitDone))),
         Change::Wireguard(Box::new(Event::InitDone)),
         Change::Peer(Box::new(Event::InitDone)),
         Change::Keys(Box::new(Event::InitDone)),

@@ -3,6 +3,7 @@
 //! `watches` feeds `cache`, `planner` turns the cache into the core's inputs, the node's gateway
 //! assembles and programs them, and `lease` publishes the result. `run` is the loop around these.
 
+mod actors;
 mod cache;
 #[cfg(test)]
 mod fixtures;

@@ -18,6 +18,7 @@ use super::cache::AgentCache;
 use crate::failover::Standing;
 use crate::kube::conditions::{is_accepted, is_unmanaged};
 use crate::kube::names;
+use crate::kube::policies::PolicyCache;
 use crate::kube::report::{
     Floating, GatewayReport, MOST_NAMED, ServedNetwork, generation, record_hash,
 };
@@ -77,6 +78,10 @@ impl NodePlanner {
                 record: status.accepted.as_ref().map(record_hash).unwrap_or_default(),
                 generation: Some(generation(wireguard, status.observed_generation)),
                 keys_version: version.unwrap_or(0),
+                policies: Some(match cache.policies.error {
+                    Some(_) => String::new(),
+                    None => cache.policies.digest(id),
+                }),
                 ..ServedNetwork::default()
             };
             self.versions.insert(id.clone(), applied);
@@ -93,8 +98,12 @@ impl NodePlanner {
             services: Arc::new(services(cache)),
             gateway: Some(gateway),
             cluster: self.cluster_facts(cache),
+            ..policies(cache)
         };
         last_good.restrict(&mut inputs);
+        for input in inputs.networks.iter().filter(|input| input.restrictions.lacks_policies) {
+            self.versions.entry(input.wireguard.id()).and_modify(|applied| applied.policies = None);
+        }
         Plan { inputs, demoted }
     }
 
@@ -105,6 +114,11 @@ impl NodePlanner {
 
     pub fn has_clients(&self, network: &ObjectId) -> bool {
         self.has_clients.contains(network)
+    }
+
+    /// Whether this gateway knows the network's policies.
+    pub fn can_enforce(&self, network: &ObjectId) -> bool {
+        self.versions.get(network).is_some_and(|applied| applied.policies.is_some())
     }
 
     /// The address at which other gateways reach this one.
@@ -171,13 +185,14 @@ impl NodePlanner {
             peers_version: cache.peers.newest(),
             reads_provisional_records: true,
             follows_leases: true,
+            policy_error: cache.policies.error.clone(),
             contact: cache.failover.contact.clone(),
             is_cordoned: cache.node.as_ref().is_some_and(|node| node.is_cordoned),
         }
     }
 }
 
-/// What is known while only the peers are sure to be listed. The networks and Services that cannot
+/// What is known while only the peers are sure to be listed. The networks, policies and Services that cannot
 /// be read are taken from `last_good`. That is too little to serve from, but enough to revoke.
 pub fn partial_inputs(cache: &AgentCache, last_good: &LastGood) -> Inputs {
     let wireguards: Vec<Wireguard> = match cache.wireguards.has_listed() {
@@ -197,9 +212,17 @@ pub fn partial_inputs(cache: &AgentCache, last_good: &LastGood) -> Inputs {
     let services =
         if cache.services.has_listed() { services(cache) } else { last_good.services().clone() };
     let mut inputs =
-        Inputs { networks: networks.collect(), services: Arc::new(services), ..Inputs::default() };
+        Inputs { networks: networks.collect(), services: Arc::new(services), ..policies(cache) };
     last_good.clone().restrict(&mut inputs);
     inputs
+}
+
+fn policies(cache: &AgentCache) -> Inputs {
+    let PolicyCache { objects, error } = &cache.policies;
+    let unlisted = (!objects.has_listed()).then(|| "policies are not listed yet".to_owned());
+    let (policies, policy_error) =
+        (objects.values().cloned().collect(), error.clone().or(unlisted));
+    Inputs { policies, policy_error, ..Inputs::default() }
 }
 
 fn services(cache: &AgentCache) -> Services {

@@ -17,8 +17,9 @@ use super::lease::{GatewayLease, RESTART};
 use super::options::Options;
 use super::planner::{NodePlanner, Plan, partial_inputs};
 use super::shutdown::{LeaseAction, ShutdownReason};
-use super::watches;
+use super::{actors, watches};
 use crate::failover::{Failover, Local, LocalNetwork};
+use crate::history::History;
 use crate::inspect::Paths;
 use crate::kube::client::{self, Requests};
 use crate::kube::cluster_addresses::service_ranges;
@@ -46,7 +47,9 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
     let api_server =
         config.cluster_url.host().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
     let requests = Requests(Client::try_from(config)?);
-    let mut gateway = Gateway::open(&paths.bpf_dir, options.gateway.clone())?;
+    let history = History::open(&paths.state_dir, &options.node, options.gateway.history_mib)?;
+    history.start_printing();
+    let mut gateway = Gateway::open(&paths.bpf_dir, options.gateway.clone(), history)?;
     let last_good: Remembered<LastGood> = Remembered::open(paths.state_dir.join(LAST_GOOD_FILE));
     let (names, remembered) = ((&*options.node, &*options.namespace), last_good.value.networks());
     let failover =
@@ -135,10 +138,10 @@ impl Agent {
             if !self.cache.peers.has_listed() {
                 revoke_at = started + REVOKE_EVERY;
             }
-            change
-                .into_iter()
-                .chain(waiting.take(BATCH))
-                .for_each(|change| self.cache.apply(change));
+            for change in change.into_iter().chain(waiting.take(BATCH)) {
+                actors::note(&change, self.gateway.history());
+                self.cache.apply(change);
+            }
             if self.cache.has_listed()
                 && self.cache.node.is_none()
                 && !std::mem::replace(&mut has_warned, true)
@@ -246,7 +249,8 @@ impl Agent {
             let network = LocalNetwork {
                 placed: device.placed.clone(),
                 device: Some((device.clone(), handle)),
-                is_fit: report.get(id).is_some_and(|network| network.can_float != Some(false)),
+                is_fit: planner.can_enforce(id)
+                    && report.get(id).is_some_and(|network| network.can_float != Some(false)),
                 has_clients: planner.has_clients(id),
             };
             (id.clone(), network)

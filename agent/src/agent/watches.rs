@@ -9,6 +9,7 @@ use super::cache::Change;
 use super::options::Options;
 use crate::kube::client::{Kind, Requests};
 use crate::kube::names::{self, KEYS_ROLE};
+use crate::kube::policies;
 use crate::kube::watch::{Selection, watch};
 
 /// The events of all the agent's watches, as one stream that never ends.
@@ -26,6 +27,7 @@ pub fn changes(requests: &Requests, options: &Options) -> BoxStream<'static, Cha
     let always = [
         stream(Api::all(client.clone()), Selection::all().urgent(), Change::Wireguard),
         stream(Api::all(client.clone()), Selection::all().urgent(), Change::Peer),
+        policies::watch(requests).map(Box::new).map(Change::Policy).boxed(),
         stream(requests.api(namespace), keys.urgent().optional(), Change::Keys),
         stream(Api::all(client.clone()), Selection::all().optional(), Change::Node),
         stream(requests.api("default"), named("kubernetes"), Change::ApiServers),

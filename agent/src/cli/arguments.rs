@@ -17,8 +17,8 @@ Examples:
   wgnode config laptop --qr             show a client's config as a QR code
   wgnode doctor --peer laptop           find out why a client has no access
 
-status, doctor, trace, flows, drops and bundle ask the gateway that runs on this machine. If there is
-none, they ask the gateways of the cluster in your kubeconfig.";
+status, doctor, trace, who-can, history, flows, drops and bundle ask the gateway that runs on this
+machine. If there is none, they ask the gateways of the cluster in your kubeconfig.";
 
 /// WireGuard VPN gateways on Kubernetes nodes, with the kernel's WireGuard and eBPF NAT.
 #[derive(Parser)]

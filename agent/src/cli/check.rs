@@ -33,6 +33,11 @@ pub fn run(paths: Vec<PathBuf>, state_dir: Option<&Path>) -> Result<ExitCode> {
     if !errors.is_empty() {
         return Ok(ExitCode::FAILURE);
     }
-    print(&format!("ok: {}, {}\n", count(networks, "network"), count(peers, "peer")))?;
+    let policies = match resolved.inputs.policies.len() {
+        0 => String::new(),
+        1 => ", 1 policy".to_owned(),
+        many => format!(", {many} policies"),
+    };
+    print(&format!("ok: {}, {}{policies}\n", count(networks, "network"), count(peers, "peer")))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -61,7 +61,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
                 count(removed.devices, "device")
             ))?;
         }
-        Command::Crds => print(&serde_saphyr::to_string_multiple(&wgnode_api::crds())?)?,
+        Command::Crds => print(&serde_saphyr::to_string_multiple(&wgnode_api::all_crds())?)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "wgnode", &mut script);

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Endpoints, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::{ApiResource, PartialObjectMeta};
 use serde_json::{Value, from_value, json};
-use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
+use wgnode_api::{ObjectId, Wireguard, WireguardPeer, WireguardPolicy};
 use wgnode_core::keys::{PRIVATE_KEY, PUBLIC_KEY, SecretKey};
 
 use crate::kube::secrets::StoredSecret;
@@ -18,6 +18,7 @@ use crate::kube::secrets::StoredSecret;
 pub enum Kind {
     Wireguard,
     WireguardPeer,
+    WireguardPolicy,
     Secret,
     Service,
     EndpointSlice,
@@ -35,6 +36,7 @@ impl Kind {
         match self {
             Self::Wireguard => ApiResource::erase::<Wireguard>(&()),
             Self::WireguardPeer => ApiResource::erase::<WireguardPeer>(&()),
+            Self::WireguardPolicy => ApiResource::erase::<WireguardPolicy>(&()),
             Self::Secret => ApiResource::erase::<Secret>(&()),
             Self::Service => ApiResource::erase::<Service>(&()),
             Self::EndpointSlice => ApiResource::erase::<EndpointSlice>(&()),
@@ -143,6 +145,7 @@ fn version_of(object: &Value) -> Option<u64> {
 pub enum Object {
     Wireguard(Box<Wireguard>),
     Peer(Box<WireguardPeer>),
+    Policy(Box<WireguardPolicy>),
     Secret(Box<StoredSecret>),
     Service(Box<Service>),
     Slice(Box<EndpointSlice>),
@@ -166,6 +169,7 @@ impl Answer {
         let object = match kind {
             Kind::Wireguard => Object::Wireguard(from_value(json)?),
             Kind::WireguardPeer => Object::Peer(from_value(json)?),
+            Kind::WireguardPolicy => Object::Policy(from_value(json)?),
             Kind::Secret => Object::Secret(Box::new(StoredSecret::of(from_value(json)?))),
             Kind::Service => Object::Service(from_value(json)?),
             Kind::EndpointSlice => Object::Slice(from_value(json)?),

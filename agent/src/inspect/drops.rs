@@ -5,9 +5,10 @@ use wgnode_abi::{Counter, SECOND};
 
 use super::inspection::Inspection;
 use super::model::Drops;
-use super::tuples::{endpoints, protocol_name};
+use super::tuples::endpoints;
 use super::view::Peer;
 use crate::node::datapath::now;
+use crate::text::protocol_name;
 
 /// The peer id under which the programs count drops that they cannot attribute to a peer.
 const NO_PEER: u64 = 0;

@@ -150,6 +150,7 @@ pub(super) fn status(view: &NodeView) -> GatewayStatus {
         packets: Packets { direct: 0, kernel: 0 },
         drops: Default::default(),
         failover: None,
+        history: Default::default(),
     }
 }
 

@@ -9,9 +9,10 @@ use wgnode_abi::{SECOND, V4, V6};
 
 use super::inspection::Inspection;
 use super::model::{Flow, FlowState};
-use super::tuples::{endpoints, protocol_name};
+use super::tuples::endpoints;
 use super::view::Peer;
 use crate::node::datapath::{HasMaps, Maps, now};
+use crate::text::protocol_name;
 
 pub(super) fn read(inspection: &Inspection, only: Option<Peer<'_>>) -> Result<Vec<Flow>> {
     let (maps, peers) = (&inspection.maps, inspection.view.by_id(only));

@@ -8,8 +8,9 @@ use wgnode_api::ObjectId;
 
 use super::view::NodeView;
 use crate::failover::status::FailoverStatus;
+use crate::history::History;
 use crate::kube::client::Requests;
-use crate::node::datapath::Maps;
+use crate::node::datapath::{FlowLog, Maps};
 use crate::node::topology::{self, Topology};
 use crate::node::wireguard::DeviceHandle;
 use crate::node::{NodeSnapshot, Options, SnapshotHandle};
@@ -18,6 +19,8 @@ pub(super) struct Inspection {
     pub view: NodeView,
     pub options: Options,
     pub maps: Arc<Maps>,
+    pub history: History,
+    pub flow_log: Arc<FlowLog>,
     pub devices: BTreeMap<ObjectId, DeviceHandle>,
     pub netlink: rtnetlink::Handle,
     /// `None` without a cluster.
@@ -31,8 +34,18 @@ impl Inspection {
         snapshots: &SnapshotHandle,
         requests: Option<Requests>,
     ) -> Result<Self> {
-        let NodeSnapshot { options, desired, bound, report, devices, maps, hooks, blockers } =
-            snapshots.take().await?;
+        let NodeSnapshot {
+            options,
+            desired,
+            bound,
+            report,
+            devices,
+            maps,
+            history,
+            flow_log,
+            hooks,
+            blockers,
+        } = snapshots.take().await?;
         let netlink = topology::connect()?;
         let view = NodeView {
             node,
@@ -45,6 +58,16 @@ impl Inspection {
             max_flows: options.max_flows,
             flows_per_peer: options.flows_per_peer,
         };
-        Ok(Self { view, options, maps, devices, netlink, requests, failover: None })
+        Ok(Self {
+            view,
+            options,
+            maps,
+            history,
+            flow_log,
+            devices,
+            netlink,
+            requests,
+            failover: None,
+        })
     }
 }

@@ -4,7 +4,7 @@
 use prometheus::core::Collector;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
 
-use super::model::{GatewayStatus, PeerState};
+use super::model::{GatewayStatus, HistoryGaps, PeerState};
 use super::peer_metrics;
 use crate::failover::status::Heartbeats;
 use crate::telemetry::Metrics;
@@ -48,6 +48,21 @@ fn registry(status: &GatewayStatus) -> Result<Registry> {
     for table in &status.nat {
         flows.with_label_values(&[&table.family]).set(table.flows.into());
         capacity.with_label_values(&[&table.family]).set(table.capacity.into());
+    }
+    let HistoryGaps { dropped_records, unlogged_packets } = status.history;
+    for (name, help, count) in [
+        (
+            "wgnode_history_dropped_records_total",
+            "Records that could not be stored.",
+            dropped_records,
+        ),
+        (
+            "wgnode_history_unlogged_packets_total",
+            "Packets whose flow could not be logged.",
+            unlogged_packets,
+        ),
+    ] {
+        counter(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(count);
     }
 
     let healthy = gauge(

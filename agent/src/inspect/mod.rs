@@ -4,11 +4,13 @@
 //! A command sends one JSON [`Question`] over the control socket and gets one JSON answer. No answer
 //! type has a field for a private or a preshared key.
 
+mod access;
 mod doctor;
 mod drops;
 #[cfg(test)]
 pub mod fixtures;
 mod flows;
+mod history;
 mod inspection;
 mod metrics;
 pub mod model;
@@ -24,7 +26,9 @@ mod trace;
 mod tuples;
 mod view;
 
+pub use self::access::{Access, AccessChange};
 pub use self::doctor::{Checks, check_before_install};
+pub use self::history::MOST_RECORDS;
 pub use self::outline::{Change, Outline};
 pub use self::question::{PeerName, Question, Transport};
 pub use self::server::{DEFAULT_STATE_DIR, Paths, serve};

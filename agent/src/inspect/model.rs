@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use wgnode_api::ObjectId;
 
 use crate::failover::status::FailoverStatus;
+use crate::history::Record;
 use crate::node::{Implementation, Role};
 
 #[derive(Serialize, Deserialize)]
@@ -30,6 +31,43 @@ pub struct GatewayStatus {
     /// `None` without a cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failover: Option<FailoverStatus>,
+    #[serde(default)]
+    pub history: HistoryGaps,
+}
+
+/// What the history has lost since the process started.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HistoryGaps {
+    pub dropped_records: u64,
+    pub unlogged_packets: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GatewayHistory {
+    pub gateway: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub records: Vec<Record>,
+    /// Whether older records were left out for the limit.
+    pub is_cut: bool,
+    /// The oldest record that is kept, if older ones have been removed.
+    pub events_since: Option<Timestamp>,
+    pub flows_since: Option<Timestamp>,
+    #[serde(flatten)]
+    pub gaps: HistoryGaps,
+}
+
+/// A peer that may reach a destination.
+#[derive(Serialize, Deserialize)]
+pub struct Permitted {
+    pub peer: ObjectId,
+    pub network: ObjectId,
+    pub owner: Option<String>,
+    pub address: IpAddr,
+    pub rule: String,
+    /// The `WireguardPolicy` that has the rule.
+    pub policy: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +92,8 @@ pub struct NetworkStatus {
 #[serde(rename_all = "camelCase")]
 pub struct PeerStatus {
     pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Box<str>>,
     pub state: PeerState,
     /// Why the peer is expired or refused.
     pub message: Option<String>,
@@ -160,6 +200,9 @@ pub struct Trace {
     pub reason: Option<String>,
     /// The policy rule that accepts or rejects the packet.
     pub rule: Option<String>,
+    /// The `WireguardPolicy` that has that rule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
     /// The device by which the packet would leave.
     pub device: Option<String>,
     /// The source address that the destination would see.

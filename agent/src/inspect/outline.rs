@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use wgnode_core::desired::{Entry, Network};
 use wgnode_core::keys::{PublicKey, fingerprint};
+use wgnode_core::policy::Policy;
 
 use crate::node::Desired;
 
@@ -34,6 +35,10 @@ impl Outline {
         let mut objects = BTreeMap::new();
         for network in &desired.networks {
             objects.insert(format!("Wireguard {}", network.id), network_fields(network));
+            for policy in network.settings.policies.all() {
+                let name = format!("WireguardPolicy {}", network.id.sibling(&policy.name));
+                objects.insert(name, policy_fields(policy));
+            }
             for (name, entry) in &network.peers {
                 objects.insert(
                     format!("WireguardPeer {}", network.id.sibling(name)),
@@ -87,10 +92,22 @@ fn network_fields(network: &Network) -> Fields {
     texts.filter(|(_, text)| !["", "null", "[]", "{}", "false"].contains(&text.as_str())).collect()
 }
 
+fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn policy_fields(Policy { network, selector, rules, .. }: &Policy) -> Fields {
+    let selected =
+        if selector.selects_all() { "every peer".to_owned() } else { selector.to_string() };
+    let fields = [
+        ("network", network.name.clone()),
+        ("peerSelector", selected),
+        ("rules", format!("[{}]", list(rules))),
+    ];
+    fields.map(|(name, text)| (name.to_owned(), text)).into()
+}
+
 fn peer_fields(network: &Network, entry: &Entry) -> Fields {
-    fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
-        items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-    }
     let fields = match entry {
         Err(absence) => vec![("served", format!("no: {absence}"))],
         Ok(member) => {
@@ -102,9 +119,21 @@ fn peer_fields(network: &Network, entry: &Entry) -> Fields {
             let rules = member.rules.as_ref().map(|rules| format!("[{}]", list(rules)));
             let [upload, download] = [member.upload, member.download]
                 .map(|speed| list(speed.map(|bits| format!("{} kb/s", bits.get() / 1000))));
+            // Labels have no effect without a policy, and an older gateway does not show them.
+            let labels =
+                member.labels.iter().filter(|_| !network.settings.policies.all().is_empty());
             vec![
                 ("publicKey", member.public_key.to_string()),
                 ("presharedKey", list(digest)),
+                ("owner", member.owner.to_string()),
+                (
+                    "labels",
+                    list(
+                        labels.map(|(key, value)| {
+                            format!("{key}={value}").escape_debug().to_string()
+                        }),
+                    ),
+                ),
                 ("addresses", list(&member.addresses)),
                 ("routes", list(&member.routes)),
                 ("allowedIPs", list(member.allowed_ips.iter().flatten())),

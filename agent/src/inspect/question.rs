@@ -9,6 +9,8 @@ use wgnode_abi::protocol;
 use wgnode_api::{ObjectId, Problem};
 use wgnode_core::policy::Protocol;
 
+use crate::history::Query;
+
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", tag = "ask")]
 pub enum Question {
@@ -30,6 +32,16 @@ pub enum Question {
     Drops {
         peer: Option<PeerName>,
     },
+    History {
+        query: Query,
+    },
+    WhoCan {
+        to: IpAddr,
+        port: u16,
+        transport: Transport,
+    },
+    /// Every peer's resolved rules, from which `plan` finds who gains and who loses what.
+    Access,
     /// The gateway's desired state, which `plan` compares with the manifests.
     Outline,
     /// The node's addresses, routes and install settings, against which `plan` checks manifests.

@@ -8,12 +8,13 @@ use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::access::Access;
 use super::inspection::Inspection;
 use super::outline::Outline;
 use super::question::{PeerName, Question};
 use super::socket::{Answer, Listener};
 use super::trace::{self, Packet};
-use super::{doctor, drops, flows, metrics, status, system};
+use super::{doctor, drops, flows, history, metrics, status, system};
 use crate::failover::status::FailoverStatus;
 use crate::kube::client::Requests;
 use crate::node::{SnapshotHandle, node_facts};
@@ -99,6 +100,11 @@ async fn dispatch(inspection: &Inspection, question: Question) -> Result<Answer>
         }
         Question::Flows { peer } => Answer::of(&flows::read(inspection, find(peer)?)?),
         Question::Drops { peer } => Answer::of(&drops::read(inspection, find(peer)?)?),
+        Question::History { query } => Answer::of(&history::read(inspection, query).await?),
+        Question::WhoCan { to, port, transport } => {
+            Answer::of(&trace::who_can(inspection, Packet::new(to, port, transport))?)
+        }
+        Question::Access => Answer::of(&Access::of(view.desired()?)),
         Question::Outline => Answer::of(&Outline::of(view.desired()?)),
         Question::NodeFacts => {
             let Inspection { options, maps, .. } = inspection;

@@ -15,8 +15,8 @@ use super::inspection::Inspection;
 use super::model::{
     GatewayStatus, NetworkStatus, Packets, PeerState, PeerStatus, ProgramStatus, TableUse,
 };
-use super::system;
 use super::view::{NodeView, Peer};
+use super::{history, system};
 use crate::node::BoundNetwork;
 use crate::node::datapath::{HasMaps, HookState, Maps};
 use crate::node::wireguard::{SESSION_LIFETIME, Sessions};
@@ -88,6 +88,7 @@ async fn gather(
         },
         drops: reasons.map(|reason| (reason.name().to_owned(), maps.count(*reason))).collect(),
         failover: inspection.failover.clone(),
+        history: history::gaps(inspection),
     })
 }
 
@@ -148,6 +149,7 @@ pub(super) fn network_status(
         };
         PeerStatus {
             name: name.clone(),
+            owner: member.map(|member| member.owner.clone()).filter(|owner| !owner.is_empty()),
             state,
             message,
             public_key: member.map(|member| member.public_key.to_string()),

@@ -2,19 +2,10 @@
 
 use std::net::SocketAddr;
 
+use wgnode_abi::Address;
 use wgnode_abi::flow::Tuple;
-use wgnode_abi::{Address, protocol};
 
 use crate::node::BoundNetwork;
-
-pub(super) fn protocol_name(number: u32) -> String {
-    match number as u8 {
-        protocol::TCP => "tcp".to_owned(),
-        protocol::UDP => "udp".to_owned(),
-        protocol::ICMP | protocol::ICMPV6 => "icmp".to_owned(),
-        other => format!("ip-{other}"),
-    }
-}
 
 /// The source and the destination. If `bound` has an alias, its addresses are translated back to the
 /// pool, since those are the ones that the peer's user knows.

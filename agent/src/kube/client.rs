@@ -160,7 +160,8 @@ pub fn simplify_error(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref());
     match causes.next() {
         Some(kube::Error::Api(status)) => {
-            anyhow::anyhow!(status.message.replace(char::is_control, " "))
+            Refusal { code: status.code, message: status.message.replace(char::is_control, " ") }
+                .into()
         }
         Some(kube::Error::Service(_) | kube::Error::HyperError(_)) => {
             anyhow::anyhow!("the API server cannot be reached: {}", error.root_cause())

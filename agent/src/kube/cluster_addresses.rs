@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnetwork::IpNetwork;
+use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use kube::Api;
@@ -31,4 +32,10 @@ pub async fn service_ranges(requests: &Requests) -> Option<Vec<IpNetwork>> {
 pub fn api_servers(slice: EndpointSlice) -> Vec<IpAddr> {
     let all = slice.endpoints.into_iter().flatten().flat_map(|endpoint| endpoint.addresses);
     all.filter_map(|address| address.parse().ok()).collect()
+}
+
+/// None for a headless Service.
+pub fn cluster_ips(service: Service) -> Vec<IpAddr> {
+    let all = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
+    all.iter().filter_map(|address| address.parse().ok()).collect()
 }

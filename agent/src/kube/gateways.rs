@@ -1,11 +1,13 @@
 //! The gateways, as their Leases show them.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::runtime::watcher::Event;
 use tokio::time::Instant;
-use wgnode_api::ObjectId;
+use wgnode_api::{ObjectId, Wireguard};
+use wgnode_core::settings::rejects_by_default;
 
 use crate::kube::cache::Cache;
 use crate::kube::clock::Now;
@@ -76,6 +78,8 @@ pub struct Gateways {
     leases: Cache<GatewayHealth>,
     /// At the last tick: whether each gateway was alive, and whether it could take over.
     last_health: Vec<(bool, bool)>,
+    /// The networks that only a gateway which enforces policies may serve.
+    needing_policy: BTreeSet<ObjectId>,
 }
 
 impl Gateways {
@@ -88,7 +92,26 @@ impl Gateways {
     }
 
     pub fn serving<'a>(&'a self, network: &ObjectId) -> impl Iterator<Item = &'a GatewayHealth> {
-        self.all().filter(move |gateway| gateway.serves(network))
+        self.all().filter(move |gateway| {
+            gateway.serves(network) && !self.would_not_enforce(gateway, network)
+        })
+    }
+
+    /// Whether the gateway has the network, and would ignore its policies or its `defaultAction`.
+    pub fn would_not_enforce(&self, gateway: &GatewayHealth, network: &ObjectId) -> bool {
+        self.needing_policy.contains(network)
+            && gateway.network(network).is_some_and(|served| served.policies.is_none())
+    }
+
+    /// `wireguard` is `None` for a network that is gone.
+    pub fn note_network(&mut self, id: &ObjectId, wireguard: Option<&Wireguard>) {
+        let needs_policy = wireguard.is_some_and(|Wireguard { spec, status, .. }| {
+            status.policies > 0
+                || rejects_by_default(spec) != Ok(false)
+                || status.accepted.as_ref().is_some_and(|record| record.rejects_by_default)
+        });
+        self.needing_policy.remove(id);
+        self.needing_policy.extend(needs_policy.then(|| id.clone()));
     }
 
     /// Those that may be the network's gateway. One that cannot hold its floating addresses may be so
@@ -121,7 +144,8 @@ impl Gateways {
             let old = old.as_ref().map_or(&empty, |gateway| &gateway.report);
             let new = self.leases.get(&id).map_or(&empty, |gateway| &gateway.report);
             let differs = |id: &&ObjectId| {
-                old.addresses != new.addresses || old.networks.get(id) != new.networks.get(id)
+                (&old.addresses, &old.policy_error) != (&new.addresses, &new.policy_error)
+                    || old.networks.get(id) != new.networks.get(id)
             };
             affected
                 .extend(old.networks.keys().chain(new.networks.keys()).filter(differs).cloned());

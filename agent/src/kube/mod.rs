@@ -14,6 +14,7 @@ pub mod leases;
 pub mod names;
 pub mod network_lease;
 pub mod nodes;
+pub mod policies;
 pub mod provisional;
 pub mod report;
 pub mod secrets;

@@ -32,6 +32,9 @@ pub struct GatewayReport {
     pub contact: Option<Contact>,
     /// Whether the node is being drained.
     pub is_cordoned: bool,
+    /// Why the agent cannot list policies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy_error: Option<String>,
     pub networks: BTreeMap<ObjectId, ServedNetwork>,
 }
 
@@ -63,6 +66,10 @@ pub struct ServedNetwork {
     pub generation: Option<String>,
     /// The `resourceVersion` of the gateway Secret that was applied.
     pub keys_version: u64,
+    /// The digest of the policies that were applied, or an empty text for the last that were seen.
+    /// `None` if the agent cannot enforce them: it is too old, or has never been able to list them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policies: Option<String>,
     /// `None` if the network is not served.
     pub implementation: Option<Implementation>,
     pub error: Option<String>,

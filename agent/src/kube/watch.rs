@@ -14,12 +14,12 @@ use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::client::{Kind, REQUEST_TIMEOUT, version, within};
+use super::client::{Kind, REQUEST_TIMEOUT, status_code, version, within};
 use crate::telemetry::{Watchdog, note_answer};
 
 /// A page is decoded as a whole, and with its managed fields a peer then takes about 20 KiB.
 const PAGE_SIZE: u32 = 100;
-const RETRY: Duration = Duration::from_secs(1);
+pub const RETRY: Duration = Duration::from_secs(1);
 /// How long past its end a watch may stay open, and the deadline of the requests between two watches.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -67,15 +67,11 @@ impl Selection {
 
 /// The events of listings and watches, for ever. A failure is logged once, and tried again.
 pub fn watch<K: Kind>(api: Api<K>, selection: Selection) -> BoxStream<'static, Event<K>> {
-    let watchdog = match selection.is_monitored {
-        true => Watchdog::for_watch(&K::plural(&()), selection.is_optional),
-        false => Watchdog::unmonitored(),
-    };
-    let watch = Watch { api, selection, state: State::Unlisted, version: 0, watchdog, failures: 0 };
+    let watch = Watch::new(api, selection);
     futures::stream::unfold(watch, async |mut watch| Some((watch.next().await, watch))).boxed()
 }
 
-struct Watch<K> {
+pub(super) struct Watch<K> {
     api: Api<K>,
     selection: Selection,
     state: State<K>,
@@ -94,24 +90,52 @@ enum State<K> {
 }
 
 impl<K: Kind> Watch<K> {
+    pub fn new(api: Api<K>, selection: Selection) -> Self {
+        let watchdog = match selection.is_monitored {
+            true => Watchdog::for_watch(&K::plural(&()), selection.is_optional),
+            false => Watchdog::unmonitored(),
+        };
+        Self { api, selection, state: State::Unlisted, version: 0, watchdog, failures: 0 }
+    }
+
     async fn next(&mut self) -> Event<K> {
         loop {
             match self.step().await {
                 Ok(Some(event)) => return event,
                 Ok(None) => {}
-                Err(error) => {
-                    (self.state, self.failures) =
-                        (State::Unlisted, self.failures.saturating_add(1));
-                    self.watchdog.start();
-                    match self.failures {
-                        1 => tracing::warn!(
-                            "cannot watch {}, and will keep trying: {error:#}",
-                            K::plural(&())
-                        ),
-                        _ => sleep(RETRY).await,
-                    }
-                }
+                Err(error) => self.fail(&error).await,
             }
+        }
+    }
+
+    /// Like `next`, for a kind that may not be installed or may not be listed. Such a refusal is
+    /// returned, and is no stall.
+    pub async fn next_or_refusal(&mut self) -> Result<Event<K>> {
+        loop {
+            match self.step().await {
+                Ok(Some(event)) => return Ok(event),
+                Ok(None) => {}
+                Err(error) if matches!(status_code(&error), Some(403 | 404)) => {
+                    self.watchdog.finish(true);
+                    self.restart();
+                    return Err(error);
+                }
+                Err(error) => self.fail(&error).await,
+            }
+        }
+    }
+
+    /// Makes the next step list everything again.
+    pub fn restart(&mut self) {
+        self.state = State::Unlisted;
+    }
+
+    async fn fail(&mut self, error: &anyhow::Error) {
+        (self.state, self.failures) = (State::Unlisted, self.failures.saturating_add(1));
+        self.watchdog.start();
+        match self.failures {
+            1 => tracing::warn!("cannot watch {}, and will keep trying: {error:#}", K::plural(&())),
+            _ => sleep(RETRY).await,
         }
     }
 

@@ -24,6 +24,9 @@ pub struct Options {
     /// Block peers from this node's addresses, and in a cluster from those of every node
     #[arg(long)]
     pub close_nodes: bool,
+    /// The most that the history takes in the state folder; with 0, its records are only printed
+    #[arg(long, value_name = "MIB", default_value_t = 256)]
+    pub history_mib: u32,
     #[command(flatten)]
     pub bounds: BoundsOptions,
     /// `None` without a cluster.

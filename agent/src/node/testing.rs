@@ -56,6 +56,8 @@ pub fn member(name: &str, prefixes: &[&str]) -> Member {
     let (routes, addresses): (Vec<&str>, _) = prefixes.iter().partition(|text| text.contains('/'));
     Member {
         name: name.to_owned(),
+        labels: Default::default(),
+        owner: Default::default(),
         public_key: PublicKey(key),
         addresses: addresses.into_iter().map(ip).collect(),
         routes: routes.into_iter().map(prefix).collect(),

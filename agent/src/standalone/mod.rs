@@ -9,6 +9,7 @@ mod finding;
 pub mod fixtures;
 mod objects;
 mod origins;
+mod policies;
 mod ports;
 mod records;
 mod resolver;

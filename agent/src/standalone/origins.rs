@@ -20,6 +20,7 @@ pub struct Origins(BTreeMap<PathBuf, Names>);
 pub struct Names {
     pub networks: BTreeSet<ObjectId>,
     pub peers: BTreeSet<ObjectId>,
+    pub policies: BTreeSet<ObjectId>,
     has_secrets: bool,
 }
 
@@ -32,7 +33,11 @@ impl Origins {
         let names = files.iter().map(|(path, manifest)| {
             let networks = manifest.wireguards.iter().map(Object::id).collect();
             let peers = manifest.peers.iter().map(Object::id).collect();
-            (absolute(path), Names { networks, peers, has_secrets: !manifest.secrets.is_empty() })
+            let policies = manifest.policies.iter().map(Object::id).collect();
+            (
+                absolute(path),
+                Names { networks, peers, policies, has_secrets: !manifest.secrets.is_empty() },
+            )
         });
         Self(names.collect())
     }
@@ -48,9 +53,12 @@ impl Origins {
     /// The objects of the files that `includes` selects.
     pub fn names(&self, includes: impl Fn(&Path) -> bool) -> Names {
         let mut all = Names::default();
-        for (_, Names { networks, peers, .. }) in self.0.iter().filter(|(path, _)| includes(path)) {
+        for (_, Names { networks, peers, policies, .. }) in
+            self.0.iter().filter(|(path, _)| includes(path))
+        {
             all.networks.extend(networks.iter().cloned());
             all.peers.extend(peers.iter().cloned());
+            all.policies.extend(policies.iter().cloned());
         }
         all
     }

@@ -1,21 +1,23 @@
 //! Does the controller's work for manifest files: resolves each network and its peers against the
 //! state, and updates the state in memory.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
-use wgnode_api::{ObjectId, PeerSpec, Problem, Wireguard, WireguardPeer, WireguardSpec};
+use wgnode_api::{
+    ObjectId, PeerSpec, PolicySpec, Problem, Wireguard, WireguardPeer, WireguardSpec,
+};
 use wgnode_core::assemble::{Inputs, NetworkInput, peer_entry};
-use wgnode_core::desired::Network;
 use wgnode_core::floating;
 use wgnode_core::keys::{GatewayKeys, PRIVATE_KEY};
-use wgnode_core::policy;
+use wgnode_core::policy::Policies;
 use wgnode_core::resolve::{self, Environment, Input, Resolution, Verdict};
 
 use super::files::Manifests;
 use super::finding::Finding;
 use super::objects::{self, FromFile, Secrets};
+use super::policies;
 use super::ports::ListenPorts;
 use super::records::{mark_removed_peers, store_peer};
 use super::state::{State, StoredNetwork};
@@ -33,7 +35,8 @@ pub struct Resolved {
 struct Objects<'a> {
     wireguards: Vec<FromFile<'a, WireguardSpec>>,
     peers_of: BTreeMap<ObjectId, Vec<FromFile<'a, PeerSpec>>>,
-    /// With the Services, and no network yet.
+    policies: Vec<FromFile<'a, PolicySpec>>,
+    /// With the Services and the policies, and no network yet.
     inputs: Inputs,
 }
 
@@ -51,15 +54,23 @@ impl<'a> Objects<'a> {
             peers_of.entry(peer.object.network()).or_default().push(peer);
         }
         let services = files.values().flat_map(|manifest| manifest.services.clone());
-        let inputs = Inputs { services: Arc::new(services.collect()), ..Inputs::default() };
-        Self { wireguards, peers_of, inputs }
+        let mut policies = objects::collect(files, |manifest| &manifest.policies, findings);
+        for FromFile { object, .. } in &mut policies {
+            object.status.accepted = state.policies.get(&object.id()).cloned();
+        }
+        let inputs = Inputs {
+            policies: policies.iter().map(|policy| policy.object.clone()).collect(),
+            services: Arc::new(services.collect()),
+            ..Inputs::default()
+        };
+        Self { wireguards, peers_of, policies, inputs }
     }
 }
 
 /// The files under the records that `state` already has, as in a cluster with no controller: whatever
 /// they take away is gone, and nothing is given out.
 pub fn without_resolving(files: &Manifests, state: &State) -> Inputs {
-    let Objects { wireguards, peers_of, inputs } = Objects::of(files, state, &mut Vec::new());
+    let Objects { wireguards, peers_of, inputs, .. } = Objects::of(files, state, &mut Vec::new());
     let input = |FromFile { object, .. }| {
         let id = Wireguard::id(&object);
         let keys = state.networks.get(&id).and_then(|stored| stored.gateway_keys.clone());
@@ -92,7 +103,8 @@ pub fn resolve_all(
     environment: &Environment,
 ) -> Result<Resolved> {
     let mut findings = Vec::new();
-    let Objects { wireguards, mut peers_of, mut inputs } = Objects::of(files, state, &mut findings);
+    let Objects { wireguards, mut peers_of, policies, mut inputs } =
+        Objects::of(files, state, &mut findings);
     let mut secrets = objects::secrets(files, state, &mut findings);
     let peer_count = peers_of.values().map(Vec::len).sum();
     let mut ports = ListenPorts::new(wireguards.iter().map(|wireguard| &wireguard.object));
@@ -103,6 +115,8 @@ pub fn resolve_all(
         let environment = Environment {
             ports_taken: ports.taken_by_others(&id),
             addresses_taken: floating::taken_by_others(&wireguard.object, &all),
+            policies: Arc::new(Policies::of(&id, &inputs.policies)),
+            services: Arc::clone(&inputs.services),
             ..environment.clone()
         };
         let resolution = resolve_with_keys(&wireguard, &peers, &environment, state, &mut secrets)?;
@@ -111,8 +125,9 @@ pub fn resolve_all(
             all[number].status.accepted = Some(record.clone());
         }
         let input = store_network(wireguard, &mut peers, resolution, state, &mut findings);
-        if let Some(network) = input.network(&inputs.services) {
-            findings.extend(oversized_policies(&network, &peers));
+        if let Some(network) = inputs.network(&input) {
+            findings.extend(policies::oversized(&network, &peers));
+            findings.extend(policies::warnings(&network, &peers, &policies));
         }
         inputs.networks.push(input);
     }
@@ -121,6 +136,7 @@ pub fn resolve_all(
         findings.extend(peer.findings(&resolved.outcome));
         store_peer(state, &mut peer.object, resolved, None, None);
     }
+    findings.extend(policies::store(&policies, &all, state));
     Ok(Resolved { inputs, findings, peer_count })
 }
 
@@ -187,18 +203,6 @@ fn store_network(
     NetworkInput { is_accepted, ..network_input(wireguard, keys, peers) }
 }
 
-/// A gateway blocks a peer whose rules do not fit the policy map. Compiling the rules here lets
-/// `check` and `plan` report that beforehand.
-fn oversized_policies(network: &Network, peers: &[FromFile<'_, PeerSpec>]) -> Vec<Finding> {
-    let mut errors = HashMap::new();
-    let oversized = |peer: &FromFile<'_, PeerSpec>| {
-        let rules = network.rules_for(network.peers.get(peer.object.name())?.as_ref().ok()?)?;
-        let error = *errors.entry(rules).or_insert_with_key(|rules| policy::compile(rules).err());
-        Some(peer.error(Problem::new("spec.egressNetworkPolicies", error?)))
-    };
-    peers.iter().filter_map(oversized).collect()
-}
-
 fn objects_of<'a>(peers: &'a [FromFile<'_, PeerSpec>]) -> Vec<&'a WireguardPeer> {
     peers.iter().map(|peer| &peer.object).collect()
 }
@@ -206,6 +210,8 @@ fn objects_of<'a>(peers: &'a [FromFile<'_, PeerSpec>]) -> Vec<&'a WireguardPeer>
 #[cfg(test)]
 mod tests {
     use super::super::fixtures::*;
+    use wgnode_core::desired::Network;
+
     use super::*;
 
     /// The last network of the file, as a gateway is asked to serve it.

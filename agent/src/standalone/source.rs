@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use wgnode_api::manifest::Manifest;
-use wgnode_api::{ObjectId, PeerRecord, Wireguard};
+use wgnode_api::{ObjectId, PeerRecord, PolicyRecord, Wireguard, WireguardPolicy};
 use wgnode_core::Host;
 use wgnode_core::assemble::{Inputs, LastGood};
 use wgnode_core::bounds::Bounds;
@@ -130,14 +130,16 @@ impl Source {
 
         let unread =
             |id: &&ObjectId| !present.networks.contains(id) && !accounted_for.networks.contains(id);
-        let stand_in = |id: &ObjectId| {
-            let mut wireguard = Wireguard::default();
-            wireguard.metadata.namespace = Some(id.namespace.clone());
-            wireguard.metadata.name = Some(id.name.clone());
-            wireguard
+        let policy = |(id, record): (&ObjectId, &PolicyRecord)| {
+            let is_unread = !present.policies.contains(id) && !accounted_for.policies.contains(id);
+            is_unread.then(|| WireguardPolicy {
+                spec: record.spec.clone(),
+                ..WireguardPolicy::named(id)
+            })
         };
         let remembered = Manifest {
-            wireguards: self.state.networks.keys().filter(unread).map(stand_in).collect(),
+            wireguards: self.state.networks.keys().filter(unread).map(Wireguard::named).collect(),
+            policies: self.state.policies.iter().filter_map(policy).collect(),
             services: self.last_good.value.services().clone().into_iter().collect(),
             ..Manifest::default()
         };

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
-use wgnode_api::{NetworkRecord, ObjectId, PeerRecord};
+use wgnode_api::{NetworkRecord, ObjectId, PeerRecord, PolicyRecord};
 use wgnode_core::keys::{GatewayKeys, SecretKey};
 use wgnode_core::resolve::peer_secret_name;
 
@@ -22,7 +22,7 @@ const VERSION: u32 = 1;
 /// The longest that a revocation waits for the disk.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Nothing is removed when an object leaves the manifests, so a mistake in a file loses no key.
+/// Nothing is removed when a network or a peer leaves the manifests, so a mistake in a file loses no key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct State {
@@ -31,6 +31,9 @@ pub struct State {
     pub keys: BTreeMap<ObjectId, SecretKey>,
     pub networks: BTreeMap<ObjectId, StoredNetwork>,
     pub peers: BTreeMap<ObjectId, StoredPeer>,
+    /// The last good form of each policy that the manifests have now.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub policies: BTreeMap<ObjectId, PolicyRecord>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -54,8 +57,8 @@ pub struct StoredPeer {
 
 impl Default for State {
     fn default() -> Self {
-        let (keys, networks, peers) = Default::default();
-        Self { version: VERSION, keys, networks, peers }
+        let (keys, networks, peers, policies) = Default::default();
+        Self { version: VERSION, keys, networks, peers, policies }
     }
 }
 

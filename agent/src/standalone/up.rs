@@ -13,6 +13,7 @@ use super::files::Files;
 use super::origins::Origins;
 use super::source::Source;
 use super::state::State;
+use crate::history::History;
 use crate::inspect::{self, Paths};
 use crate::node::{self, Gateway};
 use crate::signals::Stop;
@@ -42,7 +43,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
     node::require_privileges()?;
 
     let bounds = Bounds::from(&options.bounds);
-    let mut gateway = Gateway::open(&paths.bpf_dir, options)?;
+    let mut gateway = open(paths, options)?;
     let source = match start(files, paths, bounds, &mut gateway).await {
         Ok(started) => started,
         Err(error) => {
@@ -56,16 +57,25 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
             return Err(error);
         }
     };
-    let name = nix::sys::utsname::uname()?.nodename().to_string_lossy().into_owned();
-    let _inspector = inspect::serve(paths, gateway.snapshots(), &name, None);
+    let _inspector = inspect::serve(paths, gateway.snapshots(), &host_name()?, None);
     telemetry::set_ready();
     announce("ready", &gateway);
+    gateway.history().start_printing();
     tokio::select! {
         () = stop.requested() => {}
         () = follow(source, &mut gateway) => {}
     }
     gateway.close().await;
     Ok(())
+}
+
+fn open(paths: &Paths, options: node::Options) -> Result<Gateway> {
+    let history = History::open(&paths.state_dir, &host_name()?, options.history_mib)?;
+    Gateway::open(&paths.bpf_dir, options, history)
+}
+
+fn host_name() -> Result<String> {
+    Ok(nix::sys::utsname::uname()?.nodename().to_string_lossy().into_owned())
 }
 
 /// The kernel may still serve an earlier run's peers. What the readable files take away must not wait
@@ -78,8 +88,7 @@ async fn revoke_before_exit(files: Files, paths: &Paths, options: node::Options)
         return Ok(());
     }
     let source = Source::open(files, &paths.state_dir, Bounds::from(&options.bounds))?;
-    let ((inputs, spared), mut gateway) =
-        (source.partial_inputs(), Gateway::open(&paths.bpf_dir, options)?);
+    let ((inputs, spared), mut gateway) = (source.partial_inputs(), open(paths, options)?);
     let revoked =
         gateway.revoke_only(&inputs, |network, key| spared.contains(&(network.clone(), key))).await;
     gateway.close().await;

@@ -41,6 +41,7 @@ spec:
             - --metrics-address=$(POD_IP):{{ int .Values.agent.metricsPort }}
             - --max-flows={{ int .Values.agent.maxFlows }}
             - --flows-per-peer={{ int .Values.agent.flowsPerPeer }}
+            - --history-mib={{ int .Values.agent.historyMiB }}
             - --alias-range={{ .Values.agent.aliasRange }}
             - --failover-after={{ .Values.agent.failoverAfter }}
             - --failover-port={{ int .Values.agent.failoverPort }}
@@ -72,7 +73,7 @@ spec:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net/tun}
-            # Holds the last good policy, and the control socket, by which commands work on the node.
+            # Holds the last good policy, the history, and the control socket, by which commands work on the node.
             - {name: state, mountPath: /var/lib/wgnode}
       volumes:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}

@@ -12,8 +12,13 @@ metadata:
   labels: {{ include "wgnode.labels" "agent" }}
 rules:
   - apiGroups: [vpn.wireguard-operator.io]
-    resources: [wireguards, wireguardpeers]
+    resources: [wireguards, wireguardpeers, wireguardpolicies]
     verbs: [list, watch]
+  # To tell a policy that was deleted from one that goes with its CRD, and must stay in force.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [wireguardpolicies.vpn.wireguard-operator.io]
+    verbs: [get]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
@@ -96,13 +101,17 @@ metadata:
   labels: {{ include "wgnode.labels" "controller" }}
 rules:
   - apiGroups: [vpn.wireguard-operator.io]
-    resources: [wireguards]
+    resources: [wireguards, wireguardpolicies]
     verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [wireguardpolicies.vpn.wireguard-operator.io]
+    verbs: [get]
   - apiGroups: [vpn.wireguard-operator.io]
     resources: [wireguardpeers]
     verbs: [list, watch, patch]
   - apiGroups: [vpn.wireguard-operator.io]
-    resources: [wireguards/status, wireguardpeers/status]
+    resources: [wireguards/status, wireguardpeers/status, wireguardpolicies/status]
     verbs: [patch]
   # No delete: outside its own namespace, not even a bug in the controller can remove a key.
   - apiGroups: [""]

@@ -12,11 +12,14 @@ spec:
       - apiGroups: [apiextensions.k8s.io]
         apiVersions: ["*"]
         resources: [customresourcedefinitions]
-        resourceNames: [wireguards.vpn.wireguard-operator.io, wireguardpeers.vpn.wireguard-operator.io]
+        resourceNames:
+          - wireguards.vpn.wireguard-operator.io
+          - wireguardpeers.vpn.wireguard-operator.io
+          - wireguardpolicies.vpn.wireguard-operator.io
         operations: [DELETE]
   validations:
     - expression: "false"
-      message: "wgnode keeps this definition, since every VPN peer and its key would go with it"
+      message: "wgnode keeps this definition, since every VPN peer and its key, or every policy, would go with it"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

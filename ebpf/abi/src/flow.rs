@@ -34,6 +34,25 @@ pub fn port_in_window(peer: u64, number: u32) -> u16 {
 /// The peer id of the node's own flows, which are tracked if their source port is in [`PORTS`].
 pub const NODE: u64 = 0;
 
+/// Who has opened an untranslated flow: see [`Flow::opener`].
+pub mod opener {
+    /// The flow may be the peer's own, so its packets are not taken for replies.
+    pub const UNKNOWN: u32 = 0;
+    /// The node, a pod or another host.
+    pub const HOST: u32 = 2;
+
+    /// A peer's id is odd, and so differs from the constants.
+    #[inline(always)]
+    pub fn peer(id: u64) -> u32 {
+        id as u32
+    }
+
+    #[inline(always)]
+    pub fn is_peer(opener: u32) -> bool {
+        opener & 1 != 0
+    }
+}
+
 /// How long a closed TCP connection or an answered DNS query is safe from being reclaimed.
 pub const LINGER: u64 = 2 * SECOND;
 
@@ -152,7 +171,7 @@ pub struct Flow<A> {
     pub outbound_ended: u8,
     pub inbound_ended: u8,
     pub address: A,
-    /// Each of its words is [`Self::uplink`].
+    /// Each of its words is [`Self::uplink`], or in an untranslated flow [`Self::opener`].
     pub padding: A,
 }
 
@@ -173,6 +192,12 @@ impl<A: Address> Flow<A> {
     #[inline(always)]
     pub fn uplink(&self) -> u32 {
         self.padding.words().first().copied().unwrap_or(0)
+    }
+
+    /// Who has opened the flow towards the peer, as one of [`opener`].
+    #[inline(always)]
+    pub fn opener(&self, key: &Tuple<A>) -> u32 {
+        if self.peer != NODE && self.is_untranslated(key) { self.uplink() } else { opener::UNKNOWN }
     }
 
     /// Whether `reply` is addressed to this flow's translated address and port.

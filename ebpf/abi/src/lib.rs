@@ -11,6 +11,7 @@ mod counter;
 mod device;
 pub mod failover;
 pub mod flow;
+pub mod flow_log;
 pub mod lease;
 pub mod offload;
 pub mod peer;
@@ -72,6 +73,8 @@ mod pod {
         failover::Endpoint,
         failover::Recipient,
         failover::SentHandshake,
+        flow_log::LogKey,
+        flow_log::LoggedFlow,
         DropKey,
         Drops
     );

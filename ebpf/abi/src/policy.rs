@@ -5,10 +5,14 @@ use crate::protocol;
 
 /// The root table of a peer that has no policy.
 pub const UNRESTRICTED: u64 = 0;
-/// A table of ports holds `REJECT` or [`ACCEPT`]. A table of destinations holds `REJECT` or the id
-/// of a table of ports.
+/// A table of ports holds `REJECT`, [`ACCEPT`] or [`REPLY_ONLY`]. A table of destinations holds
+/// `REJECT` or the id of a table of ports.
 pub const REJECT: u64 = 0;
 pub const ACCEPT: u64 = 1;
+/// The packet may answer a connection that was opened towards the peer, and may not open one.
+pub const REPLY_ONLY: u64 = 2;
+/// This bit is set in the id of every table but a table of ports that accepts nothing.
+pub const ACCEPTS_SOMETHING: u64 = 1 << 63;
 
 /// Selectors in a table of destinations. In a table of ports the selector is the IP protocol.
 pub const SELECT_V4: u8 = 4;

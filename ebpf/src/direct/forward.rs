@@ -9,16 +9,36 @@ use crate::action::{Action, Outcome};
 use crate::maps::{self, LIMITS};
 use crate::packet::{ETHERNET_HEADER, EthernetHeader, Family, Packet};
 use crate::skb::Skb;
-use crate::{clock, limit};
+use crate::{clock, flow_log, limit};
 
 /// At an ingress hook: forwards the packet if its flow has an active offload, and otherwise passes
 /// it to the kernel.
 #[inline(always)]
 pub fn try_forward<A: Family>(skb: Skb, packet: &Packet<A>, way: Way, slot: &mut u32) -> Outcome {
-    match way {
+    let action = match way {
         _ if A::VERSION == 4 => forward(skb, packet, way, slot),
         Way::Outbound => in_own_frame::<A, true>(skb, packet, slot),
         Way::Inbound => in_own_frame::<A, false>(skb, packet, slot),
+    }?;
+    if let Action::Redirect = action
+        && let Some(limits) = LIMITS.get(*slot).filter(|limits| flow_log::is_on(limits.config_hash))
+    {
+        match way {
+            Way::Outbound => flow_log::count_sent(packet, skb.device(), limits.id),
+            Way::Inbound => log_reply(packet, limits.id),
+        }
+    }
+    Ok(action)
+}
+
+/// Finds the offload again, since [`forward`] has no stack left for logging.
+#[inline(never)]
+fn log_reply<A: Family>(packet: &Packet<A>, peer: u64) {
+    let Some(control) = A::control().get(0) else { return };
+    let set = control.set_of(packet.tuple.digest(control.seed.into()));
+    if let Some((_, offload)) = table::find(set, &packet.tuple) {
+        let arrives_as = &offload.route.leaves_as;
+        flow_log::count_received(packet, arrives_as, arrives_as.device(), peer);
     }
 }
 
@@ -67,8 +87,8 @@ fn forward<A: Family>(skb: Skb, packet: &Packet<A>, way: Way, slot: &mut u32) ->
     *slot = route.slot.into();
     limit::charge(limits, *slot, way, packet.length, now)?;
     if let Some(limits) = receiver {
-        *slot = route.link[0];
-        limit::charge(limits, *slot, Way::Inbound, packet.length, now)?;
+        limit::charge(limits, route.link[0], Way::Inbound, packet.length, now)
+            .inspect_err(|_| *slot = route.link[0])?;
     }
     (offload.packets, offload.used_at) = (offload.packets.saturating_add(1), ticks(now));
     packet.forward_as(skb, &route.leaves_as, way)?;

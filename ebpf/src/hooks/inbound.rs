@@ -2,15 +2,16 @@
 
 use wgnode_abi::flow::{NODE, Way, is_dns};
 use wgnode_abi::peer::flag;
-use wgnode_abi::policy::UNRESTRICTED;
-use wgnode_abi::{Counter, PeerEntry, protocol};
+use wgnode_abi::policy::{ACCEPT, REJECT, UNRESTRICTED};
+use wgnode_abi::{Counter, PeerEntry};
 
-use super::{errors, fragments};
+use super::{connections, errors, fragments};
 use crate::action::{Action, Outcome};
-use crate::packet::{ACK, End, Family, Fragment, Kind, Packet, SYN};
+use crate::maps::Arrival;
+use crate::packet::{End, Family, Fragment, Kind, Packet, SYN};
 use crate::peers::{is_tunnel, peer_at};
-use crate::skb::{self, Skb};
-use crate::{alias, arrival, clock, direct, failover, limit, maps, nat, policy};
+use crate::skb::Skb;
+use crate::{alias, arrival, clock, direct, failover, flow_log, limit, maps, nat, policy};
 
 /// Uplink ingress: takes the direct path, or else undoes the masquerade if the 5-tuple matches a
 /// flow.
@@ -115,16 +116,17 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     if is_from_a_peer && peer.has(flag::ISOLATED) {
         return Err(Counter::Isolated);
     }
-    if peer.policy != UNRESTRICTED && !may_be_answered(&packet, peer) {
+    let verdict =
+        if peer.policy == UNRESTRICTED { ACCEPT } else { verdict_on_answer(&packet, peer) };
+    let is_opened_by_sender = verdict != REJECT
+        && masqueraded.is_none()
+        && packet.has_flow()
+        && connections::track(&packet, peer, is_from_a_peer, verdict != ACCEPT)?;
+    if verdict != ACCEPT && !is_opened_by_sender {
         return Err(Counter::PolicyInbound);
     }
     limit::police(peer, Way::Inbound, skb.len(), now)?;
     packet.clamp_mss(skb, peer.mtu);
-    // The peer's own packets keep an open TCP connection's flow alive.
-    let changes_state = !packet.tuple.is(protocol::TCP) || packet.changes_state();
-    if !is_from_a_peer && masqueraded.is_none() && changes_state && packet.has_flow() {
-        track(&packet, peer)?;
-    }
     if peer.has(flag::ALIASED)
         && let Some(alias) = alias::of::<A>(peer.device)
     {
@@ -132,6 +134,9 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
         alias::swap(skb, &back)?;
         packet.tuple.source = back.apply(packet.tuple.source);
         packet.tuple.destination = back.apply(packet.tuple.destination);
+    }
+    if flow_log::is_on(peer.config_hash) && !is_from_a_peer {
+        log(&packet, peer, arrival.filter(|_| masqueraded.is_some()));
     }
     if packet.changes_state() {
         direct::end_flow(&packet.tuple.reversed().in_tunnel(peer.device));
@@ -150,43 +155,21 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
 }
 
 #[inline(never)]
-fn may_be_answered<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
+fn verdict_on_answer<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> u64 {
     // Rules name the gateway's address in the pool, not its alias.
     let alias = if peer.has(flag::ALIASED) { alias::of::<A>(peer.device) } else { None };
     let source = packet.tuple.source;
     let sender = alias.map_or(source, |alias| alias.reversed().apply(source));
-    policy::accepts_answer_to(packet, &sender, peer.policy)
+    policy::verdict_on_answer(packet, &sender, peer.policy)
 }
 
-/// Tracks connections that are opened towards a peer, so that their replies are not masqueraded, and
-/// may reach the gateway's address.
+/// `masqueraded` is the packet's arrival, if our NAT has translated it. A request that waited for a
+/// neighbour's address has left without a record of its source, so the reply supplies that.
 #[inline(never)]
-fn track<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> Result<(), Counter> {
-    let key = packet.tuple.reversed();
-    let mut flow = nat::flow(&key).filter(|flow| flow.peer == peer.id);
-    if flow.is_none() && is_opening(packet, peer) {
-        // What looks like an opening to a peer may be a reply, which needs no flow.
-        let opened = nat::open_untranslated(&key, peer.id, peer.slot);
-        if peer.has(flag::SITE) {
-            opened?;
-        }
-        flow = nat::flow(&key);
+fn log<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>, masqueraded: Option<&Arrival<A>>) {
+    flow_log::count_received(packet, &packet.tuple, peer.device, peer.id);
+    if let Some(Arrival { key, .. }) = masqueraded {
+        let flow = packet.tuple.reversed().in_tunnel(peer.device);
+        flow_log::note_source(&flow, &key.destination, key.destination_port);
     }
-    if let Some(flow) = flow.filter(|flow| flow.is_untranslated(&key)) {
-        nat::note(flow, Way::Inbound, packet, skb::now());
-    }
-    Ok(())
-}
-
-/// A Service's UDP reply looks like an opening, since kube-proxy has masqueraded its flow. So DNS is
-/// left out, and openings stop at half of a peer's quota. A site's servers get all of it.
-#[inline(always)]
-fn is_opening<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
-    let is_first = match packet.kind {
-        Kind::Ports => !packet.tuple.is(protocol::TCP) || packet.tcp_flags & (SYN | ACK) == SYN,
-        kind => kind == Kind::EchoRequest,
-    };
-    is_first
-        && (peer.has(flag::SITE)
-            || packet.tuple.source_port != 53u16.to_be() && limit::has_half_of_quota(peer.slot))
 }

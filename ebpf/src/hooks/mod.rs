@@ -3,6 +3,7 @@
 //!
 //! Each hook sets `slot` once it knows the packet's peer, so that a drop is counted for that peer.
 
+mod connections;
 mod errors;
 mod fragments;
 mod inbound;

@@ -2,17 +2,17 @@
 
 use wgnode_abi::flow::{Flow, NODE, Way, is_dns};
 use wgnode_abi::peer::flag;
-use wgnode_abi::policy::UNRESTRICTED;
-use wgnode_abi::{Alias, Counter, PeerEntry, Uplink};
+use wgnode_abi::policy::{ACCEPT, REPLY_ONLY, UNRESTRICTED};
+use wgnode_abi::{Counter, PeerEntry, Uplink};
 
-use super::{errors, fragments};
+use super::{connections, errors, fragments};
 use crate::action::{Action, Outcome};
 use crate::maps::{self, entry};
 use crate::packet::{ACK, End, FIN, Family, Fragment, Kind, Packet, RST, SYN};
 use crate::peers::{may_be_a_peers, peer_at};
 use crate::reject::reject;
-use crate::skb::{self, Skb};
-use crate::{alias, arrival, clock, direct, drops, failover, limit, nat, policy, source};
+use crate::skb::Skb;
+use crate::{alias, arrival, clock, direct, drops, failover, flow_log, limit, nat, policy, source};
 
 /// WireGuard ingress: takes the direct path, or else applies policy and the upload limit.
 #[inline(never)]
@@ -41,15 +41,29 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     }
     let aliased = alias.map(|alias| alias.apply(packet.tuple.destination));
     let guard = policy::guard(&packet, peer, aliased.as_ref().unwrap_or(&packet.tuple.destination));
-    if guard.is_err() && !answers_the_gateway(&packet, peer, alias) {
+    if guard.is_err() && !connections::answers_the_gateway(&packet, peer, alias) {
+        if flow_log::is_on(peer.config_hash) && !packet.tuple.destination.is_unroutable() {
+            flow_log::count_rejected(&packet, peer, limit::may_report_rejection(peer.slot));
+        }
         guard?;
     }
-    if peer.policy != UNRESTRICTED && !policy::accepts(&packet, peer.policy) {
+    let verdict =
+        if peer.policy == UNRESTRICTED { ACCEPT } else { policy::verdict(&packet, peer.policy) };
+    if verdict != ACCEPT
+        && !(verdict == REPLY_ONLY && connections::is_reply(skb, &packet, peer, alias))
+    {
         drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
-        return Ok(reject(skb, &packet, peer.slot));
+        let may_report = limit::may_report_rejection(peer.slot);
+        if flow_log::is_on(peer.config_hash) {
+            flow_log::count_rejected(&packet, peer, may_report);
+        }
+        return Ok(if may_report { reject(skb, &packet) } else { Action::Discard });
     }
     let now = clock::now();
     limit::police(peer, Way::Outbound, skb.len(), now)?;
+    if flow_log::is_on(peer.config_hash) {
+        flow_log::count_sent(&packet, peer.device, peer.id);
+    }
     packet.clamp_mss(skb, peer.mtu);
     if let Some(arrival) = arrival::record(skb, &packet, Way::Outbound) {
         let source = packet.tuple.source;
@@ -64,30 +78,6 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
-}
-
-/// Whether the packet belongs to a flow that the node has opened from the gateway's address, which
-/// is otherwise closed.
-#[inline(never)]
-fn answers_the_gateway<A: Family>(
-    packet: &Packet<A>,
-    peer: &PeerEntry<A>,
-    alias: Option<&Alias<A>>,
-) -> bool {
-    let mut key = packet.tuple;
-    if packet.has_options
-        || packet.tcp_flags & (SYN | ACK) == SYN
-        || !key.destination.same(&peer.gateway)
-    {
-        return false;
-    }
-    if A::VERSION == 4
-        && let Some(alias) = alias
-    {
-        (key.source, key.destination) = (alias.apply(key.source), alias.apply(key.destination));
-    }
-    let flow = nat::flow(&key).filter(|flow| flow.peer == peer.id);
-    flow.map(|flow| nat::note(flow, Way::Outbound, packet, skb::now())).is_some()
 }
 
 /// Uplink egress: masquerades the packet if its source is still a peer's address, and activates the
@@ -128,6 +118,9 @@ pub fn to_uplink<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
         }
         None => true,
     };
+    if let Some(arrival) = arrival.filter(|arrival| flow_log::is_on(arrival.peer.config_hash)) {
+        flow_log::note_source(&arrival.key, &packet.tuple.source, packet.tuple.source_port);
+    }
     if let Some(arrival) = arrival
         && arrival.is_offloadable
         && is_open

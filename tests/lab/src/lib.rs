@@ -12,6 +12,7 @@ pub mod manifest;
 pub mod netns;
 pub mod paths;
 pub mod plain;
+pub mod policy_model;
 pub mod process;
 pub mod root;
 pub mod site;

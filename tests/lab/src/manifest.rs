@@ -24,6 +24,25 @@ pub fn peer_of(network: &str, name: &str, fields: &str) -> String {
     )
 }
 
+/// A peer of the network `vpn` with these labels.
+pub fn labelled_peer(name: &str, labels: &str, fields: &str) -> String {
+    peer(name, fields).replacen("metadata: {", &format!("metadata: {{labels: {{{labels}}}, "), 1)
+}
+
+/// A policy of the network `vpn`, for the peers that `selector` selects.
+pub fn policy(name: &str, selector: &str, rules: &str) -> String {
+    let spec = format!("{{wireguardRef: vpn, peerSelector: {{{selector}}}, rules: [{rules}]}}");
+    format!(
+        "---\napiVersion: {API_VERSION}\nkind: WireguardPolicy\nmetadata: {{name: {name}}}\nspec: {spec}\n"
+    )
+}
+
+pub fn service(name: &str, address: &str) -> String {
+    format!(
+        "---\napiVersion: v1\nkind: Service\nmetadata: {{name: {name}}}\nspec: {{clusterIP: {address}}}\n"
+    )
+}
+
 pub fn secret(name: &str, entries: &str) -> String {
     format!(
         "---\napiVersion: v1\nkind: Secret\nmetadata: {{name: {name}}}\nstringData: {{{entries}}}\n"

@@ -23,7 +23,8 @@ pub(super) fn spec<S: Spec>(document: &Value) -> Result<S, Problem> {
     });
     match (read, ignored) {
         (Ok(spec), None) => Ok(spec),
-        (_, Some(path)) => Err(unknown_in_spec::<S>(&path)),
+        // serde_ignored writes "?" for the inside of an `Option`.
+        (_, Some(path)) => Err(unknown_in_spec::<S>(&path.replace(".?.", "."))),
         // A second, slower pass finds the path of the bad field.
         (Err(_), None) => typed("spec", spec),
     }

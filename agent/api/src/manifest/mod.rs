@@ -8,6 +8,7 @@ mod lines;
 mod secret;
 mod text;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -21,6 +22,7 @@ use crate::decode::typed;
 use crate::group::{API_VERSION, GROUP};
 use crate::object::{Object, ObjectId, Spec};
 use crate::peer::PeerSpec;
+use crate::policy::PolicySpec;
 use crate::problem::Problem;
 use crate::wireguard::WireguardSpec;
 
@@ -35,6 +37,7 @@ type Locate<'a> = &'a dyn Fn(&str, Problem) -> Problem;
 pub struct Manifest {
     pub wireguards: Vec<Object<WireguardSpec>>,
     pub peers: Vec<Object<PeerSpec>>,
+    pub policies: Vec<Object<PolicySpec>>,
     pub secrets: Vec<Secret>,
     /// The cluster addresses of Services, which rules may name.
     pub services: Vec<(ObjectId, Vec<IpAddr>)>,
@@ -56,8 +59,8 @@ impl Manifest {
     }
 
     pub fn is_empty(&self) -> bool {
-        let Self { wireguards, peers, secrets, services } = self;
-        wireguards.is_empty() && peers.is_empty() && secrets.is_empty() && services.is_empty()
+        let Self { wireguards, peers, policies, secrets, services } = self;
+        wireguards.len() + peers.len() + policies.len() + secrets.len() + services.len() == 0
     }
 
     /// `path` leads from the document to this object, through the lists that hold it.
@@ -84,7 +87,8 @@ impl Manifest {
         let text = |field: &str| document[field].as_str().unwrap_or_default().to_owned();
         let (api_version, kind) = (text("apiVersion"), text("kind"));
         let group = api_version.split('/').next().unwrap_or_default();
-        let our_kind = [WireguardSpec::KIND, PeerSpec::KIND].contains(&kind.as_str());
+        let our_kind =
+            [WireguardSpec::KIND, PeerSpec::KIND, PolicySpec::KIND].contains(&kind.as_str());
 
         if kind.is_empty() {
             return Err(Problem::new("kind", "missing: this is not a Kubernetes object"));
@@ -98,7 +102,15 @@ impl Manifest {
         } else if api_version == API_VERSION && kind == WireguardSpec::KIND {
             self.wireguards.push(object(document, locate)?);
         } else if api_version == API_VERSION && kind == PeerSpec::KIND {
-            self.peers.push(object(document, locate)?);
+            let mut peer = object(document, locate)?;
+            // A peer without its labels would escape the policies that select it.
+            match labels(&document["metadata"]["labels"]) {
+                Ok(labels) => peer.metadata.labels = labels,
+                Err(problem) => _ = peer.fault.get_or_insert(locate(problem)),
+            }
+            self.peers.push(peer);
+        } else if api_version == API_VERSION && kind == PolicySpec::KIND {
+            self.policies.push(object(document, locate)?);
         } else if our_kind && group == FORMER_GROUP {
             let cause = format!("{FORMER_GROUP} is wireguard-operator's former group");
             return Err(Problem::new("apiVersion", format!("{cause}: write {API_VERSION}")));
@@ -106,8 +118,8 @@ impl Manifest {
             let cause = format!("a {kind} needs {API_VERSION}");
             return Err(Problem::new("apiVersion", cause));
         } else if group == GROUP {
-            let cause = format!("{} is not Wireguard or WireguardPeer", Problem::quote(&kind));
-            return Err(Problem::new("kind", cause));
+            let known = "Wireguard, WireguardPeer or WireguardPolicy";
+            return Err(Problem::new("kind", format!("{} is not {known}", Problem::quote(&kind))));
         }
         Ok(())
     }
@@ -119,6 +131,17 @@ fn object<S: Spec>(
     locate: &dyn Fn(Problem) -> Problem,
 ) -> Result<Object<S>, Problem> {
     Ok(Object::new(metadata(document)?, fields::spec(document).map_err(locate), &document["spec"]))
+}
+
+/// An integer or a boolean counts as its text, as in `floor: 3`. A fraction does not: `1.10` reads as `1.1`.
+fn labels(written: &Value) -> Result<Option<BTreeMap<String, String>>, Problem> {
+    let mut written = written.clone();
+    for value in written.as_object_mut().into_iter().flat_map(|labels| labels.values_mut()) {
+        if value.is_i64() || value.is_boolean() {
+            *value = value.to_string().into();
+        }
+    }
+    typed("metadata.labels", &written)
 }
 
 fn cluster_addresses(spec: &Value) -> Vec<IpAddr> {

@@ -5,19 +5,23 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
+use wgnode_api::{ObjectId, Wireguard, WireguardPeer, WireguardPolicy};
 
 use super::facts::ClusterFacts;
 use crate::desired::{Entry, Member, Network};
 use crate::guard::ReservedPrefix;
 use crate::keys::GatewayKeys;
-use crate::policy::{Restrictions, Services};
+use crate::policy::{Policies, Restrictions, Services};
 use crate::settings::NetworkSettings;
 
 /// The resources after resolving, from the agent's cache or from manifest files.
 #[derive(Clone, Debug, Default)]
 pub struct Inputs {
     pub networks: Vec<NetworkInput>,
+    /// Each with its last good form in `status.accepted`.
+    pub policies: Vec<WireguardPolicy>,
+    /// Why policies cannot be listed. [`LastGood`](super::LastGood) then supplies the last that it saw.
+    pub policy_error: Option<String>,
     pub services: Arc<Services>,
     /// `None` without a cluster. `nodeSelector` and `gatewayMode` then have no effect.
     pub gateway: Option<GatewayNode>,
@@ -78,6 +82,8 @@ pub struct Desired {
     pub nodes: Vec<IpAddr>,
     /// This gateway's role in each of `networks`.
     pub roles: BTreeMap<ObjectId, Role>,
+    /// See [`Inputs::policy_error`].
+    pub policy_error: Option<String>,
 }
 
 /// All that a gateway keeps of a peer. `None` for a peer that is being deleted: another
@@ -92,6 +98,7 @@ impl Inputs {
         let mut desired = Desired {
             reserved: self.cluster.reserved(),
             nodes: self.cluster.node_addresses().collect(),
+            policy_error: self.policy_error.clone(),
             ..Desired::default()
         };
         let mut by_age: Vec<&NetworkInput> = self.networks.iter().collect();
@@ -102,11 +109,18 @@ impl Inputs {
         });
         for input in by_age {
             if let Placement::Served(role) = input.placement(self.gateway.as_ref()) {
-                desired.networks.extend(input.network(&self.services));
+                desired.networks.extend(self.network(input));
                 desired.roles.insert(input.wireguard.id(), role);
             }
         }
         desired
+    }
+
+    /// [`NetworkInput::network`], with its policies.
+    pub fn network(&self, input: &NetworkInput) -> Option<Network> {
+        let mut network = input.network(&self.services)?;
+        network.settings.policies = Arc::new(Policies::of(&network.id, &self.policies));
+        Some(network)
     }
 
     /// The peers of a network that has a record, to change a few without rebuilding the inputs.

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use wgnode_api::{NetworkRecord, ObjectId, PolicyRule, Wireguard};
 
 use super::inputs::{Inputs, NetworkInput};
-use crate::policy::{self, Restrictions, Services};
+use super::known_policies::KnownPolicies;
+use crate::policy::{self, Policy, Restrictions, Services};
+use crate::settings::rejects_by_default;
 
 /// The most lists of rules that a network collects while none of its edits is accepted. Dropping one
 /// could open something, so past this number its default policy rejects everything.
@@ -24,6 +26,7 @@ pub struct LastGood {
     networks: BTreeMap<ObjectId, KnownNetwork>,
     /// The last addresses of the Services that rules have named, for each family.
     services: Services,
+    policies: KnownPolicies,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +37,9 @@ struct KnownNetwork {
     /// cannot tell which edit will be refused, so it applies them all.
     unaccepted: Vec<Vec<PolicyRule>>,
     isolates_peers: bool,
+    rejects_by_default: bool,
+    /// Whether policies could not be listed when the network was first seen, nor since.
+    has_never_seen_policies: bool,
 }
 
 impl LastGood {
@@ -48,12 +54,22 @@ impl LastGood {
 
     /// Remembers `inputs`, and restricts them by what was remembered before.
     pub fn restrict(&mut self, inputs: &mut Inputs) {
-        let mut before = std::mem::take(&mut self.networks);
+        let (mut before, lacks_list) =
+            (std::mem::take(&mut self.networks), inputs.policy_error.is_some());
+        self.policies.restore(&mut inputs.policies, lacks_list);
         for input in &mut inputs.networks {
             let id = input.wireguard.id();
-            let Some(known) = KnownNetwork::after(before.remove(&id), input) else { continue };
+            let Some(known) = KnownNetwork::after(before.remove(&id), input, lacks_list) else {
+                continue;
+            };
             let lists = known.unaccepted.iter().filter_map(|rules| policy::parse(rules).ok()?);
-            input.restrictions = Restrictions { rule_lists: lists.collect(), ..Default::default() };
+            input.restrictions = Restrictions {
+                rule_lists: lists.collect(),
+                rejects_by_default: known.rejects_by_default,
+                lacks_policies: known.has_never_seen_policies
+                    && input.wireguard.status.policies > 0,
+                ..Restrictions::default()
+            };
             input.isolates_peers = known.isolates_peers;
             self.networks.insert(id, known);
         }
@@ -67,9 +83,7 @@ impl LastGood {
     /// cannot be read.
     pub fn networks(&self) -> impl Iterator<Item = Wireguard> {
         self.networks.iter().map(|(id, known)| {
-            let mut wireguard = Wireguard::default();
-            wireguard.metadata.namespace = Some(id.namespace.clone());
-            wireguard.metadata.name = Some(id.name.clone());
+            let mut wireguard = Wireguard::named(id);
             wireguard.status.accepted = Some(known.record.clone());
             wireguard
         })
@@ -106,12 +120,17 @@ impl LastGood {
 
 impl KnownNetwork {
     /// `None` for a network without a usable record.
-    fn after(before: Option<Self>, input: &NetworkInput) -> Option<Self> {
+    fn after(before: Option<Self>, input: &NetworkInput, lacks_list: bool) -> Option<Self> {
         let (spec, status) = (&input.wireguard.spec, &input.wireguard.status);
         let record = input.settings().and(status.accepted.clone())?;
+        let has_never_seen_policies =
+            lacks_list && before.as_ref().is_none_or(|before| before.has_never_seen_policies);
         let before = before.filter(|_| !input.is_accepted).unwrap_or_default();
         let isolates_peers =
             before.isolates_peers || before.record.peer_isolation || spec.peer_isolation;
+        let rejects_by_default = before.rejects_by_default
+            || before.record.rejects_by_default
+            || rejects_by_default(spec) != Ok(false);
 
         // The last record counts too, since the present one may be older, as after a rollback.
         let mut unaccepted = before.unaccepted;
@@ -124,7 +143,13 @@ impl KnownNetwork {
         if unaccepted.len() > MOST_UNACCEPTED {
             unaccepted = vec![vec![PolicyRule::default()]];
         }
-        Some(Self { record, unaccepted, isolates_peers })
+        Some(Self {
+            record,
+            unaccepted,
+            isolates_peers,
+            rejects_by_default,
+            has_never_seen_policies,
+        })
     }
 }
 
@@ -135,6 +160,9 @@ fn named_services(inputs: &Inputs) -> BTreeSet<ObjectId> {
         let own = input.peers.values().flatten().filter_map(|member| member.rules.as_ref());
         let lists = accepted.iter().chain(&input.restrictions.rule_lists).chain(own);
         named.extend(lists.flatten().filter_map(|rule| rule.service(&id)));
+    }
+    for Policy { network, rules, .. } in inputs.policies.iter().map(Policy::of) {
+        named.extend(rules.iter().filter_map(|rule| rule.written.service(&network)));
     }
     named
 }

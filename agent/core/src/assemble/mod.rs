@@ -7,6 +7,7 @@
 mod admission;
 mod facts;
 mod inputs;
+mod known_policies;
 mod last_good;
 #[cfg(test)]
 mod tests;

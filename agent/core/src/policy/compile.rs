@@ -4,16 +4,17 @@
 //! the verdict. A table's id is a hash of its content: so equal policies share their entries, a
 //! restarted agent finds the same ids, and a peer changes policy with one write.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 
-use ipnetwork::IpNetwork;
 use sha2::{Digest, Sha256};
-use wgnode_abi::policy::{ACCEPT, PolicyKey, REJECT, SELECT_V4, SELECT_V6};
+use wgnode_abi::policy::{
+    ACCEPT, ACCEPTS_SOMETHING, PolicyKey, REJECT, REPLY_ONLY, SELECT_V4, SELECT_V6,
+};
 use wgnode_abi::protocol;
 
+use super::destinations::{Class, Destination, accepts, classes, destinations};
 use super::rules::{Protocol, Rule};
-use crate::pool::covers;
 
 /// The most map entries that one policy may take.
 pub const MAX_ENTRIES: usize = 16_384;
@@ -39,51 +40,45 @@ pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
 
 /// The policy that accepts a packet only if each of the `lists` does.
 pub fn compile_all(lists: &[impl AsRef<[Rule]>]) -> Result<Compiled, TooLarge> {
-    let lists = || lists.iter().map(AsRef::as_ref);
-    let everything = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
-        .into_iter()
-        .filter_map(|address: IpAddr| IpNetwork::new(address, 0).ok());
-    let prefixes: BTreeSet<IpNetwork> =
-        lists().flatten().filter_map(|rule| rule.to).chain(everything).collect();
+    let lists: Vec<&[Rule]> = lists.iter().map(AsRef::as_ref).collect();
+    compile_stateful(&lists, None)
+}
 
-    let mut entries = BTreeSet::new();
-    let mut destinations = Vec::new();
-    for prefix in prefixes {
-        // Two prefixes either nest or are disjoint, so the longest match decides which rules apply.
-        let applies = |rule: &&Rule| rule.to.is_none_or(|to| covers(to, prefix));
-        let applying: Vec<Vec<&Rule>> =
-            lists().map(|rules| rules.iter().filter(applies).collect()).collect();
-        let ports = add_table(port_table(&applying), &mut entries);
+/// A packet that `openings` reject may still be a reply, if each list of `replies` accepts it.
+pub(super) fn compile_stateful(
+    openings: &[&[Rule]],
+    replies: Option<&[&[Rule]]>,
+) -> Result<Compiled, TooLarge> {
+    let (mut entries, mut rows, mut tables) = (BTreeSet::new(), Vec::new(), HashMap::new());
+    let lists = [openings, replies.unwrap_or_default()].concat();
+    for Destination { prefix, applying, .. } in destinations(&lists) {
+        let ports = *tables.entry(applying).or_insert_with_key(|applying| {
+            let (for_openings, for_replies) = applying.split_at(openings.len());
+            let rows = port_table(&classes(applying), |class| match accepts(for_openings, class) {
+                true => ACCEPT,
+                false if replies.is_some() && accepts(for_replies, class) => REPLY_ONLY,
+                false => REJECT,
+            });
+            let accepts_something = rows.iter().any(|(.., verdict)| *verdict == ACCEPT);
+            add_table(rows, accepts_something, &mut entries)
+        });
         let key = match prefix.ip() {
             IpAddr::V4(address) => PolicyKey::new(0, SELECT_V4, address.octets()),
             IpAddr::V6(address) => PolicyKey::new(0, SELECT_V6, address.octets()),
         };
-        destinations.push((8 + u32::from(prefix.prefix()), key, ports));
-        if entries.len() + destinations.len() > MAX_ENTRIES {
+        rows.push((8 + u32::from(prefix.prefix()), key, ports));
+        if entries.len() + rows.len() > MAX_ENTRIES {
             return Err(TooLarge);
         }
     }
-    Ok(Compiled { root: add_table(destinations, &mut entries), entries })
+    Ok(Compiled { root: add_table(rows, true, &mut entries), entries })
 }
 
-/// The verdicts of rules that all apply to one destination. No rows means "reject everything".
-fn port_table(lists: &[Vec<&Rule>]) -> Vec<Row> {
-    let verdict = |protocol: Option<Protocol>, port: Option<u16>| {
-        let matches = |rule: &&&Rule| {
-            (rule.protocol.is_none() || rule.protocol == protocol)
-                && rule.ports.as_ref().is_none_or(|ports| port.is_some_and(|p| ports.contains(&p)))
-        };
-        let accepts = |rules: &Vec<&Rule>| rules.iter().find(matches).is_some_and(|r| r.accept);
-        if lists.iter().all(accepts) { ACCEPT } else { REJECT }
-    };
-    let mut edges = BTreeSet::from([0, 1 << 16]);
-    for ports in lists.iter().flatten().filter_map(|rule| rule.ports.as_ref()) {
-        edges.extend([u32::from(*ports.start()), u32::from(*ports.end()) + 1]);
-    }
-
+/// The verdicts at one destination. No rows means "reject everything".
+fn port_table(classes: &[Class], verdict: impl Fn(&Class) -> u64) -> Vec<Row> {
     let mut rows = Vec::new();
-    let other = verdict(None, None);
-    if other == ACCEPT {
+    let other = verdict(&(None, None));
+    if other != REJECT {
         rows.push((0, PolicyKey::new(0, 0, []), other));
     }
     for (protocol, number) in [
@@ -91,17 +86,15 @@ fn port_table(lists: &[Vec<&Rule>]) -> Vec<Row> {
         (Protocol::Tcp, protocol::TCP),
         (Protocol::Udp, protocol::UDP),
     ] {
-        let usual = verdict(Some(protocol), None);
+        let usual = verdict(&(Some(protocol), None));
         if usual != other {
             rows.push((8, PolicyKey::new(0, number, []), usual));
         }
-        if protocol == Protocol::Icmp {
-            continue;
-        }
-        for (&start, &end) in edges.iter().zip(edges.iter().skip(1)) {
-            let here = verdict(Some(protocol), Some(start as u16));
-            if here != usual {
-                rows.extend(blocks(start, end).map(|(port, bits)| {
+        for class in classes.iter().filter(|(own, _)| *own == Some(protocol)) {
+            let here = verdict(class);
+            if let Some(ports) = class.1.as_ref().filter(|_| here != usual) {
+                let blocks = blocks((*ports.start()).into(), u32::from(*ports.end()) + 1);
+                rows.extend(blocks.map(|(port, bits)| {
                     (8 + bits, PolicyKey::new(0, number, port.to_be_bytes()), here)
                 }));
             }
@@ -121,7 +114,7 @@ fn blocks(mut start: u32, end: u32) -> impl Iterator<Item = (u16, u32)> {
 }
 
 /// Adds `rows` to `entries` as one table, and returns the id of that table.
-fn add_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
+fn add_table(rows: Vec<Row>, accepts_something: bool, entries: &mut BTreeSet<Row>) -> u64 {
     if rows.is_empty() {
         return REJECT;
     }
@@ -131,9 +124,12 @@ fn add_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
         hash.update(key.data);
         hash.update(value.to_le_bytes());
     }
-    // Setting the top bit keeps an id distinct from the verdicts and from "no policy".
-    let id =
-        hash.finalize().iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte)) | 1 << 63;
+    let hash = hash.finalize().iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte));
+    // One of the two top bits keeps an id distinct from the verdicts and from "no policy".
+    let id = match accepts_something {
+        true => hash | ACCEPTS_SOMETHING,
+        false => hash & !ACCEPTS_SOMETHING | 1 << 62,
+    };
     entries.extend(rows.into_iter().map(|(bits, key, value)| {
         (PolicyKey::TABLE_BITS + bits, PolicyKey { table: id.to_ne_bytes(), ..key }, value)
     }));
@@ -142,6 +138,7 @@ fn add_table(rows: Vec<Row>, entries: &mut BTreeSet<Row>) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use ipnetwork::IpNetwork;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

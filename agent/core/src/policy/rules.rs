@@ -1,5 +1,6 @@
 //! Egress rules: parsing, matching and display.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
@@ -7,6 +8,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
 use wgnode_api::{ObjectId, PolicyRule, Problem, ServiceRef};
 
 use crate::fields;
@@ -14,7 +16,7 @@ use crate::fields;
 /// The most rules that one peer may have.
 pub const MAX_RULES: usize = 1000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -22,7 +24,7 @@ pub enum Protocol {
     Icmp,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rule {
     pub accept: bool,
     /// `None` matches every address of both families.
@@ -42,14 +44,35 @@ pub struct Restrictions {
     pub rule_lists: Vec<Vec<WrittenRule>>,
     /// Addresses that Services have lost. A `Reject` goes on matching them, and an `Accept` does not.
     pub former_services: Arc<Services>,
+    /// Whether some unaccepted edit has `defaultAction: Reject`.
+    pub rejects_by_default: bool,
+    /// Whether the network has policies of which this gateway knows nothing. All is then rejected.
+    pub lacks_policies: bool,
+}
+
+impl Restrictions {
+    /// The lists that apply to a peer, each with whose it is: its `own`, or else the network's.
+    pub(crate) fn lists<'a, L: ?Sized>(
+        &'a self,
+        own: Option<&'a L>,
+        accepted: Option<&'a L>,
+    ) -> impl Iterator<Item = (&'static str, &'a L)>
+    where
+        Vec<WrittenRule>: Borrow<L>,
+    {
+        let others = self.rule_lists.iter().map(|rules| ("an unaccepted edit's", rules.borrow()));
+        let defaults = accepted.map(|rules| ("the Wireguard's", rules)).into_iter().chain(others);
+        let own_list = own.map(|rules| ("the peer's", rules));
+        own_list.into_iter().chain(defaults.filter(move |_| own.is_none()))
+    }
 }
 
 /// A rule as written in a spec, where it may name a Service instead of an address.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct WrittenRule {
-    /// The rule's index in `spec.egressNetworkPolicies`.
+    /// The rule's index in its spec's list.
     pub place: u16,
-    rule: Rule,
+    pub(super) rule: Rule,
     service: Option<Box<ServiceRef>>,
 }
 
@@ -78,6 +101,9 @@ impl WrittenRule {
 }
 
 impl Rule {
+    pub(super) const ACCEPT_ALL: Self =
+        Self { accept: true, to: None, protocol: None, ports: None };
+
     /// Allows DNS queries to `server`. Every peer has this rule ahead of its own.
     pub(crate) fn dns(server: IpAddr) -> Self {
         Self { accept: true, to: Some(server.into()), protocol: None, ports: Some(53..=53) }
@@ -95,7 +121,7 @@ impl Rule {
             && self.ports.as_ref().is_none_or(|ports| has_ports && ports.contains(&port))
     }
 
-    fn describe(&self, f: &mut fmt::Formatter<'_>, to: Option<String>) -> fmt::Result {
+    pub(super) fn describe(&self, f: &mut fmt::Formatter<'_>, to: Option<String>) -> fmt::Result {
         f.write_str(if self.accept { "accept" } else { "reject" })?;
         if let Some(protocol) = self.protocol {
             write!(f, " {}", format!("{protocol:?}").to_uppercase())?;
@@ -151,12 +177,8 @@ pub(crate) fn parse(rules: &[PolicyRule]) -> Result<Option<Vec<WrittenRule>>, Pr
     (!rules.is_empty()).then(|| parsed.collect()).transpose()
 }
 
-fn parse_rule(rule: &PolicyRule, place: u16) -> Result<WrittenRule, Problem> {
-    let accept = fields::optional("action", &rule.action, |text| match text {
-        "ACCEPT" | "Accept" => Ok(true),
-        "REJECT" | "Reject" => Ok(false),
-        _ => Err(fields::is_not(text, "Accept or Reject")),
-    })?;
+pub(super) fn parse_rule(rule: &PolicyRule, place: u16) -> Result<WrittenRule, Problem> {
+    let accept = fields::optional("action", &rule.action, fields::action)?;
     let protocol = fields::optional("protocol", &rule.protocol, |text| match text {
         "TCP" => Ok(Protocol::Tcp),
         "UDP" => Ok(Protocol::Udp),

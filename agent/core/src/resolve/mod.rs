@@ -10,6 +10,7 @@ mod model;
 mod network;
 mod peers;
 mod routes;
+mod split_tunnel;
 mod warnings;
 
 use std::collections::BTreeMap;

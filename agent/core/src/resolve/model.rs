@@ -1,6 +1,7 @@
 //! The input and the result of resolving.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use wgnode_api::{NetworkRecord, PeerRecord, Problem, Wireguard, WireguardPeer};
 
@@ -8,6 +9,7 @@ use crate::bounds::Bounds;
 use crate::fields::Host;
 use crate::floating::TakenAddresses;
 use crate::keys::{GatewayKeys, KeySecret};
+use crate::policy::{Policies, Services};
 
 /// Our field manager, and the value of every `managed-by` label.
 pub const MANAGER: &str = "wgnode";
@@ -29,6 +31,10 @@ pub struct Environment {
     /// The addresses of nodes and of other networks, which cannot be floating addresses.
     pub addresses_taken: TakenAddresses,
     pub bounds: Bounds,
+    /// These three are for `allowedIPs: auto`. While policies are unknown, configs stay as they are.
+    pub policies: Arc<Policies>,
+    pub are_policies_unknown: bool,
+    pub services: Arc<Services>,
 }
 
 /// Finds a Secret of the network's namespace by its name.

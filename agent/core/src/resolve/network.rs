@@ -35,7 +35,7 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
         None => NetworkSettings::parse(&wireguard.spec),
     };
     let namespace = wireguard.id().namespace;
-    let settings = match wanted
+    let mut settings = match wanted
         .and_then(|wanted| permitted(&wanted, input).map(|()| wanted))
         .and_then(|wanted| complete(wanted, last_good.as_ref(), &input.surroundings, &namespace))
     {
@@ -46,6 +46,8 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
             last_good
         }
     };
+
+    settings.policies = input.surroundings.policies.clone();
 
     let (public_key, private_key) = match server_key(input) {
         ServerKey::Found(key) => (key.public_key(), Some(key)),

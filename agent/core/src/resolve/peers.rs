@@ -11,6 +11,7 @@ use super::identity::{Identity, identify};
 use super::model::{Config, Input, Outcome, PeerOutcome, Verdict};
 use super::network::Accepted;
 use super::routes::PrefixClaims;
+use super::split_tunnel::SplitTunnels;
 use super::warnings;
 use crate::config::ClientConfig;
 use crate::keys::{PublicKey, SecretKey, fingerprint};
@@ -42,6 +43,8 @@ pub(super) fn resolve(
         .map(|(peer, held)| validate(input, network, peer, held))
         .collect();
     let doubly_assigned = allocate(input, &network.settings, &held, &mut candidates);
+    let id = input.wireguard.id();
+    let mut split_tunnels = SplitTunnels::new(input, &id, &network.settings);
 
     let outcomes =
         input.peers.iter().zip(candidates).enumerate().map(|(index, (peer, candidate))| {
@@ -52,7 +55,10 @@ pub(super) fn resolve(
             };
             preshared_keys.extend(preshared.map(|key| (name.to_owned(), key.clone())));
             match candidate {
-                Ok(candidate) => accepted(network, peer, candidate),
+                Ok(candidate) => {
+                    let auto = split_tunnels.of(peer, &candidate.settings, &candidate.addresses);
+                    accepted(network, peer, candidate, auto)
+                }
                 Err(verdict) => PeerOutcome {
                     doubly_assigned: doubly_assigned.get(&index).copied(),
                     ..not_accepted(peer, verdict, true)
@@ -260,8 +266,16 @@ fn refused(field: &str, cause: impl std::fmt::Display) -> Verdict {
     Verdict::Refused(Problem::new(field, cause))
 }
 
-fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, candidate: Candidate<'_>) -> PeerOutcome {
-    let Candidate { settings, identity, addresses } = candidate;
+/// `auto` is the result of [`SplitTunnels::of`].
+fn accepted(
+    network: &Accepted<'_>,
+    peer: &WireguardPeer,
+    candidate: Candidate<'_>,
+    auto: Option<(String, Option<Problem>)>,
+) -> PeerOutcome {
+    let Candidate { mut settings, identity, addresses } = candidate;
+    let (allowed_ips, too_long) = auto.unwrap_or_default();
+    settings.resolve_auto(&allowed_ips);
     let (config, tunnel_config) = match &identity.private_key {
         Some((_, private_key)) => {
             let config = ClientConfig {
@@ -293,6 +307,7 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, candidate: Candidate<'
         preshared: identity.preshared_key.is_some(),
         addresses: addresses.iter().map(IpAddr::to_string).collect(),
         routes: settings.routes.iter().map(IpNetwork::to_string).collect(),
+        allowed_ips,
         suspended: false,
     };
     let outcome = Outcome {
@@ -301,6 +316,7 @@ fn accepted(network: &Accepted<'_>, peer: &WireguardPeer, candidate: Candidate<'
         degraded: identity.degraded,
         warnings: [
             peer_warnings(&peer.spec),
+            too_long.into_iter().collect(),
             warnings::of_config(
                 &network.settings,
                 settings.dns.as_ref(),

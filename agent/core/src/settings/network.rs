@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
-use wgnode_api::{Masquerade, NetworkRecord, PolicyRule, Problem, Tunnel, WireguardSpec};
+use wgnode_api::{Masquerade, NetworkRecord, ObjectId, PolicyRule, Problem, Tunnel, WireguardSpec};
 
 use crate::fields::{self, Host, List, bounded, is_not, keepalive, optional};
 use crate::floating::FloatingAddresses;
 use crate::keys::PublicKey;
-use crate::policy::{self, Restrictions, WrittenRule};
+use crate::policy::{self, Evaluator, Policies, Restrictions, Selector, Services, WrittenRule};
 use crate::pool::{Family, Pool};
 
 /// The port of the Service, and the first port that gateways listen on.
@@ -35,8 +36,11 @@ pub struct NetworkSettings {
     pub rules: Option<Vec<WrittenRule>>,
     /// The same rules as the spec spells them, for the record.
     written_rules: Vec<PolicyRule>,
-    /// Set by a gateway alone, and never part of a record.
+    pub rejects_by_default: bool,
+    /// These two are never part of a record.
+    pub policies: Arc<Policies>,
     pub restrictions: Restrictions,
+    pub flow_log: bool,
     pub node_selector: BTreeMap<String, String>,
     pub userspace: bool,
     pub direct_path: bool,
@@ -121,10 +125,13 @@ impl NetworkSettings {
                 fields::hosts,
             )?,
             keepalive: keepalive(spec.persistent_keepalive)?,
-            allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
+            allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::allowed_ips)?,
             rules: policy::parse(&spec.egress_network_policies)?,
             written_rules: spec.egress_network_policies.clone(),
+            rejects_by_default: rejects_by_default(spec)?,
+            policies: Arc::default(),
             restrictions: Restrictions::default(),
+            flow_log: spec.flow_log,
             node_selector: spec.node_selector.clone(),
             userspace: spec.use_wg_userspace_implementation,
             direct_path: spec.direct_path.unwrap_or(true),
@@ -161,6 +168,8 @@ impl NetworkSettings {
             persistent_keepalive: record.persistent_keepalive,
             allowed_ips: record.allowed_ips.clone(),
             egress_network_policies: record.egress_network_policies.clone(),
+            default_action: if record.rejects_by_default { "Reject" } else { "" }.to_owned(),
+            flow_log: record.flow_log,
             node_selector: record.node_selector.clone(),
             use_wg_userspace_implementation: record.userspace,
             direct_path: Some(record.direct_path),
@@ -198,6 +207,8 @@ impl NetworkSettings {
                 .map(|list| list.text.clone())
                 .unwrap_or_default(),
             egress_network_policies: self.written_rules.clone(),
+            rejects_by_default: self.rejects_by_default,
+            flow_log: self.flow_log,
             node_selector: self.node_selector.clone(),
             userspace: self.userspace,
             direct_path: self.direct_path,
@@ -211,6 +222,29 @@ impl NetworkSettings {
             active_active: self.active_active,
             tunnel_port: self.tunnel.map(|tunnel| tunnel.port.into()),
             dual_mode: self.tunnel.is_some_and(|tunnel| tunnel.dual_mode),
+        }
+    }
+
+    /// Decides about the packets of the peers of the network `id`. `addresses_of` gives the addresses of
+    /// the peers that a selector matches.
+    pub fn evaluator<'a>(
+        &'a self,
+        id: &'a ObjectId,
+        services: &'a Services,
+        addresses_of: impl Fn(&Selector) -> Vec<IpNetwork> + 'a,
+    ) -> Evaluator<'a> {
+        let gateways = self.pools.iter().map(|pool| pool.gateway());
+        Evaluator {
+            network: id,
+            policies: &self.policies,
+            default_rules: self.rules.as_deref(),
+            rejects_by_default: self.rejects_by_default || self.restrictions.rejects_by_default,
+            restrictions: &self.restrictions,
+            services,
+            pinged: gateways.chain(self.endpoint_host.as_ref().and_then(Host::address)).collect(),
+            dns: self.dns.iter().flat_map(List::addresses).collect(),
+            addresses_of: Box::new(addresses_of),
+            resolved: vec![Default::default(); self.policies.all().len()],
         }
     }
 
@@ -282,6 +316,12 @@ fn floating(spec: &WireguardSpec, pools: &[Pool]) -> Result<FloatingAddresses, P
         }
     })?;
     Ok(floating)
+}
+
+/// Fails for any text but the two actions. A gateway takes that for `Reject`.
+pub fn rejects_by_default(spec: &WireguardSpec) -> Result<bool, Problem> {
+    let accepts = optional("spec.defaultAction", &spec.default_action, fields::action)?;
+    Ok(accepts == Some(false))
 }
 
 fn is_active_active(spec: &WireguardSpec) -> Result<bool, Problem> {

@@ -15,7 +15,10 @@ use crate::pool::{Family, covers, is_unicast};
 /// The most prefixes of one family behind a peer.
 pub const MAX_ROUTES: usize = 2000;
 
-/// A peer's spec, without `privateKeyRef` and `wireguardRef`.
+/// The longest email address (RFC 5321).
+const MAX_OWNER: usize = 254;
+
+/// A peer's spec, without `privateKeyRef`, `wireguardRef` and `owner`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PeerSettings {
     pub public_key: Option<PublicKey>,
@@ -49,6 +52,10 @@ impl PeerSettings {
                 "not the name of a Secret",
             ));
         }
+        if spec.owner.len() > MAX_OWNER || spec.owner.contains(char::is_control) {
+            let cause = format!("not one line of at most {MAX_OWNER} bytes");
+            return Err(Problem::new("spec.owner", cause));
+        }
         let address = |family: Family, text: &str| {
             optional(family.address_field(), text, |text| fields::address(text, family))
         };
@@ -61,7 +68,7 @@ impl PeerSettings {
             addresses: v4.into_iter().chain(v6).collect(),
             routes: [routes(Family::V4, &spec.routes)?, routes(Family::V6, &spec.routes_v6)?]
                 .concat(),
-            allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::prefixes)?,
+            allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::allowed_ips)?,
             dns: optional("spec.dns", &spec.dns, fields::hosts)?,
             search_domains: optional(
                 "spec.dnsSearchDomain",
@@ -78,6 +85,15 @@ impl PeerSettings {
             upload: speed("spec.uploadSpeed", &spec.upload_speed)?,
             download: speed("spec.downloadSpeed", &spec.download_speed)?,
         })
+    }
+
+    /// Puts `prefixes`, from the peer's record, in place of its own or its network's `auto`.
+    pub(crate) fn resolve_auto(&mut self, prefixes: &str) {
+        if self.allowed_ips.as_ref().is_none_or(List::is_auto)
+            && let Ok(list) = fields::prefixes(prefixes)
+        {
+            self.allowed_ips = Some(list);
+        }
     }
 }
 

@@ -12,13 +12,16 @@ use wgnode_api::Wireguard;
 use wgnode_api::manifest::Manifest;
 use wgnode_core::assemble::NodeFacts;
 
-use self::preview::Preview;
+use self::preview::{Preview, Served};
 use super::output::{Format, print, print_json};
 use super::troubleshoot::{Common, Target};
 use crate::admin::lookup::Cluster;
-use crate::inspect::{Change, Outline, Question, Socket};
+use crate::inspect::{AccessChange, Change, Question, Socket};
 use crate::standalone::{Files, Manifests, State};
-use crate::text::count;
+use crate::text::{count, list_some};
+
+/// How many peers a line names. The JSON has them all.
+const MOST_PEERS: usize = 12;
 
 pub async fn run(
     paths: Vec<PathBuf>,
@@ -34,16 +37,18 @@ pub async fn run(
     } else {
         Cluster::connect().await.ok()
     };
-    let Preview { changes, errors } = match cluster {
+    let Preview { changes, access, errors } = match cluster {
         Some(cluster) => {
             in_cluster(&cluster, files.manifests().clone(), common.namespace.as_deref()).await?
         }
         None => on_this_machine(files.manifests(), state_dir).await?,
     };
     match common.output {
-        Format::Json => print_json(&serde_json::json!({"changes": changes, "errors": errors}))?,
+        Format::Json => print_json(
+            &serde_json::json!({"changes": changes, "access": access, "errors": errors}),
+        )?,
         Format::Table => {
-            print(&describe(&changes))?;
+            print(&describe(&changes, &access))?;
             errors.iter().for_each(|error| eprintln!("error: {error}"));
         }
     }
@@ -53,10 +58,11 @@ pub async fn run(
 /// Compares the files with the running instance. Without one, the machine counts as empty.
 async fn on_this_machine(files: &Manifests, state_dir: &Path) -> Result<Preview> {
     let state = State::read(state_dir)?.unwrap_or_default();
-    let (mut before, mut node) = (Outline::default(), NodeFacts::default());
+    let (mut before, mut node) = (Served::of(&Default::default()), NodeFacts::default());
     if let Some(instance) = Socket::find(state_dir)?.map(Target::Local) {
-        before = instance.ask(&Question::Outline).await?;
-        // An instance of an older release does not know this question.
+        before.outline = instance.ask(&Question::Outline).await?;
+        // An instance of an older release does not know these questions.
+        before.access = instance.ask(&Question::Access).await.ok();
         match instance.ask(&Question::NodeFacts).await {
             Ok(facts) => node = facts,
             Err(error) => eprintln!("note: not checked against this machine's routes: {error:#}"),
@@ -73,9 +79,12 @@ async fn in_cluster(
 ) -> Result<Preview> {
     let default = namespace.unwrap_or(cluster.default_namespace());
     let mut namespaces = BTreeSet::new();
-    for Manifest { wireguards, peers, .. } in files.values_mut() {
+    for Manifest { wireguards, peers, policies, .. } in files.values_mut() {
         let networks = wireguards.iter_mut().map(|object| &mut object.metadata);
-        for metadata in networks.chain(peers.iter_mut().map(|object| &mut object.metadata)) {
+        let peers = peers.iter_mut().map(|object| &mut object.metadata);
+        for metadata in
+            networks.chain(peers).chain(policies.iter_mut().map(|one| &mut one.metadata))
+        {
             let own = metadata.namespace.take().filter(|own| !own.is_empty());
             metadata.namespace = Some(own.unwrap_or_else(|| default.to_owned()));
             namespaces.extend(metadata.namespace.clone());
@@ -88,7 +97,7 @@ async fn in_cluster(
     preview::in_cluster(files, snapshot, Timestamp::now())
 }
 
-fn describe(changes: &[Change]) -> String {
+fn describe(changes: &[Change], access: &[AccessChange]) -> String {
     let mut text = String::new();
     for Change { action, object, fields } in changes {
         let sign = [("add", '+'), ("remove", '-')]
@@ -106,7 +115,15 @@ fn describe(changes: &[Change]) -> String {
             };
         }
     }
-    text + &if changes.is_empty() {
+    for AccessChange { peers, gains, loses } in access {
+        let names: Vec<String> = peers.iter().map(ToString::to_string).collect();
+        text += &format!("access of {}\n", list_some(&names, MOST_PEERS));
+        text.extend(gains.iter().map(|what| format!("    gains {what}\n")));
+        text.extend(loses.iter().map(|what| format!("    loses {what}\n")));
+    }
+    text + &if changes.is_empty() && !access.is_empty() {
+        "no resource changes\n".to_owned()
+    } else if changes.is_empty() {
         "no changes\n".to_owned()
     } else {
         format!("{}\n", count(changes.len(), "change"))

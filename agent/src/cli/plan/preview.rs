@@ -8,12 +8,12 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use wgnode_api::manifest::Manifest;
 use wgnode_api::{Object, ObjectId, Spec};
-use wgnode_core::assemble::{ClusterFacts, GatewayNode, NodeFacts, assemble};
+use wgnode_core::assemble::{ClusterFacts, Desired, GatewayNode, NodeFacts, assemble};
 use wgnode_core::resolve::Environment;
 
 use crate::admin::snapshot::Snapshot;
 use crate::agent::{cluster_node, is_labelled};
-use crate::inspect::{Change, Outline};
+use crate::inspect::{Access, AccessChange, Change, Outline};
 use crate::kube::install::{InstallSettings, NO_TUNNELS, refuse_install_namespace};
 use crate::kube::names;
 use crate::kube::services::foreign;
@@ -23,16 +23,37 @@ use crate::standalone::{
 
 pub struct Preview {
     pub changes: Vec<Change>,
+    pub access: Vec<AccessChange>,
     pub errors: Vec<String>,
 }
 
+/// What is served now.
+#[derive(Default)]
+pub struct Served {
+    pub outline: Outline,
+    /// `None` if the gateway is too old to say.
+    pub access: Option<Access>,
+}
+
 impl Preview {
-    fn new(before: &Outline, after: &Resolved) -> Self {
-        let errors = after.findings.iter().filter(|finding| finding.is_error);
+    fn new(before: &Served, after: &Resolved) -> Self {
+        let (desired, errors) =
+            (after.inputs.desired(), after.findings.iter().filter(|one| one.is_error));
         Self {
-            changes: before.changes_to(&Outline::of(&after.inputs.desired())),
+            changes: before.outline.changes_to(&Outline::of(&desired)),
+            access: before
+                .access
+                .iter()
+                .flat_map(|old| old.changes_to(&Access::of(&desired)))
+                .collect(),
             errors: errors.map(Finding::to_string).collect(),
         }
+    }
+}
+
+impl Served {
+    pub fn of(desired: &Desired) -> Self {
+        Self { outline: Outline::of(desired), access: Some(Access::of(desired)) }
     }
 }
 
@@ -40,7 +61,7 @@ impl Preview {
 pub fn standalone(
     files: &Manifests,
     mut state: State,
-    before: &Outline,
+    before: &Served,
     node: &NodeFacts,
     now: Timestamp,
 ) -> Result<Preview> {
@@ -70,7 +91,7 @@ pub fn in_cluster(mut files: Manifests, snapshot: Snapshot, now: Timestamp) -> R
     let mut before = resolve_all(&current, &mut state, &environment)?;
     overlay(&mut files, &current);
     let mut after = resolve_all(&files, &mut state, &environment)?;
-    let outline = Outline::of(&before.inputs.desired());
+    let served = Served::of(&before.inputs.desired());
 
     let gateways = gateways(&nodes);
     let nodes = nodes.into_iter().map(cluster_node).collect();
@@ -88,7 +109,7 @@ pub fn in_cluster(mut files: Manifests, snapshot: Snapshot, now: Timestamp) -> R
     // Several gateways may refuse the same thing, and it is reported once.
     let mut seen: HashSet<Finding> = before.findings.into_iter().collect();
     after.findings.retain(|finding| !finding.is_about_a_secret && seen.insert(finding.clone()));
-    let mut preview = Preview::new(&outline, &after);
+    let mut preview = Preview::new(&served, &after);
     preview.errors.extend(refusals);
     Ok(preview)
 }
@@ -121,6 +142,9 @@ fn state_of(stored: &Manifest) -> State {
     state.peers.extend(stored.peers.iter().map(|peer| {
         (peer.id(), StoredPeer { accepted: peer.status.accepted.clone(), ..StoredPeer::default() })
     }));
+    state.policies.extend(
+        stored.policies.iter().filter_map(|one| Some((one.id(), one.status.accepted.clone()?))),
+    );
     state
 }
 
@@ -129,8 +153,10 @@ fn overlay(files: &mut Manifests, current: &Manifests) {
     // A replaced network keeps its age, which decides who gets a pool, and its annotations.
     let stored = current.values().flat_map(|manifest| &manifest.wireguards);
     let metadata: HashMap<_, _> = stored.map(|network| (network.id(), &network.metadata)).collect();
-    for Manifest { wireguards, secrets, .. } in files.values_mut() {
+    for Manifest { wireguards, secrets, services, .. } in files.values_mut() {
         secrets.clear();
+        // The cluster has given such a Service its addresses, or will.
+        services.retain(|(_, addresses)| !addresses.is_empty());
         for network in wireguards {
             if let Some(metadata) = metadata.get(&network.id()) {
                 network.metadata.clone_from(metadata);
@@ -140,6 +166,7 @@ fn overlay(files: &mut Manifests, current: &Manifests) {
     for (source, mut rest) in current.clone() {
         remove(&mut rest.wireguards, files.values().flat_map(|manifest| &manifest.wireguards));
         remove(&mut rest.peers, files.values().flat_map(|manifest| &manifest.peers));
+        remove(&mut rest.policies, files.values().flat_map(|manifest| &manifest.policies));
         files.insert(source, rest);
     }
 }
@@ -175,7 +202,7 @@ mod tests {
 
     /// Previews `text` on a machine that serves nothing yet.
     fn on_machine(text: &str, node: &NodeFacts) -> Preview {
-        standalone(&manifests(&[text]), State::default(), &Outline::default(), node, NOW).unwrap()
+        standalone(&manifests(&[text]), State::default(), &Served::default(), node, NOW).unwrap()
     }
 
     /// Previews `text` in a cluster that has accepted `stored`. Its gateways `a` and `b` have the

@@ -3,10 +3,12 @@
 mod bundle;
 mod common;
 mod doctor;
+mod history;
 mod live;
 mod tables;
 mod target;
 mod trace;
+mod who_can;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -69,6 +71,25 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// List the peers that may reach a destination, and the rule that lets each
+    #[command(
+        after_help = "Examples:\n  wgnode who-can 10.0.0.5:5432\n  wgnode who-can 10.8.0.9:161 --protocol udp"
+    )]
+    WhoCan {
+        /// The destination; without a port, who may ping it. A host name is resolved on this machine
+        #[arg(value_name = "HOST:PORT")]
+        to: String,
+        /// The protocol [default: tcp, or icmp without a port]
+        #[arg(short, long, value_enum)]
+        protocol: Option<Transport>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show who had access and who was connected, or whose an address was at some time
+    #[command(
+        after_help = "Examples:\n  wgnode history laptop --since 7d\n  wgnode history --source 192.0.2.1:14211 --at 2030-01-31T17:04:11Z"
+    )]
+    History(history::Options),
     /// List peers' connections, their NAT addresses, and whether each takes the direct path (bypassing netfilter)
     #[command(after_help = "Example:\n  wgnode flows laptop")]
     Flows {
@@ -115,6 +136,10 @@ pub async fn run(command: Command, state_dir: &Path) -> Result<ExitCode> {
         Command::Trace { peer, to, protocol, common } => {
             return trace::run(&peer, &to, protocol, &common, state_dir).await;
         }
+        Command::WhoCan { to, protocol, common } => {
+            who_can::run(&to, protocol, &common, state_dir).await?
+        }
+        Command::History(options) => history::run(options, state_dir).await?,
         Command::Flows { peer, common } => {
             let (targets, peer) = find_targets(&common, state_dir, peer.as_deref()).await?;
             let mut flows =

@@ -16,7 +16,7 @@ use crate::text::{count, list_some};
 /// How many devices or prefixes a line names at most.
 const MAX_NAMED: usize = 6;
 
-fn table<const N: usize>(
+pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
     indent: &str,
@@ -33,7 +33,7 @@ fn word(variant: impl Debug) -> String {
     format!("{variant:?}").to_lowercase()
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
+pub(super) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
 
@@ -42,7 +42,7 @@ fn some_of(items: Vec<String>) -> String {
 }
 
 /// Formats `number` in the largest of `units` that it reaches. Each is `step` times the one before.
-fn scaled(number: u64, step: f64, units: [&str; 5]) -> String {
+pub(super) fn scaled(number: u64, step: f64, units: [&str; 5]) -> String {
     let power = ((number.max(1) as f64).log(step) as usize).min(units.len() - 1);
     format!(
         "{:.*} {}",
@@ -61,7 +61,7 @@ fn ago(seconds: u64) -> String {
 }
 
 /// Leaves the port out for a protocol that has none.
-fn endpoint(address: SocketAddr, protocol: &str) -> String {
+pub(super) fn endpoint(address: SocketAddr, protocol: &str) -> String {
     if ["tcp", "udp"].contains(&protocol) { address.to_string() } else { address.ip().to_string() }
 }
 

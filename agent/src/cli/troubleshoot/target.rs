@@ -96,21 +96,32 @@ pub async fn agents(
     Ok(agents.into_iter().map(|agent| Target::Remote(agent.into())).collect())
 }
 
+/// Asks all targets at once, and returns the answers and the names of those that gave none.
+pub async fn ask_each<T: DeserializeOwned>(
+    targets: &[Target],
+    question: &Question,
+) -> Result<(Vec<T>, Vec<String>)> {
+    let (mut answers, mut errors) = (Vec::new(), Vec::new());
+    let results =
+        futures::future::join_all(targets.iter().map(|target| target.ask(question))).await;
+    for (target, result) in targets.iter().zip(results) {
+        match result {
+            Ok(answer) => answers.push(answer),
+            Err(error) => errors.push((target.name().to_owned(), error)),
+        }
+    }
+    let last = errors.pop_if(|_| answers.is_empty());
+    errors.iter().for_each(|(_, error)| eprintln!("warning: {error:#}"));
+    last.map_or(Ok((answers, errors.into_iter().map(|(name, _)| name).collect())), |(_, error)| {
+        Err(error)
+    })
+}
+
 /// Asks all targets at once. One that fails is only a warning, so that it does not hide the others.
 /// The call fails if none answers.
 pub async fn ask_all<T: DeserializeOwned>(
     targets: &[Target],
     question: &Question,
 ) -> Result<Vec<T>> {
-    let (mut answers, mut errors) = (Vec::new(), Vec::new());
-    for answer in futures::future::join_all(targets.iter().map(|target| target.ask(question))).await
-    {
-        match answer {
-            Ok(answer) => answers.push(answer),
-            Err(error) => errors.push(error),
-        }
-    }
-    let last = errors.pop_if(|_| answers.is_empty());
-    errors.iter().for_each(|error| eprintln!("warning: {error:#}"));
-    last.map_or(Ok(answers), Err)
+    Ok(ask_each(targets, question).await?.0)
 }

@@ -29,7 +29,7 @@ pub async fn run(
     Ok(if trace.verdict == Verdict::Forwarded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn transport(given: Option<Transport>, port: Option<u16>) -> Result<(Transport, u16)> {
+pub(super) fn transport(given: Option<Transport>, port: Option<u16>) -> Result<(Transport, u16)> {
     match (given, port) {
         (given, Some(port)) => Ok((given.unwrap_or(Transport::Tcp), port)),
         (None | Some(Transport::Icmp), None) => Ok((Transport::Icmp, 0)),
@@ -38,7 +38,7 @@ fn transport(given: Option<Transport>, port: Option<u16>) -> Result<(Transport, 
 }
 
 /// Parses `HOST` or `HOST:PORT`. Of a name's addresses, an IPv4 one is preferred.
-async fn destination(text: &str) -> Result<(IpAddr, Option<u16>)> {
+pub(super) async fn destination(text: &str) -> Result<(IpAddr, Option<u16>)> {
     if let Ok(address) = text.parse::<SocketAddr>() {
         return Ok((address.ip(), Some(address.port())));
     }

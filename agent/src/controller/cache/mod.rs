@@ -7,12 +7,14 @@ pub mod watches;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::Event;
 use tokio::time::Instant;
 use wgnode_api::{CONFIG_DELIVERED, ObjectId, WireguardPeer};
+use wgnode_core::policy::Services;
 
 use self::networks::NetworkCache;
 use self::secrets::Secrets;
@@ -21,9 +23,11 @@ use super::options::Options;
 use super::request::{Kind, Object, Request};
 use crate::kube::cache::Cache;
 use crate::kube::clock::Now;
+use crate::kube::cluster_addresses::cluster_ips;
 use crate::kube::conditions::Phase;
 use crate::kube::names::{KEYS_ROLE, NETWORK_ANNOTATION, ROLE_LABEL};
 use crate::kube::nodes::NodeAddresses;
+use crate::kube::policies::{self, PolicyCache};
 use crate::kube::provisional;
 
 /// What a network's plan asks the cache to keep for later plans.
@@ -33,6 +37,8 @@ pub struct Needs {
     pub secrets: HashSet<ObjectId>,
     /// Whether a peer waits for its gateway, so that any renewal of a Lease may change the plan.
     pub awaits_report: bool,
+    /// Whether a config or a policy's status may depend on the addresses of Services.
+    pub names_services: bool,
     /// The listen port that the network was given. Other networks are planned before its status
     /// shows that, and must not be given the same.
     pub listen_port: Option<i32>,
@@ -46,6 +52,10 @@ pub struct ControllerCache {
     pub options: Options,
     pub networks: NetworkCache,
     pub peers: Cache<Box<WireguardPeer>>,
+    pub policies: PolicyCache,
+    cluster_ips: Cache<Vec<IpAddr>>,
+    /// The same addresses, in the form that rules are resolved against.
+    pub services: Arc<Services>,
     pub secrets: Secrets,
     /// The address of the Service `kube-dns`.
     pub dns: Cache<Option<IpAddr>>,
@@ -54,6 +64,7 @@ pub struct ControllerCache {
     pub failing_over_since: BTreeMap<ObjectId, Instant>,
     pub provisional_since: BTreeMap<ObjectId, BTreeMap<String, Instant>>,
     awaiting_report: BTreeSet<ObjectId>,
+    naming_services: BTreeSet<ObjectId>,
 }
 
 impl ControllerCache {
@@ -62,6 +73,9 @@ impl ControllerCache {
             networks: NetworkCache::new(&options.namespace),
             options,
             peers: Cache::default(),
+            policies: PolicyCache::default(),
+            cluster_ips: Cache::default(),
+            services: Arc::default(),
             secrets: Secrets::default(),
             dns: Cache::default(),
             nodes: Cache::default(),
@@ -69,6 +83,7 @@ impl ControllerCache {
             failing_over_since: BTreeMap::new(),
             provisional_since: BTreeMap::new(),
             awaiting_report: BTreeSet::new(),
+            naming_services: BTreeSet::new(),
         }
     }
 
@@ -79,6 +94,8 @@ impl ControllerCache {
             && self.networks.wireguards.has_synced()
             && self.peers.has_synced()
             && self.secrets.has_synced()
+            && self.policies.has_answered()
+            && self.cluster_ips.has_listed()
             && self.dns.has_listed()
             && self.nodes.has_listed()
     }
@@ -93,6 +110,34 @@ impl ControllerCache {
             Change::Secret(event) => {
                 let deleted = self.deleted_network_of(&event);
                 self.secrets.apply(*event).into_iter().chain(deleted).collect()
+            }
+            Change::Policy(event) => {
+                let (error, changed) = (self.policies.error.clone(), self.policies.apply(*event));
+                let both = |(id, before): &(_, Option<_>)| {
+                    before
+                        .iter()
+                        .chain(self.policies.objects.get(id))
+                        .flat_map(policies::networks_of)
+                        .collect::<Vec<_>>()
+                };
+                changed
+                    .iter()
+                    .flat_map(both)
+                    .chain(self.networks.all_if(error != self.policies.error))
+                    .collect()
+            }
+            Change::ClusterIps(event) => {
+                let mut is_affected = false;
+                for (id, before) in self.cluster_ips.apply(*event, cluster_ips) {
+                    let now = self.cluster_ips.get(&id);
+                    if before.as_ref() != now {
+                        let services = Arc::make_mut(&mut self.services);
+                        services.remove(&id);
+                        services.extend(now.map(|addresses| (id, addresses.clone())));
+                        is_affected = true;
+                    }
+                }
+                self.naming_services.iter().filter(|_| is_affected).cloned().collect()
             }
             Change::Dns(event) => {
                 let changed =
@@ -134,6 +179,9 @@ impl ControllerCache {
             (_, Some(Object::Secret(found))) => return self.secrets.store_answer(id, Some(found)),
             (Kind::Secret, None) => return self.secrets.store_answer(id, None),
             (_, Some(Object::Peer(found))) => _ = self.peers.remember(*found, slim),
+            (_, Some(Object::Policy(found))) => {
+                _ = self.policies.objects.remember(*found, policies::slim)
+            }
             (_, object) => self.networks.store_answer(request, object, now),
         }
         Vec::new()
@@ -151,6 +199,8 @@ impl ControllerCache {
         set(&mut self.provisional_since, network, provisional);
         self.awaiting_report.remove(network);
         self.awaiting_report.extend(needs.awaits_report.then(|| network.clone()));
+        self.naming_services.remove(network);
+        self.naming_services.extend(needs.names_services.then(|| network.clone()));
     }
 
     /// The network of a gateway Secret whose `Wireguard` is gone. If that was deleted while no
@@ -172,7 +222,6 @@ fn slim(mut peer: WireguardPeer) -> Box<WireguardPeer> {
     if peer.status.accepted.is_some() || peer.spec.public_key.is_empty() {
         peer.metadata.managed_fields = None;
     }
-    peer.metadata.labels = None;
     let is_new = provisional::has_no_status(&peer);
     let is_read =
         |name: &str| name == CONFIG_DELIVERED || is_new && name == provisional::ANNOTATION;

@@ -73,7 +73,8 @@ impl NetworkCache {
     pub fn apply(&mut self, change: Change, now: Now) -> Vec<ObjectId> {
         match change {
             Change::Wireguard(event) => {
-                self.wireguards.apply(*event, slim).into_iter().map(|(id, _)| id).collect()
+                let changed = self.wireguards.apply(*event, slim).into_iter();
+                changed.map(|(id, _)| self.note_network(id)).collect()
             }
             Change::Service(event) => {
                 let changed = self.services.apply(*event, |service| service);
@@ -95,15 +96,28 @@ impl NetworkCache {
                 let has_changed = self.leases.gateways.tick(now.instant);
                 self.all_if(has_changed)
             }
-            Change::Peer(_) | Change::Secret(_) | Change::Dns(_) | Change::Node(_) => Vec::new(),
+            Change::Peer(_)
+            | Change::Policy(_)
+            | Change::Secret(_)
+            | Change::ClusterIps(_)
+            | Change::Dns(_)
+            | Change::Node(_) => Vec::new(),
         }
+    }
+
+    fn note_network(&mut self, id: ObjectId) -> ObjectId {
+        self.leases.gateways.note_network(&id, self.wireguards.get(&id));
+        id
     }
 
     /// Takes in the answer to a request, so that the next plan need not wait for the watch.
     pub fn store_answer(&mut self, request: &Request, object: Option<Object>, now: Now) {
         let now = now.instant;
         match (request.target.kind, object) {
-            (_, Some(Object::Wireguard(found))) => _ = self.wireguards.remember(*found, slim),
+            (_, Some(Object::Wireguard(found))) => {
+                self.wireguards.remember(*found, slim);
+                self.note_network(request.target.id.clone());
+            }
             (_, Some(Object::Service(found))) => {
                 self.services.store_answer(request, Some(*found), |service| service, now);
             }

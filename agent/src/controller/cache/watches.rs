@@ -16,6 +16,7 @@ use crate::controller::request::{Kind, Target};
 use crate::kube::client::{self, Requests, version};
 use crate::kube::leases::Leases;
 use crate::kube::names::{APP_SELECTOR, NETWORK_ANNOTATION, ROLE_LABEL};
+use crate::kube::policies::{self, PolicyEvent};
 use crate::kube::watch::{Selection, watch};
 
 /// How often gateways' Leases are checked for expiry, which no watch reports.
@@ -30,6 +31,9 @@ pub enum Change {
     Tick,
     Peer(Box<Event<WireguardPeer>>),
     Secret(Box<Event<PartialObjectMeta<Secret>>>),
+    Policy(Box<PolicyEvent>),
+    /// Of any Service, since a rule may name it.
+    ClusterIps(Box<Event<Service>>),
     Dns(Box<Event<Service>>),
     Node(Box<Event<Node>>),
 }
@@ -61,7 +65,8 @@ impl Change {
             Self::Peer(event) => of(Kind::WireguardPeer, event),
             Self::Secret(event) => of(Kind::Secret, event),
             Self::Lease(event) => of(Kind::Lease, event),
-            Self::Tick | Self::Dns(_) | Self::Node(_) => None,
+            Self::Policy(event) => of(Kind::WireguardPolicy, (**event).as_ref().ok()?),
+            Self::Tick | Self::ClusterIps(_) | Self::Dns(_) | Self::Node(_) => None,
         }
     }
 }
@@ -88,6 +93,8 @@ pub fn everything(requests: &Requests, install_namespace: &str) -> BoxStream<'st
         networks(requests, install_namespace),
         changes(Api::all(client()), Selection::all().urgent(), Change::Peer),
         changes(Api::all(client()), Selection::all(), |event| Change::Secret(stripped(event))),
+        policies::watch(requests).map(Box::new).map(Change::Policy).boxed(),
+        changes(Api::all(client()), Selection::all(), Change::ClusterIps),
         changes(Api::all(client()), Selection::all(), Change::Node),
         changes(requests.api("kube-system"), Selection::named("kube-dns"), Change::Dns),
     ])

@@ -1,8 +1,11 @@
 //! What the cluster offers a network where its spec says nothing: an endpoint, DNS and a port.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Service;
 use wgnode_api::{ObjectId, Wireguard};
 use wgnode_core::floating;
+use wgnode_core::policy::Policies;
 use wgnode_core::resolve::Environment;
 
 use crate::controller::cache::ControllerCache;
@@ -12,6 +15,7 @@ pub fn of(
     cache: &ControllerCache,
     wireguard: &Wireguard,
     service: Option<&Service>,
+    policies: &Arc<Policies>,
 ) -> Environment {
     // Gateways come first, since a NodePort on a gateway saves clients a hop.
     let gateways = (cache.networks.leases.gateways.all())
@@ -28,6 +32,9 @@ pub fn of(
             .filter_map(|port| port.try_into().ok())
             .collect(),
         bounds: cache.options.bounds.clone(),
+        policies: Arc::clone(policies),
+        are_policies_unknown: cache.policies.error.is_some() && wireguard.status.policies > 0,
+        services: Arc::clone(&cache.services),
         ..endpoint::environment(wireguard, service, &nodes, dns)
     }
 }

@@ -13,15 +13,18 @@ mod member;
 mod network_status;
 mod peer_status;
 mod peers;
+mod policies;
 mod service;
 mod shards;
 mod websocket;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 use wgnode_api::{NetworkRecord, ObjectId, Wireguard, WireguardPeer, WireguardStatus};
 use wgnode_core::keys::SecretKey;
+use wgnode_core::policy::Policies;
 use wgnode_core::resolve::{self, Input, Outcome, Verdict, secrets_of};
 
 use self::draft::Draft;
@@ -85,6 +88,7 @@ fn plan_deleted(draft: &mut Draft<'_>, network: &ObjectId) {
         .map(|peer| Member::new(peer, resolve::orphan(peer), true))
         .collect();
     peers::plan(draft, &members, &peers::Network::default());
+    policies::plan_orphans(draft, network);
 }
 
 fn plan_unmanaged(draft: &mut Draft<'_>, wireguard: &Wireguard) {
@@ -92,6 +96,7 @@ fn plan_unmanaged(draft: &mut Draft<'_>, wireguard: &Wireguard) {
     websocket::remove(draft, &network);
     let status = network_status::unmanaged(wireguard, draft.now.time);
     write_status(draft, wireguard, &status, Vec::new());
+    policies::plan_orphans(draft, &network);
     keys::withdraw_from_gateways(draft, &network, vec![Kind::Wireguard.named(network.clone())]);
 }
 
@@ -101,6 +106,21 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
     let wireguard = &*refuse_install_namespace(wireguard, &cache.options.namespace);
     let peers = peers_of(cache, &network);
     draft.needs.listen_port = cache.reserved_ports.get(&network).copied();
+
+    // The failover loop keeps clients from older gateways by this count, so it waits for nothing.
+    let in_force = Arc::new(Policies::of(&network, cache.policies.of_network(&network)));
+    let policies = match cache.policies.error {
+        Some(_) => wireguard.status.policies,
+        None => in_force.all().len() as i32,
+    };
+    if policies > 0 && wireguard.status.policies == 0 {
+        write_status(
+            draft,
+            wireguard,
+            &WireguardStatus { policies, ..wireguard.status.clone() },
+            Vec::new(),
+        );
+    }
 
     // Records and configs are made from the Service and the Secrets, so those come first.
     let service = service::plan(draft, wireguard, owns_service);
@@ -127,7 +147,7 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
         peers: &peers,
         secrets: &|name| cache.secrets.get(&network.sibling(name)).map(|stored| &stored.keys),
         gateway_keys: copied_keys.as_ref(),
-        surroundings: environment::of(cache, wireguard, service.found),
+        surroundings: environment::of(cache, wireguard, service.found, &in_force),
     });
     let (outcome, record) = (&resolution.network, resolution.network.record.as_ref());
     draft.needs.listen_port = record.map(|record| record.listen_port);
@@ -165,6 +185,7 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
 
     let is_new_record = outcome.record != wireguard.status.accepted;
     let (status, confirmed) = judge_network(draft, wireguard, outcome, owns_service);
+    let status = WireguardStatus { policies, ..status };
     if is_new_record || !is_failing_over(draft, wireguard) {
         // The tunnel's objects are made from the record, so a new record does not wait for them.
         let tunnel = tunnel.filter(|_| !is_new_record && draft.failing.is_none());
@@ -173,6 +194,9 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
             .chain(tunnel.into_iter().flatten());
         write_status(draft, wireguard, &status, after.collect());
     }
+    let served =
+        policies::Network { wireguard, record, in_force: &in_force, confirmed: &confirmed };
+    policies::plan(draft, &served, &members);
     let network = peers::Network {
         new_record: is_new_record.then(|| Kind::Wireguard.named(network.clone())),
         has_gateway: !wireguard.status.gateway.is_empty(),
@@ -209,6 +233,7 @@ fn judge_network<'a>(
         outcome,
         refusal: draft.refusal.as_deref(),
         failing: draft.failing.as_ref(),
+        policy_error: cache.policies.error.as_deref(),
         gateways,
         gateway: gateways.serving(&network).find(|found| found.node == wireguard.status.gateway),
         slices: slices::progress(&cache.networks, wireguard, outcome.record.as_ref(), owns_service),

@@ -21,6 +21,8 @@ pub struct Facts<'a, 'g> {
     /// Why the Service or a Secret could not be written.
     pub refusal: Option<&'a str>,
     pub failing: Option<&'a Target>,
+    /// Why the controller cannot list policies.
+    pub policy_error: Option<&'a str>,
     pub gateways: &'g Gateways,
     /// The gateway that `status.gateway` names, if it serves the network.
     pub gateway: Option<&'g GatewayHealth>,
@@ -33,11 +35,10 @@ impl<'g> Facts<'_, 'g> {
     pub fn in_use(&self) -> impl Iterator<Item = &'g GatewayHealth> {
         let is_shared = self.outcome.record.as_ref().is_some_and(|record| record.active_active);
         let (network, named, now) = (self.wireguard.id(), self.gateway, self.now.instant);
-        let others = self.gateways.all().filter(move |other| {
-            let is_other = named.is_some_and(|named| named.node != other.node);
-            is_shared && is_other && other.serves(&network) && other.is_alive(now)
+        let others = self.gateways.serving(&network).filter(|other| {
+            is_shared && named.is_some_and(|named| named.node != other.node) && other.is_alive(now)
         });
-        named.into_iter().chain(others)
+        named.into_iter().chain(others.collect::<Vec<_>>())
     }
 
     /// The gateway's report, once it has applied the present record and the Service leads there.
@@ -56,6 +57,8 @@ impl<'g> Facts<'_, 'g> {
             Some(format!("on {}, {}", gateway.node, self.confirmation(gateway)?.warning.as_ref()?))
         });
         summary.message.extend(blocked.iter().flat_map(|blocked| ["; ", blocked]));
+        let unlisted = self.unlisted_policies();
+        summary.message.extend(unlisted.iter().flat_map(|unlisted| ["; ", unlisted]));
 
         let generation = wireguard.metadata.generation;
         let mut conditions =
@@ -76,6 +79,9 @@ impl<'g> Facts<'_, 'g> {
             }
             (None, _) if let Some(blocked) = &blocked => {
                 conditions.set(DEGRADED, true, "ForwardingBlocked", blocked)
+            }
+            (None, _) if let Some(cause) = unlisted.filter(|_| wireguard.status.policies > 0) => {
+                conditions.set(DEGRADED, true, "PoliciesUnavailable", &cause)
             }
             (None, _) => conditions.set(DEGRADED, false, "AsExpected", "nothing is wrong"),
         }
@@ -103,6 +109,15 @@ impl<'g> Facts<'_, 'g> {
             accepted: outcome.record.clone(),
             ..status
         }
+    }
+
+    fn unlisted_policies(&self) -> Option<String> {
+        let of_gateway = self.in_use().find_map(|gateway| gateway.report.policy_error.as_deref());
+        let cause = of_gateway.or(self.policy_error)?;
+        Some(match self.wireguard.status.policies {
+            0 => cause.to_owned(),
+            _ => format!("{cause}, so the last policies stay in force"),
+        })
     }
 
     fn summary(&self) -> Summary {
@@ -181,6 +196,12 @@ impl<'g> Facts<'_, 'g> {
         let message = match failed {
             Some((node, error)) => {
                 return Summary::new(Phase::Error, "GatewayError", format!("on {node}: {error}"));
+            }
+            None if let Some(unfit) =
+                alive().find(|one| self.gateways.would_not_enforce(one, &id)) =>
+            {
+                let cause = unfit.report.policy_error.as_deref().unwrap_or("it is too old");
+                format!("the agent on {} cannot enforce its policy: {cause}", unfit.node)
             }
             None if alive().next().is_none() => {
                 format!("there is no gateway; make a node one with: {label}")

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::runtime::watcher::Event;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use wgnode_api::{NetworkRecord, ObjectId, Wireguard};
@@ -11,6 +12,7 @@ use super::store::Store;
 use crate::kube::clock::Now;
 use crate::kube::lease_health::{RENEW_EVERY, VALID};
 use crate::kube::names::{self, DEFAULT_NAMESPACE};
+use crate::kube::policies::PolicyCache;
 use crate::kube::report::{ANNOTATION, GatewayReport, ServedNetwork, generation, record_hash};
 use crate::node::Implementation;
 
@@ -22,6 +24,7 @@ pub struct Agent {
     pub is_stuck: bool,
     pub reads_provisional_records: bool,
     pub follows_leases: bool,
+    pub enforces_policies: bool,
     last: Option<(Instant, GatewayReport)>,
 }
 
@@ -35,6 +38,7 @@ impl Agent {
             is_stuck: false,
             reads_provisional_records: true,
             follows_leases: true,
+            enforces_policies: true,
             last: None,
         }
     }
@@ -66,6 +70,10 @@ impl Agent {
         let version = |object: &Value| -> u64 {
             object["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
         };
+        let mut cache = PolicyCache::default();
+        for (_, policy) in store.list("WireguardPolicy") {
+            cache.apply(Ok(Event::Apply(serde_json::from_value(policy.clone()).unwrap())));
+        }
         let networks = store.list("Wireguard").filter_map(|(id, wireguard)| {
             let record: NetworkRecord =
                 serde_json::from_value(wireguard["status"]["accepted"].clone()).ok()?;
@@ -74,7 +82,8 @@ impl Agent {
             let record = record_hash(&record);
             let wireguard: Wireguard = serde_json::from_value(wireguard.clone()).ok()?;
             let generation = Some(generation(&wireguard, wireguard.status.observed_generation));
-            let served = self.served.clone();
+            let policies = self.enforces_policies.then(|| cache.digest(id));
+            let served = ServedNetwork { policies, ..self.served.clone() };
             Some((id.clone(), ServedNetwork { record, generation, keys_version, ..served }))
         });
         let peers = store.list("WireguardPeer").map(|(_, peer)| version(peer));

@@ -19,9 +19,10 @@ use crate::kube::names::DEFAULT_NAMESPACE;
 
 pub const NETWORK: &str = "Wireguard";
 pub const PEER: &str = "WireguardPeer";
+pub const POLICY: &str = "WireguardPolicy";
 
 const NETWORK_KINDS: [&str; 5] = [NETWORK, "Service", "EndpointSlice", "Deployment", "Lease"];
-const OTHER_KINDS: [&str; 4] = [PEER, "Secret", "Node", "kube-dns"];
+const OTHER_KINDS: [&str; 6] = [PEER, POLICY, "cluster-ips", "Secret", "Node", "kube-dns"];
 const STEPS_IN_A_TICK: u32 = 2;
 
 pub struct Cluster {

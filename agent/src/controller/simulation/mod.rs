@@ -9,5 +9,5 @@ mod process;
 mod server;
 mod store;
 
-pub use self::cluster::{Cluster, NETWORK, PEER};
+pub use self::cluster::{Cluster, NETWORK, PEER, POLICY};
 pub use self::server::Fault;

@@ -82,6 +82,8 @@ fn change(kind: &str, event: Event<Value>) -> Change {
     match kind {
         "Wireguard" => Change::Wireguard(typed(event)),
         "WireguardPeer" => Change::Peer(typed(event)),
+        "WireguardPolicy" => Change::Policy(Box::new(Ok(*typed(event)))),
+        "cluster-ips" => Change::ClusterIps(typed(event)),
         "Secret" => Change::Secret(typed(event)),
         "Service" => Change::Service(typed(event)),
         "EndpointSlice" => Change::Slice(typed(event)),

@@ -1,15 +1,15 @@
 //! Checks of a running gateway and of each of its networks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use wgnode_abi::Counter;
 use wgnode_api::ObjectId;
-use wgnode_core::desired::{Member, Network};
+use wgnode_core::desired::Network;
 use wgnode_core::pool::Family;
 
 use super::checks::Checks;
 use super::facts::{GatewayFacts, RECENT_SECONDS};
-use super::machine;
+use super::{machine, policies};
 use crate::inspect::model::{NetworkStatus, PeerState};
 use crate::inspect::view::NodeView;
 use crate::node::datapath::HookState;
@@ -37,6 +37,7 @@ pub fn check(view: &NodeView, facts: &GatewayFacts, checks: &mut Checks) {
     machine::forwarding_chains(view.blockers.iter().filter(affects_a_pool), checks);
     checks.otherwise_ok("firewall", "nothing drops peers' packets by default");
     nat_table(view.max_flows, facts, checks);
+    policies::of_node(view, facts.status.history, checks);
 
     for (network, bound) in view.networks() {
         let Some(status) = facts.status.networks.iter().find(|status| status.name == network.id)
@@ -47,6 +48,7 @@ pub fn check(view: &NodeView, facts: &GatewayFacts, checks: &mut Checks) {
         if let Some(error) = &status.error {
             network_error(error, checks);
         }
+        policies::of_network(network, checks);
         device(&view.topology, network, status, facts, checks);
         if let Some(bound) = bound {
             routing(&view.topology, bound, facts, checks);
@@ -154,9 +156,7 @@ fn device(
             "it is put right within 5 s; if that comes back, find what else writes the device",
         );
     }
-    let missing: BTreeSet<_> =
-        network.members().flat_map(|member| missing_services(network, member)).collect();
-    for service in missing.iter().take(MAX_NAMED) {
+    for service in missing_services(network).iter().take(MAX_NAMED) {
         let cause = format!("a rule names Service {service}, which does not exist or is headless");
         checks.warning("services", cause, "correct its name or its namespace");
     }
@@ -169,9 +169,13 @@ fn device(
     }
 }
 
-fn missing_services(network: &Network, member: &Member) -> impl Iterator<Item = ObjectId> {
-    let named = network.named_services(member).map(|(service, _)| service);
-    named.filter(|service| network.services.get(service).is_none_or(Vec::is_empty))
+fn missing_services(network: &Network) -> BTreeSet<ObjectId> {
+    let evaluator = network.evaluator();
+    let profiles: HashSet<_> =
+        network.members().map(|one| evaluator.profile(one.subject())).collect();
+    let named = profiles.iter().flat_map(|profile| evaluator.named_services(profile));
+    let named = named.map(|(service, _)| service);
+    named.filter(|service| network.services.get(service).is_none_or(Vec::is_empty)).collect()
 }
 
 /// Whether the node forwards the network's packets, and has a source address and routes for them.

@@ -10,6 +10,7 @@ mod gateway;
 mod gather;
 mod machine;
 mod peer;
+mod policies;
 mod preinstall;
 
 use anyhow::{Context, Result};

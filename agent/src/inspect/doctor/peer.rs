@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use wgnode_abi::Counter;
 use wgnode_core::desired::Member;
-use wgnode_core::policy::Protocol;
+use wgnode_core::policy::{Decision, Protocol};
 use wgnode_core::pool::Family;
 
 use super::checks::Checks;
@@ -122,8 +122,14 @@ fn explain_drops(
     let cause = format!("{seen}: {meaning}");
     match reason {
         Counter::Policy => {
-            if let Some(rule) = rejecting_rule(peer, member, drops) {
-                let fix = "if it should get there, put a rule that accepts it first";
+            if let Some(Decision { rule, policy, .. }) = rejecting_rule(peer, member, drops) {
+                let fix = match policy {
+                    Some(_) => "if it should get there, change that policy or the peer's labels",
+                    None if peer.network.written_lists(member).next().is_none() => {
+                        "if it should get there, accept it in a WireguardPolicy that selects the peer"
+                    }
+                    None => "if it should get there, put a rule that accepts it first",
+                };
                 checks.warning("policy", format!("{seen}: rejected by {rule}"), fix);
             }
         }
@@ -176,7 +182,7 @@ fn explain_drops(
 }
 
 /// The rule that rejects the last dropped packet. `None` if the rules have changed and now accept it.
-fn rejecting_rule(peer: Peer<'_>, member: &Member, drops: &Drops) -> Option<String> {
+fn rejecting_rule(peer: Peer<'_>, member: &Member, drops: &Drops) -> Option<Decision> {
     let protocol = match drops.protocol.as_str() {
         "tcp" => Some(Protocol::Tcp),
         "udp" => Some(Protocol::Udp),
@@ -184,8 +190,7 @@ fn rejecting_rule(peer: Peer<'_>, member: &Member, drops: &Drops) -> Option<Stri
         _ => None,
     };
     let (to, port) = (drops.destination.ip(), drops.destination.port());
-    let is_rejected = !peer.network.accepts(member, to, protocol, port);
-    is_rejected.then(|| peer.network.deciding_rule(member, to, protocol, port))
+    Some(peer.network.decide(member, to, protocol, port)).filter(|decision| !decision.accepts)
 }
 
 fn is_multicast_or_broadcast(to: IpAddr) -> bool {

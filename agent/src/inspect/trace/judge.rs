@@ -7,15 +7,16 @@ use wgnode_abi::peer::{Purpose, flag, range};
 use wgnode_abi::{Address, Counter, PeerEntry};
 use wgnode_api::ObjectId;
 use wgnode_core::desired::Member;
+use wgnode_core::policy::Decision;
 use wgnode_core::pool::Family;
 
 use crate::inspect::model::{Step, Trace, Verdict};
 use crate::inspect::question::Transport;
 use crate::inspect::services::ServiceFacts;
-use crate::inspect::tuples::protocol_name;
 use crate::inspect::view::{NodeView, Peer};
 use crate::node::topology::{Link, NextHop};
 use crate::node::uplinks::is_left_to_the_cni;
+use crate::text::protocol_name;
 
 #[derive(Clone, Copy)]
 pub struct Packet {
@@ -42,7 +43,7 @@ pub struct Lookups<A> {
     pub next_hop: Result<NextHop, String>,
     /// The entry under the destination address, if that is a peer's.
     pub receiver: Option<PeerEntry<A>>,
-    /// Whether that peer's policy accepts its answer.
+    /// Whether that peer's policy lets it answer.
     pub receiver_may_answer: bool,
     /// What the API server has of the Service at the destination, if it is known.
     pub service: Option<ServiceFacts>,
@@ -57,6 +58,47 @@ pub struct Lookups<A> {
 /// The address from which the peer would send to `to`.
 pub fn source_address(member: &Member, to: IpAddr) -> Option<IpAddr> {
     member.addresses.iter().copied().find(|own| Family::of(*own) == Family::of(to))
+}
+
+/// Why the destination is closed whatever the peer's policy says, if it is.
+pub fn closed<A: Address>(
+    peer: Peer<'_>,
+    packet: Packet,
+    sender: &PeerEntry<A>,
+    closed_range: u32,
+) -> Option<Counter> {
+    let Packet { to, transport } = packet;
+    let purpose = match transport {
+        Transport::Icmp => Purpose::Icmp,
+        _ if to.port() == 53 => Purpose::Dns,
+        _ => Purpose::Other,
+    };
+    let (destination, alias) =
+        (A::from_ip(to.ip())?, peer.bound.and_then(|bound| bound.admitted.alias));
+    // Every gateway address is a reserved range, but a peer may ping its own gateway.
+    let closed = if destination == sender.gateway { range::NONE } else { closed_range };
+    if alias.is_some_and(|alias| alias.range.contains(to.ip()))
+        || sender.is_kept_from(destination, purpose)
+        || closed == range::RESERVED
+    {
+        return Some(Counter::ClosedAddress);
+    }
+    (closed == range::LISTED).then_some(Counter::ClosedRange)
+}
+
+/// Why a packet from one peer does not reach another, if it does not.
+pub fn kept_apart<A: Address>(
+    sender: &PeerEntry<A>,
+    receiver: &PeerEntry<A>,
+    may_answer: bool,
+) -> Option<Counter> {
+    if sender.device != receiver.device {
+        Some(Counter::OtherNetwork)
+    } else if receiver.has(flag::ISOLATED) {
+        Some(Counter::Isolated)
+    } else {
+        (!may_answer).then_some(Counter::PolicyInbound)
+    }
 }
 
 /// `lookups` is `None` if the maps have no entry for the peer's address.
@@ -74,6 +116,7 @@ pub fn judge<A: Address>(
         verdict: Verdict::Dropped,
         reason: None,
         rule: None,
+        policy: None,
         device: None,
         source: None,
         steps: Vec::new(),
@@ -118,7 +161,10 @@ impl Tracer<'_> {
             );
         }
 
-        self.guard(&lookups)?;
+        if let Some(reason) = closed(self.peer, self.packet, &lookups.sender, lookups.closed_range)
+        {
+            return Err(self.dropped("guard", reason));
+        }
         self.policy(member, &lookups)?;
 
         // kube-proxy's DNAT comes before the route lookup, so the route to a cluster IP says nothing.
@@ -155,36 +201,12 @@ impl Tracer<'_> {
         }
     }
 
-    /// Destinations that are closed whatever the peer's policy says.
-    fn guard<A: Address>(&mut self, lookups: &Lookups<A>) -> Result<(), Stopped> {
-        let Packet { to, transport } = self.packet;
-        let purpose = match transport {
-            Transport::Icmp => Purpose::Icmp,
-            _ if to.port() == 53 => Purpose::Dns,
-            _ => Purpose::Other,
-        };
-        let (sender, destination) = (&lookups.sender, A::from_ip(to.ip()).ok_or(Stopped)?);
-        let alias = self.peer.bound.and_then(|bound| bound.admitted.alias);
-        // Every gateway address is a reserved range, but a peer may ping its own gateway.
-        let closed = if destination == sender.gateway { range::NONE } else { lookups.closed_range };
-        if alias.is_some_and(|alias| alias.range.contains(to.ip()))
-            || sender.is_kept_from(destination, purpose)
-            || closed == range::RESERVED
-        {
-            return Err(self.dropped("guard", Counter::ClosedAddress));
-        }
-        if closed == range::LISTED {
-            return Err(self.dropped("guard", Counter::ClosedRange));
-        }
-        Ok(())
-    }
-
     /// The verdict is that of the maps. The spec only supplies the name of the rule.
     fn policy<A: Address>(&mut self, member: &Member, lookups: &Lookups<A>) -> Result<(), Stopped> {
         let Packet { to, transport } = self.packet;
-        let rule =
-            self.peer.network.deciding_rule(member, to.ip(), Some(transport.protocol()), to.port());
-        self.trace.rule = Some(rule.clone());
+        let Decision { rule, policy, .. } =
+            self.peer.network.decide(member, to.ip(), Some(transport.protocol()), to.port());
+        (self.trace.rule, self.trace.policy) = (Some(rule.clone()), policy);
         if !lookups.policy_accepts {
             self.trace.verdict = Verdict::Rejected;
             return Err(self.stop("policy", Counter::Policy.name(), format!("rejected by {rule}")));
@@ -238,13 +260,8 @@ impl Tracer<'_> {
             Some(_) if link.index != lookups.sender.device => {
                 Err(self.dropped("tunnel", Counter::OtherNetwork))
             }
-            Some(receiver) if receiver.has(flag::ISOLATED) => {
-                Err(self.dropped("tunnel", Counter::Isolated))
-            }
-            Some(_) if !lookups.receiver_may_answer => {
-                Err(self.dropped("tunnel", Counter::PolicyInbound))
-            }
-            Some(_) => Ok(()),
+            Some(receiver) => kept_apart(&lookups.sender, receiver, lookups.receiver_may_answer)
+                .map_or(Ok(()), |reason| Err(self.dropped("tunnel", reason))),
         }
     }
 

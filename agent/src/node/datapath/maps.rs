@@ -131,14 +131,14 @@ impl Maps {
         self.quota_pressure.get(&0, 0).map_or(0, |counts| counts.iter().sum())
     }
 
-    /// Whether the peer's compiled policy accepts the packet, by the lookups that the programs
-    /// make.
-    pub fn accepts<A: Address>(&self, peer: &PeerEntry<A>, packet: &Tuple<A>) -> bool {
+    /// The verdict of the peer's compiled policy, by the lookups that the programs make.
+    pub fn verdict<A: Address>(&self, peer: &PeerEntry<A>, packet: &Tuple<A>) -> u64 {
+        if peer.policy == UNRESTRICTED {
+            return ACCEPT;
+        }
         let lookup = |key| self.policy.get(&Key::new(PolicyKey::BITS, key), 0).unwrap_or(REJECT);
         let ports = lookup(PolicyKey::destination(peer.policy, packet.destination));
-        peer.policy == UNRESTRICTED
-            || lookup(PolicyKey::port::<A>(ports, packet.protocol as u8, packet.destination_port))
-                == ACCEPT
+        lookup(PolicyKey::port::<A>(ports, packet.protocol as u8, packet.destination_port))
     }
 
     pub(super) fn offloads(&self) -> &Offloads {

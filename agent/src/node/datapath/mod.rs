@@ -4,6 +4,7 @@ mod attach;
 mod clock;
 mod conntrack;
 mod failover_maps;
+mod flow_log;
 mod mappings;
 mod maps;
 mod node_maps;
@@ -34,6 +35,7 @@ pub use self::clock::now;
 pub use self::conntrack::Conntrack;
 use self::conntrack::ConntrackCleanup;
 pub use self::failover_maps::{FailoverEvents, FailoverMaps};
+pub use self::flow_log::FlowLog;
 pub use self::mappings::{FlowKey, Mapping, Mappings};
 pub use self::maps::{HasMaps, Maps};
 pub use self::node_maps::Closed;
@@ -48,6 +50,7 @@ use super::model::BoundNetwork;
 use super::options::Options;
 use super::topology::Topology;
 use super::uplinks;
+use crate::history::History;
 
 /// Built by `cargo xtask build-ebpf` and committed, so that installing needs no BPF toolchain.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/wgnode.bpf.o");
@@ -75,6 +78,7 @@ struct Loaded {
     node_maps: NodeMaps,
     peer_maps: PeerMaps,
     maps: Arc<Maps>,
+    flow_log: Arc<FlowLog>,
     cleanup: ConntrackCleanup,
     /// `Some` until this process's programs have replaced the previous process's on every hook.
     upgrade: Option<Upgrade>,
@@ -83,9 +87,9 @@ struct Loaded {
 impl Datapath {
     /// Loads the programs, adopts the maps pinned in `dir`, and starts the worker threads.
     /// Nothing is attached before [`Self::apply`].
-    pub fn open(dir: &Path, options: &Options) -> Result<Self> {
+    pub fn open(dir: &Path, options: &Options, history: &History) -> Result<Self> {
         let pins = Pins::create(dir)?;
-        match Loaded::new(&pins, options) {
+        match Loaded::new(&pins, options, history) {
             Ok(loaded) => Ok(Self {
                 pins,
                 loaded,
@@ -203,6 +207,10 @@ impl Datapath {
         &self.loaded.maps
     }
 
+    pub fn flow_log(&self) -> &Arc<FlowLog> {
+        &self.loaded.flow_log
+    }
+
     pub fn hooks(&self) -> Hooks {
         self.loaded.attacher.hooks()
     }
@@ -218,7 +226,7 @@ impl Datapath {
 }
 
 impl Loaded {
-    fn new(pins: &Pins, options: &Options) -> Result<Self> {
+    fn new(pins: &Pins, options: &Options, history: &History) -> Result<Self> {
         let mut upgrade = Upgrade::begin(pins, options.max_flows)?;
         let mut ebpf = load_maps(&pins.maps(), options)?;
         upgrade.note_maps_of(&ebpf);
@@ -229,14 +237,17 @@ impl Loaded {
         let watch = OffloadWatch::open(Arc::clone(&maps))?;
         let sweep =
             SweepWorker::open(pins, Arc::clone(&maps), cleanup.clone(), options.flows_per_peer)?;
+        let flow_log = Arc::new(FlowLog::open(&mut ebpf, pins, history.clone())?);
         let attacher = Attacher::new(ebpf, pins.links())?;
         // The benchmark finds these threads by name, to measure their CPU time.
         let thread = |name: &str| std::thread::Builder::new().name(name.to_owned());
         thread("offload").spawn(move || offload.run()).context("starting the offload thread")?;
         thread("watch").spawn(move || watch.run()).context("starting the watch thread")?;
         thread("sweep").spawn(move || sweep.run()).context("starting the sweep thread")?;
+        let log = Arc::clone(&flow_log);
+        thread("flow-log").spawn(move || log.run()).context("starting the flow log's thread")?;
         let node_maps = NodeMaps::open(pins)?;
-        Ok(Self { attacher, node_maps, peer_maps, maps, cleanup, upgrade: Some(upgrade) })
+        Ok(Self { attacher, node_maps, peer_maps, maps, flow_log, cleanup, upgrade: Some(upgrade) })
     }
 }
 
@@ -246,6 +257,7 @@ fn load_maps(folder: &Path, options: &Options) -> Result<Ebpf> {
     // The programs read no kernel structures, so the kernel's BTF is not needed.
     loader.btf(None).default_map_pin_directory(folder);
     sized.iter().for_each(|name| _ = loader.map_max_entries(name, options.max_flows));
+    loader.map_max_entries(flow_log::MAP, options.max_flows);
     if options.cluster.is_none() {
         failover_maps::LARGE.iter().for_each(|name| _ = loader.map_max_entries(name, 1));
     }

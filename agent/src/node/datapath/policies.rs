@@ -5,19 +5,19 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use wgnode_abi::policy::{PolicyKey, UNRESTRICTED};
-use wgnode_core::policy::{Rule, compile_all};
+use wgnode_core::policy::PeerRules;
 
 use super::pins::Pins;
 use super::table::{PrefixTable, Table};
 
 /// A compiled policy's first table, or why it could not be installed.
-type Root = Result<u64, String>;
+pub type Root = Result<u64, String>;
 
 pub struct Policies {
     map: PrefixTable<PolicyKey, u64>,
     /// For each policy, its root table or the error, and whether a peer has asked for it since
     /// the last [`Self::prune`].
-    installed: HashMap<Vec<Vec<Rule>>, (Root, bool)>,
+    installed: HashMap<PeerRules, (Root, bool)>,
     /// The roots at the last [`Self::prune`]. Cleared by a write, so that the next one is not skipped.
     in_use: BTreeSet<u64>,
 }
@@ -32,23 +32,22 @@ impl Policies {
     }
 
     /// Returns the policy's root table, or the cause for which the peer must be blocked.
-    pub fn install(&mut self, rules: Vec<Vec<Rule>>) -> Result<u64, String> {
-        if rules.is_empty() {
+    pub fn install(&mut self, rules: PeerRules) -> Root {
+        if rules.is_unrestricted() {
             return Ok(UNRESTRICTED);
         }
         if let Some((root, is_wanted)) = self.installed.get_mut(&rules) {
             *is_wanted = true;
             return root.clone();
         }
-        let root =
-            self.write(&rules).map_err(|error| format!("spec.egressNetworkPolicies: {error:#}"));
+        let root = self.write(&rules).map_err(|error| format!("{}: {error:#}", rules.origin()));
         self.in_use.clear();
         self.installed.insert(rules, (root.clone(), true));
         root
     }
 
-    fn write(&mut self, rules: &[Vec<Rule>]) -> Result<u64> {
-        let compiled = compile_all(rules)?;
+    fn write(&mut self, rules: &PeerRules) -> Result<u64> {
+        let compiled = rules.compile()?;
         let mut added = Vec::new();
         for (bits, key, value) in compiled.entries {
             added.extend(self.map.get(&(bits, key)).is_none().then_some((bits, key)));
@@ -90,12 +89,18 @@ impl Policies {
 
 #[cfg(test)]
 mod tests {
+    use wgnode_core::policy::{Rule, compile_all};
+
     use super::*;
     use crate::node::datapath::store::memory::Memory;
     use crate::node::testing::prefix;
 
     fn accept(to: &str, port: u16) -> Vec<Rule> {
         vec![Rule { accept: true, to: Some(prefix(to)), protocol: None, ports: Some(port..=port) }]
+    }
+
+    fn only(list: &[Rule]) -> PeerRules {
+        PeerRules { openings: vec![list.to_vec()], replies: None }
     }
 
     fn entries_of(rules: &[Rule]) -> HashMap<(u32, PolicyKey), u64> {
@@ -111,8 +116,8 @@ mod tests {
     #[test]
     fn peers_with_equal_rules_share_one_policy_and_a_peer_without_rules_needs_none() {
         let ((mut policies, map), rules) = (policies(100), accept("192.0.2.0/24", 80));
-        assert_eq!((policies.install(Vec::new()), map.changes()), (Ok(UNRESTRICTED), 0));
-        assert_eq!(policies.install(vec![rules.clone()]), policies.install(vec![rules.clone()]));
+        assert_eq!((policies.install(PeerRules::default()), map.changes()), (Ok(UNRESTRICTED), 0));
+        assert_eq!(policies.install(only(&rules)), policies.install(only(&rules)));
         assert_eq!((map.entries(), map.changes()), (entries_of(&rules), entries_of(&rules).len()));
     }
 
@@ -120,12 +125,12 @@ mod tests {
     fn pruning_keeps_a_table_of_ports_that_a_remaining_policy_shares() {
         let (mut policies, map) = policies(100);
         let (kept, dropped) = (accept("192.0.2.0/24", 80), accept("198.51.100.0/24", 80));
-        let root = policies.install(vec![kept.clone()]).unwrap();
-        policies.install(vec![dropped.clone()]).unwrap();
+        let root = policies.install(only(&kept)).unwrap();
+        policies.install(only(&dropped)).unwrap();
         policies.prune(BTreeSet::from([root])).unwrap();
         assert_eq!(map.entries(), entries_of(&kept));
 
-        policies.install(vec![dropped.clone()]).unwrap();
+        policies.install(only(&dropped)).unwrap();
         assert!(entries_of(&dropped).keys().all(|key| map.entries().contains_key(key)));
     }
 
@@ -133,13 +138,13 @@ mod tests {
     fn a_policy_that_does_not_fit_leaves_nothing_and_is_written_once_there_is_room() {
         let (first, second) = (accept("192.0.2.0/24", 80), accept("198.51.100.0/24", 443));
         let (mut policies, map) = policies(entries_of(&first).len() + 1);
-        policies.install(vec![first.clone()]).unwrap();
-        let error = policies.install(vec![second.clone()]).unwrap_err();
+        policies.install(only(&first)).unwrap();
+        let error = policies.install(only(&second)).unwrap_err();
         assert!(error.contains("the node's policy map is full"), "{error}");
         assert_eq!(map.entries(), entries_of(&first));
 
         policies.prune(BTreeSet::from([UNRESTRICTED])).unwrap();
-        policies.install(vec![second.clone()]).unwrap();
+        policies.install(only(&second)).unwrap();
         assert_eq!(map.entries(), entries_of(&second));
     }
 }

@@ -23,6 +23,7 @@ use crate::node::model::{BoundNetwork, NetworkReport, Report};
 use crate::node::mtu::tunnel_mtu;
 use crate::node::options::Options;
 use crate::node::topology::Topology;
+use crate::node::wireguard::Device;
 use crate::node::{forwarding, links, return_routes};
 
 const NO_IPV6: &str = "IPv6 is disabled on this node";
@@ -61,7 +62,23 @@ impl Gateway {
 
         let report = self.program(assembly, topology, read_back).await?;
         log_changes(&std::mem::replace(&mut self.report, report), &self.report);
+        self.record_history();
         Ok(())
+    }
+
+    /// A network whose pass has failed may still serve its peers, so nothing is recorded for it.
+    fn record_history(&mut self) {
+        for (id, report) in &self.report {
+            let Some(BoundNetwork { admitted, .. }) = self.bound.get(id) else { continue };
+            self.history.note_network(&admitted.network, &report.refused);
+            if let Some((read_at, sessions)) =
+                self.devices.get_mut(id).and_then(Device::take_sessions)
+            {
+                self.history
+                    .note_sessions(&admitted.network, read_at, |key| sessions.get(key)?.seen());
+            }
+        }
+        self.history.keep_only(|id| self.devices.get(id).is_some());
     }
 
     async fn program(

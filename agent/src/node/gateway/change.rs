@@ -39,6 +39,7 @@ impl Gateway {
         let (bound, report) = (self.bound.get_mut(id)?, self.report.get_mut(id)?);
         let (mut old, mut new) = (Vec::<Arc<Member>>::new(), Vec::<Arc<Member>>::new());
         let now = Timestamp::now();
+        let names: Vec<String> = peers.keys().cloned().collect();
         for (name, entry) in peers {
             if report.refused.contains_key(&name) {
                 return None;
@@ -59,6 +60,9 @@ impl Gateway {
         {
             return None;
         }
+        if bound.admitted.network.changes_others(&old, &new) {
+            return None;
+        }
         self.drift.wake_by(new.iter().filter_map(|member| member.expires_at));
 
         let device = self.devices.get_mut(id)?;
@@ -71,6 +75,7 @@ impl Gateway {
         report.peers = state.peers.len();
         device.grant(&diff, state).await.ok()?;
         log_diff(id, &diff);
+        self.history.note_peers(&bound.admitted.network, &names);
         Some(())
     }
 }

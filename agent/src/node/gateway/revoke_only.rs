@@ -13,7 +13,6 @@ use wgnode_core::assemble::Inputs;
 use wgnode_core::desired::{Network, peer_id};
 use wgnode_core::diff::{DeviceDiff, DeviceState};
 use wgnode_core::keys::PublicKey;
-use wgnode_core::policy::compile_all;
 
 use super::log::log_diff;
 use super::state::Gateway;
@@ -55,12 +54,16 @@ fn out_of_date(
     let Some(network) = network else { return device.peers.keys().copied().collect() };
     let members: BTreeMap<_, _> =
         network.members().map(|member| (member.public_key, member)).collect();
-    let mut roots = HashMap::from([(Vec::new(), Some(UNRESTRICTED))]);
+    let (evaluator, mut roots) = (network.evaluator(), HashMap::new());
     let mut is_current = |key: &PublicKey| {
-        let Some(member) = members.get(key) else { return false };
+        let Some(member) = members.get(key).copied() else { return false };
         let Some(entry) = entries.get(&network.id_of(member)) else { return false };
-        let root = (roots.entry(network.policy_of(member)))
-            .or_insert_with_key(|lists| compile_all(lists).ok().map(|compiled| compiled.root));
+        let root = roots.entry(evaluator.profile(member.subject())).or_insert_with_key(|profile| {
+            match evaluator.rules(profile) {
+                rules if rules.is_unrestricted() => Some(UNRESTRICTED),
+                rules => rules.compile().ok().map(|compiled| compiled.root),
+            }
+        });
         let prefixes: Vec<_> = member.prefixes().collect();
         member.expiry(now).is_none()
             && *root == Some(entry.policy)

@@ -9,7 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 use wgnode_api::ObjectId;
 use wgnode_core::assemble::Desired;
 
-use crate::node::datapath::{Hooks, Maps};
+use crate::history::History;
+use crate::node::datapath::{FlowLog, Hooks, Maps};
 use crate::node::firewall::Blocker;
 use crate::node::model::{BoundNetwork, Report};
 use crate::node::options::Options;
@@ -23,6 +24,8 @@ pub struct NodeSnapshot {
     pub report: Report,
     pub devices: BTreeMap<ObjectId, DeviceHandle>,
     pub maps: Arc<Maps>,
+    pub history: History,
+    pub flow_log: Arc<FlowLog>,
     pub hooks: Hooks,
     pub blockers: Vec<Blocker>,
 }

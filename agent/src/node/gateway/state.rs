@@ -15,6 +15,7 @@ use wgnode_core::keys::PublicKey;
 use wgnode_core::settings::NetworkSettings;
 
 use super::snapshot::{NodeSnapshot, SnapshotHandle};
+use crate::history::History;
 use crate::node::datapath::{Datapath, FailoverEvents, FailoverMaps};
 use crate::node::devices::Devices;
 use crate::node::drift::DriftWatch;
@@ -44,6 +45,7 @@ pub struct Gateway {
     /// The networks that have a working device, whether or not their last pass was complete.
     pub(super) served: BTreeMap<ObjectId, ServedDevice>,
     pub(super) report: Report,
+    pub(super) history: History,
     snapshots: SnapshotHandle,
     snapshot_requests: mpsc::Receiver<oneshot::Sender<NodeSnapshot>>,
     _lock: UnixDatagram,
@@ -51,12 +53,13 @@ pub struct Gateway {
 
 impl Gateway {
     /// Loads the programs and adopts the pinned maps, without changing the node's network yet.
-    pub fn open(bpf_dir: &Path, options: Options) -> Result<Self> {
+    pub fn open(bpf_dir: &Path, options: Options, history: History) -> Result<Self> {
         let (_lock, handle) = (lock_namespace()?, topology::connect()?);
         let (snapshots, snapshot_requests) = SnapshotHandle::new();
         Ok(Self {
             drift: DriftWatch::new()?,
-            datapath: Datapath::open(bpf_dir, &options)?,
+            datapath: Datapath::open(bpf_dir, &options, &history)?,
+            history,
             devices: Devices::new(handle.clone()),
             handle,
             options,
@@ -80,6 +83,10 @@ impl Gateway {
 
     pub fn inputs(&self) -> Option<&Inputs> {
         self.inputs.as_ref()
+    }
+
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     pub fn report(&self) -> &Report {
@@ -136,6 +143,7 @@ impl Gateway {
             }
         }
         self.datapath.finish();
+        self.history.flush();
         self.devices.close().await;
     }
 
@@ -145,6 +153,9 @@ impl Gateway {
         self.devices.keep_only(&BTreeSet::new(), &topology).await?;
         return_routes::apply(&self.handle, &topology, &[]).await?;
         floating::hold_only(&self.handle, &topology, &[]).await?;
+        self.history.keep_only(|_| false);
+        self.datapath.flow_log().write_ended().ok();
+        self.history.flush();
         self.datapath.remove(&self.handle).await
     }
 
@@ -171,6 +182,8 @@ impl Gateway {
                 .map(|(id, device)| (id.clone(), device.handle()))
                 .collect(),
             maps: Arc::clone(self.datapath.maps()),
+            history: self.history.clone(),
+            flow_log: Arc::clone(self.datapath.flow_log()),
             hooks: self.datapath.hooks(),
             blockers: self.firewall.blockers().to_vec(),
         }

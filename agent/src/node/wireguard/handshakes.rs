@@ -23,9 +23,9 @@ impl Handshakes {
         Self { last: HashMap::new(), keyed_at: now, rekeyed_at: HashMap::new() }
     }
 
-    pub fn on_read(&mut self, state: &DeviceState, sessions: Sessions) {
+    pub fn on_read(&mut self, state: &DeviceState, sessions: &Sessions) {
         let handshakes =
-            sessions.into_iter().filter_map(|(peer, session)| Some((peer, session.handshake?)));
+            sessions.iter().filter_map(|(peer, session)| Some((*peer, session.handshake?)));
         self.last = handshakes.collect();
         self.rekeyed_at.retain(|peer, _| state.peers.contains_key(peer));
     }
@@ -83,7 +83,7 @@ mod tests {
     /// Reads a device on which both peers made their last handshake at `second`.
     fn read(handshakes: &mut Handshakes, second: u64) -> [bool; 2] {
         let session = Session { handshake: Some(at(second)), ..Session::default() };
-        handshakes.on_read(&state(), PEERS.map(|key| (key, session)).into());
+        handshakes.on_read(&state(), &PEERS.map(|key| (key, session)).into());
         PEERS.map(|peer| handshakes.is_current(&peer, false))
     }
 

@@ -101,6 +101,8 @@ pub struct Device {
     state: Option<DeviceState>,
     read_at: Instant,
     handshakes: Handshakes,
+    /// The last reading, with its time, until the history has taken it.
+    sessions: Option<(SystemTime, Sessions)>,
 }
 
 /// Reading a device takes time for each peer, so a large one is read less often.
@@ -138,6 +140,7 @@ impl Device {
             state: None,
             read_at: Instant::now(),
             handshakes,
+            sessions: None,
         })
     }
 
@@ -199,10 +202,15 @@ impl Device {
     }
 
     async fn read(&mut self) -> Result<DeviceState> {
+        let started = SystemTime::now();
         let (state, sessions) = self.handle().read().await?;
-        self.handshakes.on_read(&state, sessions);
-        self.read_at = Instant::now();
+        self.handshakes.on_read(&state, &sessions);
+        (self.read_at, self.sessions) = (Instant::now(), Some((started, sessions)));
         Ok(state)
+    }
+
+    pub fn take_sessions(&mut self) -> Option<(SystemTime, Sessions)> {
+        self.sessions.take()
     }
 
     /// Removes the peers that have connected, which discards their sessions and endpoints. The next

@@ -6,6 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use wgnode_core::keys::PublicKey;
 
+use crate::history::Seen;
+
 /// WireGuard's Reject-After-Time: a session is unusable this long after its handshake.
 pub const SESSION_LIFETIME: Duration = Duration::from_secs(180);
 
@@ -17,6 +19,17 @@ pub struct Session {
     /// In bytes.
     pub received: u64,
     pub sent: u64,
+}
+
+impl Session {
+    /// `None` until a handshake has completed.
+    pub fn seen(&self) -> Option<Seen> {
+        // A dual-stack socket reports an IPv4 client as an IPv4-mapped address.
+        let endpoint =
+            self.endpoint.map(|one| SocketAddr::new(one.ip().to_canonical(), one.port()))?;
+        let handshake = self.handshake?;
+        Some(Seen { endpoint, handshake, ends: handshake + SESSION_LIFETIME })
+    }
 }
 
 /// Gives a peer the endpoint at which its client is.

@@ -19,10 +19,12 @@ pub const INSTALL: &str = "wgnode-system";
 pub const NAMESPACES: [&str; 3] = ["default", "other", "kube-system"];
 pub const NETWORK: &str = "Wireguard";
 pub const PEER: &str = "WireguardPeer";
+pub const POLICY: &str = "WireguardPolicy";
 
 const WGNODE_API_VERSION: &str = "vpn.wireguard-operator.io/v1alpha1";
 /// The kinds that tests may use, each with its API version and its plural.
-pub const KINDS: [(&str, &str, &str); 14] = [
+pub const KINDS: [(&str, &str, &str); 15] = [
+    (POLICY, WGNODE_API_VERSION, "wireguardpolicies"),
     (PEER, WGNODE_API_VERSION, "wireguardpeers"),
     (NETWORK, WGNODE_API_VERSION, "wireguards"),
     ("Secret", "v1", "secrets"),
@@ -124,6 +126,11 @@ impl Objects<'_> {
             spec["wireguardRef"] = "vpn".into();
         }
         self.create(PEER, name, json!({"spec": spec}))
+    }
+
+    /// Creates a policy for every peer of the network `vpn`.
+    pub fn add_policy(&self, name: &str, rules: Value) -> Result<Value> {
+        self.create(POLICY, name, json!({"spec": {"wireguardRef": "vpn", "rules": rules}}))
     }
 
     /// Creates the Secret, or sets these entries in it.

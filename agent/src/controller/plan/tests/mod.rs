@@ -5,5 +5,6 @@ mod keys;
 mod migration;
 mod peers;
 mod platforms;
+mod policies;
 mod provisional;
 mod services;

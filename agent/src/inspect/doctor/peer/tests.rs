@@ -62,6 +62,7 @@ impl Case {
     /// Adds a DNS server, and the verdict and the last stage of a query to it.
     fn dns(mut self, server: &str, verdict: Verdict, stage: &str) -> Self {
         self.facts.dns_traces.push(Trace {
+            policy: None,
             node: self.view.node.clone(),
             peer: alice(&self.view).id(),
             protocol: "udp".to_owned(),

@@ -195,7 +195,8 @@ fn another_peer_is_reached_only_in_the_same_network_and_without_isolation() {
     let to_peer = |index, flags: Option<u32>| {
         trace(&view, "10.8.0.3:80", |found| {
             found.next_hop = Ok(NextHop::Device { index, router: None });
-            found.receiver = flags.map(|flags| PeerEntry { flags, ..PeerEntry::default() });
+            found.receiver =
+                flags.map(|flags| PeerEntry { flags, device: index, ..PeerEntry::default() });
         })
     };
     assert_arrives_from(&to_peer(DEVICE, Some(0)), "10.8.0.2");

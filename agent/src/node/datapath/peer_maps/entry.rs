@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
+use wgnode_abi::flow_log::IS_LOGGED;
 use wgnode_abi::peer::{PeerLimits, Rate, flag};
 use wgnode_abi::{Address, PeerEntry};
 use wgnode_core::desired::Member;
@@ -70,6 +71,7 @@ pub fn describe(
     // invalidate offloads. The hash is never 0, which marks an offload that has none yet.
     let hashed = (id, policy, flags & !flag::LIMITED, device, keys);
     let config_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(hashed) | 1;
+    let config_hash = config_hash & !IS_LOGGED | if settings.flow_log { IS_LOGGED } else { 0 };
     let [upload, download] =
         [member.upload, member.download].map(|speed| speed.map(Rate::of).unwrap_or_default());
     let (device, mtu) = (*device, *mtu);

@@ -11,13 +11,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use aya::Ebpf;
 use wgnode_core::desired::Member;
+use wgnode_core::policy::{Evaluator, Profile};
 
 pub use self::entry::CommonEntry;
 use self::entry::{NodeSettings, PeerKey, describe, stale_keys};
 use self::tables::PeerTables;
 use super::conntrack::ConntrackCleanup;
 use super::pins::Pins;
-use super::policies::Policies;
+use super::policies::{Policies, Root};
 use super::slots::Slots;
 use crate::node::model::BoundNetwork;
 use crate::node::options::Options;
@@ -32,6 +33,23 @@ pub struct PeerMaps {
     policies: Policies,
     cleanup: ConntrackCleanup,
     settings: NodeSettings,
+}
+
+/// The policies of one network's peers. Those of a team are resolved and hashed once, not for each member.
+struct Roots<'a> {
+    evaluator: Evaluator<'a>,
+    known: HashMap<Profile<'a>, Root>,
+}
+
+impl<'a> Roots<'a> {
+    fn of(bound: &'a BoundNetwork) -> Self {
+        Self { evaluator: bound.admitted.network.evaluator(), known: HashMap::new() }
+    }
+
+    fn install(&mut self, policies: &mut Policies, member: &'a Member) -> Root {
+        let known = self.known.entry(self.evaluator.profile(member.subject()));
+        known.or_insert_with_key(|profile| policies.install(self.evaluator.rules(profile))).clone()
+    }
 }
 
 impl PeerMaps {
@@ -63,8 +81,10 @@ impl PeerMaps {
 
         let mut blocked = BlockedPeers::new();
         for bound in networks {
+            let mut roots = Roots::of(bound);
             for member in bound.admitted.network.members() {
-                if let Err(cause) = self.write(bound, member) {
+                let policy = roots.install(&mut self.policies, member);
+                if let Err(cause) = policy.and_then(|policy| self.write(bound, member, policy)) {
                     // Fail closed: the peer must not go on under its old policy.
                     self.remove(bound, member, &[])?;
                     blocked.entry(bound.device).or_default().insert(member.name.clone(), cause);
@@ -91,11 +111,13 @@ impl PeerMaps {
                 successor.into_iter().flat_map(|new| PeerKey::all(bound, new)).collect();
             self.remove(bound, member, &kept).ok()?;
         }
+        let mut roots = Roots::of(bound);
         new.iter().try_for_each(|member| {
             let id = bound.admitted.network.id_of(member);
             let is_free = |key| self.tables.holder(key).is_none_or(|holder| holder == id);
             PeerKey::all(bound, member).all(is_free).then_some(())?;
-            self.write(bound, member).ok()
+            let policy = roots.install(&mut self.policies, member).ok()?;
+            self.write(bound, member, policy).ok()
         })
     }
 
@@ -122,13 +144,12 @@ impl PeerMaps {
         Ok(self.policies.repair()? + self.slots.repair()? + self.tables.repair()?)
     }
 
-    /// Writes the peer's policy, limits and entries, in that order, so that an entry never refers to
+    /// Writes the peer's limits and entries after its policy, so that an entry never refers to
     /// something missing. The error is the cause to report for the peer.
-    fn write(&mut self, bound: &BoundNetwork, member: &Member) -> Result<(), String> {
+    fn write(&mut self, bound: &BoundNetwork, member: &Member, policy: u64) -> Result<(), String> {
         let no_room = |error: anyhow::Error| {
             format!("the node has no room for more peers or routes: {error}")
         };
-        let policy = self.policies.install(bound.admitted.network.policy_of(member))?;
         let keys: Vec<PeerKey> = PeerKey::all(bound, member).collect();
         let (mut entry, limits) = describe(bound, member, &keys, policy, self.settings);
         entry.slot = self.slots.set(limits).map_err(no_room)?;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use wgnode_abi::flow::{Flow, NODE, Owner, Tuple};
+use wgnode_abi::flow::{Flow, NODE, Owner, Tuple, opener};
 use wgnode_abi::{Address, DropKey, SECOND};
 
 use super::usage::FlowCounts;
@@ -22,7 +22,7 @@ pub struct Expiry<'a> {
 }
 
 impl Expiry<'_> {
-    /// `holder` is the id of the peer that has the flow's source address now.
+    /// `holder` is the result of [`holder`].
     pub fn should_remove<A: Address>(
         &self,
         key: &Tuple<A>,
@@ -39,6 +39,20 @@ impl Expiry<'_> {
             || has_lost_peer
             || flow.is_reclaimable(key.protocol, key.destination_port, self.now) && is_room_short()
     }
+}
+
+/// The id of the peer that has the flow's source address. `None` if the peer that opened the flow
+/// towards it is gone: the flow must neither admit packets for that address's next holder, nor count
+/// against the quota of the slot's.
+pub fn holder<A: Address>(
+    key: &Tuple<A>,
+    flow: &Flow<A>,
+    mut holder_of: impl FnMut(A) -> Option<u64>,
+) -> Option<u64> {
+    let opened_by = flow.opener(key);
+    let has_lost_opener = opener::is_peer(opened_by)
+        && holder_of(key.destination).map(opener::peer) != Some(opened_by);
+    holder_of(key.source).filter(|_| !has_lost_opener)
 }
 
 /// Sorts the flows of one table, as they are read, into those to keep and those to remove.
@@ -67,7 +81,9 @@ impl<'a, A: Address> Scan<'a, A> {
     pub fn visit(&mut self, key: Tuple<A>, flow: &Flow<A>, holder_of: impl Fn(A) -> Option<u64>) {
         let count = self.counts.entry(flow.slot).or_default();
         let holder = self.holders.as_mut().map_or(Some(flow.peer), |holders| {
-            *holders.entry(key.source).or_insert_with(|| holder_of(key.source))
+            holder(&key, flow, |address| {
+                *holders.entry(address).or_insert_with(|| holder_of(address))
+            })
         });
         if self.expiry.should_remove(&key, flow, holder) {
             self.to_remove.push(key);

@@ -10,7 +10,7 @@ use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::maps::PEERS;
 use wgnode_abi::{Counter, DropKey, Drops, V4, V6};
 
-use super::expiry::{Expiry, Scan, is_orphan, is_stale_drop};
+use super::expiry::{Expiry, Scan, holder, is_orphan, is_stale_drop};
 use super::schedule::{Schedule, Signals, Sweep};
 use super::usage::{FlowCounts, Usage, corrected_ended, is_crowded, is_nearly_full};
 use crate::node::datapath::clock::now;
@@ -156,7 +156,7 @@ impl<A: HasMaps> NatTables<A> {
         // The scan takes a while, in which a flow may have had a packet or its peer been added.
         let still_goes = |key: &Tuple<A>, flow: &Flow<A>| {
             expiry.should_remove(key, flow, Some(flow.peer))
-                || expiry.should_remove(key, flow, holder_of(key.source))
+                || expiry.should_remove(key, flow, holder(key, flow, holder_of))
         };
         for keys in scan.to_remove.chunks(PORTS_AT_ONCE) {
             let ports: Vec<_> =
