@@ -27,9 +27,13 @@ fn manifest(network: &str, alice: &str) -> String {
 }
 
 impl Lab {
-    /// Also checks that nothing is found while nothing is wrong.
     fn start(flags: &str) -> Result<Self> {
-        let mut site = Site::new(&manifest("", ""))?;
+        Self::serving(&manifest("", ""), flags)
+    }
+
+    /// Also checks that nothing is found while nothing is wrong.
+    fn serving(manifest: &str, flags: &str) -> Result<Self> {
+        let mut site = Site::new(manifest)?;
         flags.clone_into(&mut site.wgnode.flags);
         site.wgnode.start()?;
         let lab = Self { alice: site.connect("alice")?, site };
@@ -134,7 +138,9 @@ fn sysctls_and_kernel_counters_are_read_and_their_printed_fixes_work() -> Result
 
 #[test]
 fn what_others_do_to_the_node_is_noticed() -> Result<()> {
-    let lab = Lab::start("")?;
+    // `wg` finds a userspace device by its name alone, so no other test may have this network's.
+    let own = |fields| manifest(fields, "").replace(": vpn}", ": drifting}");
+    let lab = Lab::serving(&own(""), "")?;
     let Site { gateway, wgnode, .. } = &lab.site;
     // The gateway removes the stranger within seconds, so it is added until `doctor` has seen it.
     eventually("the drift", || {
@@ -154,7 +160,7 @@ fn what_others_do_to_the_node_is_noticed() -> Result<()> {
     lab.finds(NODE, "broken", "routes", "overlaps 10.8.0.0/28, a route of lan")?;
 
     let _squatter = gateway.enter(|| Ok(UdpSocket::bind("0.0.0.0:5000")?))?;
-    lab.edit("agentListenPort: 5000", "")?;
+    wgnode.reload("vpn.yaml", &own("agentListenPort: 5000"))?;
     lab.finds(NODE, "broken", "listen-port", "UDP port 5000 is in use")?;
 
     wgnode.daemon()?.kill()?;
