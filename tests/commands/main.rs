@@ -1,5 +1,7 @@
 //! The troubleshooting commands and the metrics, against `wgnode up` with real clients.
 
 mod doctor;
+mod history;
 mod metrics;
+mod teams;
 mod views;

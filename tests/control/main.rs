@@ -11,6 +11,7 @@ mod install;
 mod migration;
 mod peers;
 mod platforms;
+mod policies;
 mod quiet;
 mod races;
 mod rotation;

@@ -10,6 +10,7 @@ mod nat;
 mod packets;
 mod policy;
 mod ports;
+mod teams;
 mod topologies;
 mod uplinks;
 
