@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 /// The agent's thread that approves offloads.
 pub const OFFLOAD_THREAD: &str = "offload";
 /// The agent's threads whose work grows with the number of flows.
-pub const FLOW_THREADS: [&str; 2] = [OFFLOAD_THREAD, "sweep"];
+pub const FLOW_THREADS: [&str; 3] = [OFFLOAD_THREAD, "sweep", "flow-log"];
 
 /// The CPU time so far of a process's threads with these names.
 pub fn thread_time(process: u32, names: &[&str]) -> Result<Duration> {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use wgnode_lab::manifest::{self, key, peer};
+use wgnode_lab::manifest::{self, key, labelled_peer};
 use wgnode_lab::netns::Netns;
 use wgnode_lab::site::{GATEWAY, SERVER};
 use wgnode_lab::standalone::Standalone;
@@ -31,6 +31,12 @@ pub enum Path {
     Wgnode,
     /// Each peer has 100 rules of its own.
     WgnodeWithRules,
+    /// The peers have no rules of their own, and are divided among this many teams, each with a policy.
+    WgnodeWithTeams(u32),
+    /// This many policies each select every peer.
+    WgnodeWithPolicies(u32),
+    /// [`Self::Wgnode`] with `flowLog`.
+    WgnodeWithFlowLog,
     /// Nothing but wgnode, so conntrack is off, and `--max-flows` as given.
     WgnodeAlone(u32),
     /// [`Self::Wgnode`] with `--max-flows` as given.
@@ -145,25 +151,46 @@ pub fn address(number: u32, is_ipv6: bool) -> IpAddr {
 }
 
 fn start_wgnode(node: &Netns, path: Path, peers: u32) -> Result<Standalone> {
-    let fields =
-        "peerCIDR: 10.8.0.0/16, peerCIDRv6: 'fd00:8::/64', useWgUserspaceImplementation: true";
+    let (policies, has_teams) = match path {
+        Path::WgnodeWithTeams(teams) => (teams, true),
+        Path::WgnodeWithPolicies(policies) => (policies, false),
+        _ => (0, false),
+    };
+    let fields = format!(
+        "peerCIDR: 10.8.0.0/16, peerCIDRv6: 'fd00:8::/64', useWgUserspaceImplementation: true, flowLog: {}, defaultAction: {}",
+        path == Path::WgnodeWithFlowLog,
+        if policies > 0 { "Reject" } else { "Accept" },
+    );
+    let reject = |number: u32, rule: u32| {
+        let rejected = Ipv4Addr::from_bits(destination(7 * number + 101 * rule).to_bits() + 1);
+        format!("{{action: Reject, to: {{ip: {rejected}}}}}, ")
+    };
     let one = |number: u32| {
-        let more = (3..if path == Path::WgnodeWithRules { 100 } else { 3 }).map(|rule| {
-            let rejected = Ipv4Addr::from_bits(destination(7 * number + 101 * rule).to_bits() + 1);
-            format!("{{action: Reject, to: {{ip: {rejected}}}}}, ")
-        });
-        let (v4, v6, rules) =
-            (address(number, false), address(number, true), more.collect::<String>() + POLICY);
+        let more = (3..if path == Path::WgnodeWithRules { 100 } else { 3 })
+            .map(|rule| reject(number, rule));
+        let rules = if policies > 0 { String::new() } else { more.collect::<String>() + POLICY };
+        let (v4, v6) = (address(number, false), address(number, true));
         let spec = format!(
             "publicKey: {}, address: {v4}, addressV6: '{v6}', {LIMITS}, egressNetworkPolicies: [{rules}]",
             key(number)
         );
-        peer(&format!("p{number}"), &spec)
+        let labels =
+            if has_teams { format!("team: t{}", number % policies) } else { String::new() };
+        labelled_peer(&format!("p{number}"), &labels, &spec)
     };
-    let mut wgnode = Standalone::new(
-        node,
-        &(manifest::network("vpn", fields) + &(0..peers).map(one).collect::<String>()),
-    )?;
+    let policy = |number: u32| {
+        let selector =
+            if has_teams { format!("matchLabels: {{team: t{number}}}") } else { String::new() };
+        let accept = format!("{{action: Accept, to: {{ip: {REMOTE}/15}}}}");
+        manifest::policy(
+            &format!("t{number}"),
+            &selector,
+            &(reject(number, 0) + &reject(number, 1) + &accept),
+        )
+    };
+    let objects = (0..peers).map(one).chain((0..policies).map(policy));
+    let mut wgnode =
+        Standalone::new(node, &(manifest::network("vpn", &fields) + &objects.collect::<String>()))?;
     if let Path::WgnodeAlone(flows) | Path::WgnodeWithRoom(flows) = path {
         wgnode.flags = format!("--max-flows {flows}");
     }

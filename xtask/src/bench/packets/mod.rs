@@ -33,6 +33,10 @@ pub enum Scenario {
     New,
     /// A mix of TCP connections and DNS queries
     Mixed,
+    /// New flows under 1,000 policies
+    Policy,
+    /// The mix with `flowLog`
+    FlowLog,
     /// 100,000 flows, and a pod beside them
     Many,
 }
@@ -46,6 +50,8 @@ pub fn run(scenarios: &[Scenario], rounds: usize, report: &mut Report) -> Result
         Scenario::Variants => open_flows::variants(&rig, rounds, report),
         Scenario::New => short_flows::new_flows(&rig, report),
         Scenario::Mixed => short_flows::mixed(&rig, report),
+        Scenario::Policy => short_flows::policies(&rig, report),
+        Scenario::FlowLog => short_flows::flow_log(&rig, report),
         Scenario::Many => open_flows::many_flows(&rig, rounds, report),
     })
 }

@@ -27,6 +27,10 @@ impl<'a> Replay<'a> {
         Ok(Self { gateway, script, sources: HashMap::new(), packets: 0 })
     }
 
+    pub fn flows(&self) -> usize {
+        self.sources.len()
+    }
+
     fn is_harness(&self) -> bool {
         self.gateway.path == Path::Forwarding
     }

@@ -19,7 +19,7 @@ pub struct Costs {
     /// With the benchmark's own overhead: the system call, and making and freeing the packet.
     pub gross: Vec<f64>,
     /// The part that the agent and the kernel's threads took.
-    background: f64,
+    pub background: f64,
 }
 
 impl Results {

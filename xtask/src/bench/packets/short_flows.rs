@@ -54,6 +54,50 @@ pub fn mixed(rig: &Rig, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// No two flows in a row share a destination, so the cache of verdicts never has one.
+pub fn policies(rig: &Rig, report: &mut Report) -> Result<()> {
+    eprintln!("==> New flows under 1,000 policies");
+    let build = |path| Gateway::build(path, 1000);
+    let (one, teams) = (build(Path::WgnodeWithTeams(1))?, build(Path::WgnodeWithTeams(1000))?);
+    let shared = build(Path::WgnodeWithPolicies(1000))?;
+    let script = |turn| script::new_flows(turn, NEW_FLOWS_IN_TURN, one.peers, 9006);
+    let [one, teams, shared] = replay(rig, &[&one, &teams, &shared], &script, NEW_FLOWS)?.costs();
+    let [teams, shared] = [teams, shared].map(|costs| Spread::of_ratios(&costs.net, &one.net));
+    report.add(
+        "policy_cost_teams",
+        "A new flow's cost with a policy for each of 1,000 peers, over that with one for all",
+        teams,
+    );
+    report.add(
+        "policy_cost_shared",
+        "The same, where each of 1,000 policies selects every peer",
+        shared,
+    );
+    let worse = if teams.median() > shared.median() { teams } else { shared };
+    report.add("policy_cost_1000_vs_1", "The worse of those two", worse);
+    Ok(())
+}
+
+pub fn flow_log(rig: &Rig, report: &mut Report) -> Result<()> {
+    eprintln!("==> The mix with flowLog");
+    // Both gateways are new, so that their tables have grown alike.
+    let (plain, logging) =
+        (Gateway::build(Path::Wgnode, PEERS)?, Gateway::build(Path::WgnodeWithFlowLog, PEERS)?);
+    let [without, with] =
+        replay(rig, &[&plain, &logging], &|turn| script::mixed(turn, PEERS), MIXED)?.costs();
+    with.report_over(
+        &without,
+        "flow_log_cost",
+        "The mix's cost with flowLog over that without, with every record written",
+        report,
+    );
+    let more = Spread::of(with.net.iter().zip(&without.net).map(|(with, without)| with - without));
+    report.add("flow_log_ns", "What flowLog adds to two packets", more);
+    let meaning = "The part of that which the agent and the kernel's threads took";
+    report.add("flow_log_background_ns", meaning, with.background - without.background);
+    Ok(())
+}
+
 /// Measures the script on empty tables. The costs include the removal of its flows.
 fn replay(
     rig: &Rig,
@@ -79,7 +123,8 @@ fn replay(
     for ((gateway, replay), samples) in gateways.iter().zip(&replays[1..]).zip(&mut results.0[1..])
     {
         let removal =
-            tables::remove_flows(gateway)?.as_nanos() as f64 / (replay.packets as f64 / 2.0);
+            tables::write_logged_flows(gateway, replay.flows())? + tables::remove_flows(gateway)?;
+        let removal = removal.as_nanos() as f64 / (replay.packets as f64 / 2.0);
         samples.iter_mut().for_each(|sample| sample.background += removal);
     }
     Ok(results)

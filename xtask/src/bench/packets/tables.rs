@@ -6,12 +6,13 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use wgnode_abi::flow::{Flow, Owner, Tuple};
+use wgnode_abi::flow::{Flow, Owner, RESET, Tuple};
+use wgnode_abi::flow_log::{LogKey, LoggedFlow};
 use wgnode_abi::{Counter, V4};
 use wgnode_lab::wait;
 
 use super::background::{AgentTime, KernelThreads};
-use super::gateway::Gateway;
+use super::gateway::{Gateway, Path};
 
 const EXIST: u64 = 2;
 
@@ -37,6 +38,31 @@ pub fn direct_percent<T>(gateway: &Gateway, work: impl FnOnce() -> Result<T>) ->
 
 pub fn nat_flows(gateway: &Gateway) -> Result<HashMap<MapData, Tuple<V4>, Flow<V4>>> {
     Ok(Map::HashMap(pinned(gateway, "flows4_1")?).try_into()?)
+}
+
+/// With `flowLog`, makes the agent write the flows that are still open, and returns the CPU time that
+/// this took. Fails unless each of the `expected` flows then has one record.
+pub fn write_logged_flows(gateway: &Gateway, expected: usize) -> Result<Duration> {
+    let Some(wgnode) = gateway.wgnode.as_ref().filter(|_| gateway.path == Path::WgnodeWithFlowLog)
+    else {
+        return Ok(Duration::ZERO);
+    };
+    let mut flows: HashMap<_, LogKey, LoggedFlow> =
+        Map::HashMap(pinned(gateway, "logged_flows_1")?).try_into()?;
+    let (all, before): (Vec<_>, _) = (flows.iter().flatten().collect(), AgentTime::of(gateway)?);
+    for (key, flow) in all {
+        flows.insert(key, LoggedFlow { ended: [RESET; 2], ..flow }, EXIST).ok();
+    }
+    wait::until("the agent to write the flows", Duration::from_secs(60), || {
+        Ok(flows.keys().next().is_none().then_some(()))
+    })?;
+    std::thread::sleep(Duration::from_millis(500));
+    let (spent, mut stored) = (AgentTime::of(gateway)?.charged_since(before, 0.0), 0);
+    for file in std::fs::read_dir(wgnode.state_dir().join("history"))? {
+        stored += std::fs::read_to_string(file?.path())?.matches(r#""event":"flow""#).count();
+    }
+    ensure!(stored == expected, "{stored} of {expected} flows have a record");
+    Ok(spent)
 }
 
 /// Removes every flow now, rather than in minutes, and returns the CPU time that this took. Conntrack

@@ -7,6 +7,7 @@ mod floor;
 mod guest;
 mod native;
 mod peers;
+mod policy;
 mod writes;
 
 use std::fs;
@@ -14,7 +15,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use wgnode_lab::cluster::objects::Objects;
+use wgnode_lab::cluster::objects::{NETWORK, Objects, is_ready};
 use wgnode_lab::cluster::{Api, Audit, ControlPlane};
 use wgnode_lab::process::Daemon;
 use wgnode_lab::{image, paths};
@@ -43,11 +44,14 @@ pub fn run(report: &mut Report) -> Result<()> {
     let api = Api::open(&plane, plane.kubeconfig())?;
     let objects = Objects { api: &api, namespace: "default" };
     let controller = Daemon::spawn("controller", native::controller(&plane)?)?;
-    let guest = Guest::start(&plane)?;
     peers::add_network(objects)?;
-
     peers::create(objects, 0..100)?;
-    peers::until_ready(objects, 100)?;
+    let policy_at_100 = policy::time_changes(&plane, objects, 5, 100, report)?;
+
+    let guest = Guest::start(&plane)?;
+    objects.until(NETWORK, "vpn", |network| {
+        is_ready(network) && network["status"]["gateway"] == "guest"
+    })?;
     let at_100 = guest.time_changes(objects)?;
     for (range, host) in [(100..1000, 3), (1000..10_000, 4)] {
         let peers = range.end;
@@ -90,6 +94,15 @@ pub fn run(report: &mut Report) -> Result<()> {
         "change_10000_vs_100",
         "The time for one peer's change at 10,000 peers over that at 100",
         Spread::of_ratios(&at_10000, &at_100),
+    );
+    drop(guest);
+    let policy_at_10000 = policy::time_changes(&plane, objects, 6, 10_000, report)?;
+    let meaning =
+        "The time until every peer obeys an edit of a policy, at 10,000 peers over that at 100";
+    report.add(
+        "policy_change_10000_vs_100",
+        meaning,
+        Spread::of_ratios(&policy_at_10000, &policy_at_100),
     );
     Ok(())
 }
@@ -141,7 +154,7 @@ fn native_agent(
     );
 
     // The agent's other threads belong to the userspace WireGuard device, and are not counted.
-    let own = ["wgnode", OFFLOAD_THREAD, "sweep", "watch"];
+    let own = ["wgnode", OFFLOAD_THREAD, "sweep", "watch", "flow-log", "history"];
     let before = thread_time(agent.pid(), &own)?;
     std::thread::sleep(IDLE);
     let share = (thread_time(agent.pid(), &own)? - before).div_duration_f64(IDLE);

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
+use aya::maps::MapData;
 use tempfile::TempDir;
 use wgnode_lab::cluster::ControlPlane;
 use wgnode_lab::cluster::objects::INSTALL;
@@ -36,6 +37,10 @@ impl Node {
 
     pub fn start_agent(&self) -> Result<Daemon> {
         Daemon::spawn("agent", self.wgnode(&["agent", "--node-name", &self.name])?)
+    }
+
+    pub fn pinned_map(&self, name: &str) -> Result<MapData> {
+        Ok(MapData::from_pin(self.folder.path().join("bpf/maps").join(name))?)
     }
 
     /// Ends the agent, and removes what it has left on the node and in the cluster.
