@@ -32,9 +32,7 @@ impl Lab {
 
     fn echoing(&self, port: u16, to: IpAddr) -> Result<UdpSocket> {
         let socket = udp(self.alice.host(), port, (to, ECHO))?;
-        // A concurrent transfer can fill a queue and cost a datagram, so try twice.
-        let echo = || exchange(&socket, b"x").or_else(|_| exchange(&socket, b"x"));
-        self.warm_up(port, || Ok(echo().map(drop)?)).map(|()| socket)
+        self.warm_up(port, || Ok(exchange(&socket, b"x").map(drop)?)).map(|()| socket)
     }
 }
 
@@ -72,9 +70,11 @@ fn on_each_path(case: impl Fn(&Lab) -> Result<()> + Sync) -> Result<()> {
 #[test]
 fn a_flow_survives_a_new_neighbour_a_new_route_and_an_oversize_packet() -> Result<()> {
     on_each_path(|lab @ Lab { site, alice, .. }| {
+        // The transfers fill queues, which costs datagrams, so the warm-up comes before them.
+        let socket = lab.echoing(4000, SERVER[0])?;
         let transfers = [SERVER[0], SERVER[1], SERVICE.into()]
             .map(|to| Transfer::start(alice.host(), to).unwrap());
-        let socket = lab.echoing(4000, SERVER[0])?;
+        transfers.iter().try_for_each(|transfer| transfer.advance(2 << 20))?;
         site.server.run("ip link set eth0 address 02:00:00:00:00:99")?;
         site.gateway.run("ip neigh flush dev lan")?;
         site.gateway.run(&format!("ip route add {} dev lan mtu 1000", SERVER[0]))?;

@@ -20,7 +20,9 @@ pub fn tcp_from(host: &Netns, port: u16, to: SocketAddr) -> Result<TcpStream> {
     let socket = host.enter(|| Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?))?;
     socket.set_linger(Some(Duration::ZERO))?;
     socket.set_read_timeout(Some(patience()))?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())?;
+    // A child that another thread has forked holds the port's last socket until it executes its program.
+    let own = SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into();
+    eventually("the port to be free", || Ok(socket.bind(&own).map(|()| true)?))?;
     socket.connect_timeout(&to.into(), patience())?;
     Ok(socket.into())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::netns::Netns;
-use crate::wait::scaled;
+use crate::wait::{scaled, until};
 
 /// The port of the server that sends back what it receives, over TCP and UDP.
 pub const ECHO: u16 = 7;
@@ -25,7 +25,9 @@ pub fn udp(host: &Netns, port: u16, to: impl Into<SocketAddr>) -> Result<UdpSock
     let to = to.into();
     let any: IpAddr =
         if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = host.enter(|| Ok(UdpSocket::bind((any, port))?))?;
+    // A child that another thread has forked holds the port's last socket until it executes its program.
+    let bind = || host.enter(|| Ok(Some(UdpSocket::bind((any, port))?)));
+    let socket = until("the port to be free", Duration::from_secs(2), bind)?;
     socket.connect(to)?;
     socket.set_read_timeout(Some(patience()))?;
     Ok(socket)
