@@ -7,7 +7,7 @@ use serde_json::Value;
 use wgnode_lab::client::{Client, key_pair};
 use wgnode_lab::cluster::objects::text;
 use wgnode_lab::disk::{self, SmallDisk};
-use wgnode_lab::manifest::{peer, secret};
+use wgnode_lab::manifest::{labelled_peer, peer, policy, secret};
 use wgnode_lab::site::{self, SERVER, Site};
 use wgnode_lab::{process, wait};
 
@@ -105,7 +105,8 @@ fn bystander_manifest() -> String {
 }
 
 fn victim_manifest(public_key: &str, fields: &str) -> String {
-    peer(VICTIM, &format!("address: {VICTIM_ADDRESS}, publicKey: '{public_key}', {fields}"))
+    let fields = format!("address: {VICTIM_ADDRESS}, publicKey: '{public_key}', {fields}");
+    labelled_peer(VICTIM, &format!("role: {VICTIM}"), &fields)
 }
 
 impl Deployment for Folder {
@@ -133,6 +134,15 @@ impl Deployment for Folder {
         self.site
             .wgnode
             .write("vpn.yaml", &site::network(&format!("egressNetworkPolicies: {rules}")))
+    }
+
+    fn add_rejecting_policy(&self) -> Result<()> {
+        let selector = format!("matchLabels: {{role: {VICTIM}}}");
+        self.site.wgnode.write("policy.yaml", &policy(VICTIM, &selector, "{action: Reject}"))
+    }
+
+    fn delete_policy(&self) -> Result<()> {
+        self.run("rm manifests/policy.yaml")
     }
 
     fn await_round_trip(&self) -> Result<()> {

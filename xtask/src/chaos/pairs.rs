@@ -24,6 +24,9 @@ pub trait Deployment {
     fn restore_victim(&self) -> Result<()>;
     /// Sets the default rules of the victim's network. Its bystander has rules of its own.
     fn put_default_rules(&self, rules: Value) -> Result<()>;
+    /// Adds a policy that selects only the victim, and rejects all.
+    fn add_rejecting_policy(&self) -> Result<()>;
+    fn delete_policy(&self) -> Result<()>;
     /// Returns when a bystander's datagram has crossed the victim's gateway there and back.
     fn await_round_trip(&self) -> Result<()>;
     /// The longest that a revocation may take, if no hindrance allows for more.
@@ -58,16 +61,18 @@ pub enum Revocation {
     Expire,
     RejectByOwnRule,
     RejectByDefaultRule,
+    RejectByPolicy,
     ReplaceKey,
 }
 
 impl Revocation {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Delete,
         Self::Disable,
         Self::Expire,
         Self::RejectByOwnRule,
         Self::RejectByDefaultRule,
+        Self::RejectByPolicy,
         Self::ReplaceKey,
     ];
 
@@ -79,6 +84,7 @@ impl Revocation {
             Self::Expire => deployment.edit_victim("expiresAt", json!("2020-01-01T00:00:00Z")),
             Self::RejectByOwnRule => deployment.edit_victim("egressNetworkPolicies", reject),
             Self::RejectByDefaultRule => deployment.put_default_rules(reject),
+            Self::RejectByPolicy => deployment.add_rejecting_policy(),
             Self::ReplaceKey => deployment.edit_victim("publicKey", json!(key("another device"))),
         }
     }
@@ -86,6 +92,7 @@ impl Revocation {
     fn undo(self, deployment: &impl Deployment) -> Result<()> {
         match self {
             Self::RejectByDefaultRule => deployment.put_default_rules(json!([])),
+            Self::RejectByPolicy => deployment.delete_policy(),
             _ => deployment.restore_victim(),
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 use wgnode_lab::client::{Client, key_pair};
-use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PEER, text};
+use wgnode_lab::cluster::objects::{INSTALL, NETWORK, Objects, PEER, POLICY, text};
 use wgnode_lab::cluster::pair::{FLOATING, FLOATING_RANGES, MASQUERADE};
 use wgnode_lab::cluster::{Api, ControlPlane, lan_address};
 use wgnode_lab::netns::Netns;
@@ -161,6 +161,20 @@ impl Deployment for Testbed {
 
     fn put_default_rules(&self, rules: Value) -> Result<()> {
         self.objects().edit(NETWORK, NETWORKS[0], json!({"egressNetworkPolicies": rules})).map(drop)
+    }
+
+    fn add_rejecting_policy(&self) -> Result<()> {
+        let (objects, labels) = (self.objects(), json!({"role": VICTIM}));
+        objects.patch(PEER, VICTIM, json!({"metadata": {"labels": labels}}))?;
+        let spec = json!({
+            "wireguardRef": NETWORKS[0], "peerSelector": {"matchLabels": labels},
+            "rules": [{"action": "Reject"}],
+        });
+        objects.create(POLICY, VICTIM, json!({"spec": spec})).map(drop)
+    }
+
+    fn delete_policy(&self) -> Result<()> {
+        self.objects().delete(POLICY, VICTIM).map(drop)
     }
 
     fn await_round_trip(&self) -> Result<()> {
