@@ -51,8 +51,8 @@ impl Handshakes {
     /// Whether the peer's last handshake used its current keys.
     pub fn is_current(&self, peer: &PublicKey, is_userspace: bool) -> bool {
         let written_at = self.rekeyed_at.get(peer).unwrap_or(&self.keyed_at);
-        // gotatun dates a peer's first handshake to when the peer was added, so its times cannot be
-        // compared. But a new key ends its sessions, so any handshake that it shows is current.
+        // gotatun dates a handshake to its timers' last tick, which may precede the write. But a new
+        // key ends its sessions, so any handshake that it shows is current.
         self.last.get(peer).is_some_and(|handshake| handshake > written_at || is_userspace)
     }
 }
