@@ -25,7 +25,6 @@ use nix::sys::stat::{Mode, umask};
 #[tokio::main]
 async fn main() -> ExitCode {
     let arguments = cli::parse();
-    memory::configure();
     // Any file that this process creates may contain a key, so only its owner may read it.
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
     telemetry::init_logging(arguments.log_format);

@@ -9,6 +9,7 @@ const TRIM_THRESHOLD: i32 = 1 << 20;
 
 /// glibc raises its thresholds to the largest block that was ever freed, after which each thread's heap
 /// keeps the buffers of a listing or a scrape. And transparent huge pages refill what [`trim`] returns.
+/// Both settings cost page faults, so they are for a gateway, whose memory every node pays for.
 pub fn configure() {
     // A kernel without huge pages refuses this, and does not need it.
     nix::sys::prctl::set_thp_disable(true).ok();

@@ -18,7 +18,7 @@ use self::arguments::{Arguments, Command};
 use self::output::print;
 use crate::inspect::{DEFAULT_STATE_DIR, Paths, Socket};
 use crate::text::count;
-use crate::{admin, agent, controller, node, relay, standalone, telemetry};
+use crate::{admin, agent, controller, memory, node, relay, standalone, telemetry};
 
 /// kubectl runs a binary named `kubectl-wgnode` as `kubectl wgnode`, so the usage text follows that name.
 pub fn parse() -> Arguments {
@@ -34,6 +34,9 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let Arguments { command, state_dir: given_state_dir, bpf_dir, .. } = arguments;
     let state_dir = given_state_dir.clone().unwrap_or(DEFAULT_STATE_DIR.into());
     let paths = |metrics| Paths { state_dir: state_dir.clone(), bpf_dir: bpf_dir.clone(), metrics };
+    if matches!(command, Command::Up { .. } | Command::Agent { .. }) {
+        memory::configure();
+    }
     match command {
         Command::Up { manifests, metrics_address, gateway } => {
             standalone::up(manifests.paths, &paths(metrics_address), gateway).await?
