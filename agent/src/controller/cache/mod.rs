@@ -44,8 +44,9 @@ pub struct Needs {
     pub listen_port: Option<i32>,
     /// Since when the network has been about to move to another gateway.
     pub failing_over_since: Option<Instant>,
-    /// The peers whose first status waits for the gateways' reports, and since when.
-    pub provisional_since: BTreeMap<String, Instant>,
+    /// The peers whose first status waits for the gateways' reports: since when the slowest gateway
+    /// has stood at which `peers_version`.
+    pub provisional_since: BTreeMap<String, (Instant, u64)>,
 }
 
 pub struct ControllerCache {
@@ -62,7 +63,7 @@ pub struct ControllerCache {
     pub nodes: Cache<NodeAddresses>,
     pub reserved_ports: BTreeMap<ObjectId, i32>,
     pub failing_over_since: BTreeMap<ObjectId, Instant>,
-    pub provisional_since: BTreeMap<ObjectId, BTreeMap<String, Instant>>,
+    pub provisional_since: BTreeMap<ObjectId, BTreeMap<String, (Instant, u64)>>,
     awaiting_report: BTreeSet<ObjectId>,
     naming_services: BTreeSet<ObjectId>,
 }

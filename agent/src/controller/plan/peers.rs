@@ -20,8 +20,8 @@ use crate::kube::{names, provisional};
 
 /// A far expiry is checked again after this long, since the wall clock may be set meanwhile.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
-/// How long a peer with a provisional record may have no status, while a gateway that seems well has
-/// not reported it. After that its status says what it waits for, at the cost of one more write.
+/// How long a peer with a provisional record may have no status, while a gateway that seems well
+/// reports no progress. After that its status says what it waits for, at the cost of one more write.
 const LONGEST_PROVISIONAL: Duration = Duration::from_secs(10);
 
 /// What the rest of the plan has decided about the peers' network.
@@ -119,8 +119,11 @@ pub fn plan(draft: &mut Draft<'_>, members: &[Member<'_>], network: &Network<'_>
 /// Whether the peer's first status should still wait, so that it can say `Ready`.
 fn defers_status(draft: &mut Draft<'_>, peer: &WireguardPeer, network: &Network<'_>) -> bool {
     let waiting = draft.cache.provisional_since.get(&peer.network());
-    let since = waiting.and_then(|all| all.get(peer.name()).copied()).unwrap_or(draft.now.instant);
-    draft.needs.provisional_since.insert(peer.name().to_owned(), since);
+    // A gateway that is working through a backlog will get to this peer, and more writes would slow it.
+    let applied = network.confirmed.iter().map(|gateway| gateway.peers_version).min().unwrap_or(0);
+    let known = waiting.and_then(|all| all.get(peer.name())).filter(|(_, then)| *then == applied);
+    let since = known.map_or(draft.now.instant, |(since, _)| *since);
+    draft.needs.provisional_since.insert(peer.name().to_owned(), (since, applied));
     let end = since + LONGEST_PROVISIONAL;
     let defers = network.takes_provisional_records() && draft.now.instant < end;
     if defers {

@@ -66,6 +66,13 @@ impl Agent {
         self.last = Some((now.instant, report));
     }
 
+    /// Has a stuck agent report one more change of a peer as applied.
+    pub fn advance_one_version(&mut self, now: Now) {
+        let (at, report) = self.last.as_mut().unwrap();
+        report.peers_version += 1;
+        *at = now.instant.checked_sub(RENEW_EVERY).unwrap();
+    }
+
     fn report(&self, store: &Store) -> GatewayReport {
         let version = |object: &Value| -> u64 {
             object["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()

@@ -41,6 +41,17 @@ fn a_provisional_record_holds_its_address_across_a_restart_and_becomes_the_statu
 }
 
 #[test]
+fn the_first_status_waits_for_a_gateway_that_is_behind_only_while_it_makes_progress() {
+    let mut cluster = with_provisional_laptop();
+    cluster.run(6);
+    cluster.agents.get_mut("one").unwrap().advance_one_version(cluster.now);
+    cluster.run(6);
+    assert!(cluster.get(PEER, "laptop")["status"]["status"].is_null());
+    cluster.run(6);
+    assert_eq!(cluster.reason(PEER, "laptop"), "WaitingForGateway");
+}
+
+#[test]
 fn an_edit_before_the_first_status_costs_the_peer_neither_its_key_nor_its_address() {
     let forged = json!({"metadata": {"annotations": {ANNOTATION: "AAAA {}"}}});
     for edit in [json!({"spec": {"uploadSpeed": {"config": 1}}}), forged] {
