@@ -133,6 +133,11 @@ spec:
                   What clients send through the tunnel, for peers that set none. With auto, that is what each
                   peer may reach.
                 type: string
+              clusterRoutes:
+                description: |-
+                  Routes the pools and the peers' routes from every node to the active gateway, within the
+                  ranges that the install settings allow.
+                type: boolean
               defaultAction:
                 description: "What happens to a connection that no rule matches: Accept (the default) or Reject."
                 enum:
@@ -230,6 +235,13 @@ spec:
               flowLog:
                 description: Adds each flow and each rejection to the history.
                 type: boolean
+              gatewayAddress:
+                description: |-
+                  The gateway's address in a pool, or one of each family with a comma between. The default is
+                  the pool's first host address.
+                pattern: >-
+                  ^\s*(?<one_or_two_addresses_with_no_prefix_length>[0-9a-fA-F:.]+(\s*,\s*[0-9a-fA-F:.]+)?)?\s*$
+                type: string
               gatewayMode:
                 description: |-
                   ActiveStandby (the default) sends clients to one gateway, and ActiveActive to all.
@@ -304,12 +316,18 @@ spec:
                 description: Node labels that narrow which gateways serve this network.
                 type: object
               peerCIDR:
-                description: The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
+                description: The IPv4 pool, 10.8.0.0/24 by default.
                 pattern: ^\s*(?<an_IPv4_prefix>([0-9]+[.]){3}[0-9]+/[0-9]+)?\s*$
                 type: string
               peerCIDRv6:
                 description: The IPv6 pool. Without it peers have no IPv6 address.
                 pattern: ^\s*(?<an_IPv6_prefix>[0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+)?\s*$
+                type: string
+              peerDomain:
+                description: |-
+                  Makes the gateway the clients' DNS server. It answers for <peer>.<peerDomain>, and passes other
+                  names on to the servers in dns.
+                pattern: ^\s*(?<a_DNS_name>[A-Za-z0-9_][A-Za-z0-9._-]*)?\s*$
                 type: string
               peerIsolation:
                 description: Keeps peers from reaching each other.
@@ -331,6 +349,12 @@ spec:
                   type: string
                 description: Annotations for the Service.
                 type: object
+              servicePort:
+                description: The Service's UDP port, 51820 by default.
+                format: int32
+                maximum: 65535
+                minimum: 0
+                type: integer
               serviceType:
                 description: LoadBalancer (the default), NodePort or ClusterIP.
                 pattern: ^\s*(?<one_of>LoadBalancer|NodePort|ClusterIP)?\s*$
@@ -427,11 +451,16 @@ spec:
                   allowedIPs:
                     description: The default AllowedIPs in client configs.
                     type: string
+                  clusterRoutes:
+                    description: Whether every node is to route the network's prefixes to its gateway.
+                    type: boolean
                   directPath:
                     description: Whether offloaded flows skip routing and netfilter.
                     type: boolean
                   dns:
-                    description: The DNS servers in client configs.
+                    description: >-
+                      The DNS servers in client configs, or with a peerDomain those that the gateway
+                      asks.
                     type: string
                   dnsSearchDomain:
                     description: The search domain in client configs.
@@ -498,6 +527,9 @@ spec:
                   flowLog:
                     description: Whether the history has flows and rejections.
                     type: boolean
+                  gatewayAddress:
+                    description: The gateway's addresses, where they are not the pools' first.
+                    type: string
                   listenPort:
                     description: The UDP port that gateways listen on.
                     format: int32
@@ -533,6 +565,9 @@ spec:
                     description: The labels of the gateways that serve the network.
                     type: object
                     x-kubernetes-map-type: atomic
+                  peerDomain:
+                    description: The domain of the peers' names, if the gateway answers DNS.
+                    type: string
                   peerIsolation:
                     description: Whether peers are kept from reaching each other.
                     type: boolean
@@ -562,6 +597,11 @@ spec:
               address:
                 description: The host in client configs.
                 type: string
+              clusterRoutes:
+                description: The prefixes that every node routes to the active gateway.
+                items:
+                  type: string
+                type: array
               conditions:
                 description: Ready, Progressing and Degraded; and Stalled and Managed where they apply.
                 items:
@@ -797,6 +837,12 @@ spec:
                       type: object
                   type: object
                 type: array
+              endpoint:
+                description: >-
+                  Where the active gateway dials the peer, as host:port. Without it the peer
+                  dials in.
+                pattern: ^\s*(?<a_host_and_a_port>([A-Za-z0-9._-]+|\[[0-9a-fA-F:.]+\]):[0-9]+)?\s*$
+                type: string
               expiresAt:
                 description: >-
                   When the peer is removed from the gateways, in RFC 3339. Each gateway uses its
@@ -904,6 +950,10 @@ spec:
                   keys:
                     description: A digest of the three keys in the peer's config. It changes when one is rotated.
                     type: string
+                  listenPort:
+                    description: The port of the peer's endpoint, on which a site's config listens.
+                    format: int32
+                    type: integer
                   preshared:
                     description: Whether the peer has a preshared key.
                     type: boolean
@@ -1110,8 +1160,8 @@ spec:
                           required:
                           - endPort
                       description: |-
-                        The destination to match, as the client addressed it. With none of ip, service and peers,
-                        every address matches.
+                        The destination to match, as the client addressed it. With none of ip, host, service and
+                        peers, every address matches.
                       not:
                         anyOf:
                         - required:
@@ -1123,6 +1173,12 @@ spec:
                         - required:
                           - service
                           - peers
+                        - required:
+                          - host
+                          - service
+                        - required:
+                          - host
+                          - peers
                       properties:
                         endPort:
                           description: The last port of a range that starts at port.
@@ -1130,6 +1186,13 @@ spec:
                           maximum: 65535
                           minimum: 1
                           type: integer
+                        host:
+                          description: |-
+                            A DNS name, or *.DOMAIN for every name below a domain. Only for Accept. The rule follows the
+                            name's addresses, and with ip beside it only those within that prefix.
+                          minLength: 1
+                          pattern: ^\s*(?<a_DNS_name_or_a_wildcard>([*][.])?[A-Za-z0-9_][A-Za-z0-9._-]*)?\s*$
+                          type: string
                         ip:
                           description: An address or a prefix.
                           minLength: 1
@@ -1279,8 +1342,8 @@ spec:
                               type: string
                             to:
                               description: |-
-                                The destination to match, as the client addressed it. With none of ip, service and peers,
-                                every address matches.
+                                The destination to match, as the client addressed it. With none of ip, host, service and
+                                peers, every address matches.
                               not:
                                 anyOf:
                                 - required:
@@ -1292,6 +1355,12 @@ spec:
                                 - required:
                                   - service
                                   - peers
+                                - required:
+                                  - host
+                                  - service
+                                - required:
+                                  - host
+                                  - peers
                               properties:
                                 endPort:
                                   description: The last port of a range that starts at port.
@@ -1299,6 +1368,11 @@ spec:
                                   maximum: 65535
                                   minimum: 1
                                   type: integer
+                                host:
+                                  description: |-
+                                    A DNS name, or *.DOMAIN for every name below a domain. Only for Accept. The rule follows the
+                                    name's addresses, and with ip beside it only those within that prefix.
+                                  type: string
                                 ip:
                                   description: An address or a prefix.
                                   type: string
@@ -1642,10 +1716,12 @@ spec:
             - --metrics-address=$(POD_IP):9586
             - --max-flows=131072
             - --flows-per-peer=16384
+            - --dns-queries-per-peer=1000
             - --history-mib=256
             - --alias-range=250.0.0.0/7
             - --failover-after=400ms
             - --failover-port=9587
+            - --cluster-route-port=9588
             - --log-format=text
           env:
             - {name: WGNODE_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -1666,7 +1742,8 @@ spec:
             capabilities:
               drop: [ALL]
               # NET_RAW is only for a failover: to announce floating addresses, and to wake clients.
-              add: [NET_ADMIN, BPF, PERFMON, NET_RAW]
+              # NET_BIND_SERVICE is only for ports below 1024, such as a peerDomain's 53.
+              add: [NET_ADMIN, BPF, PERFMON, NET_RAW, NET_BIND_SERVICE]
           volumeMounts:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}

@@ -12,6 +12,7 @@ mod kube;
 mod memory;
 mod node;
 mod relay;
+mod route_agent;
 mod signals;
 mod standalone;
 mod stored_file;

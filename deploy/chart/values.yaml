@@ -19,6 +19,11 @@ priorityQuota: true
 logFormat: text
 # The prefixes in which networks may have a floatingAddress or a masquerade.address.
 floatingRanges: []
+# The prefixes that networks with clusterRoutes may have routed from every node. With any, a route agent
+# runs on each node that is no gateway.
+clusterRouteRanges: []
+# The UDP port on which the nodes carry those packets.
+clusterRoutePort: 9588
 
 agent:
   # Turns IPv6 forwarding on. Networks with peerCIDRv6 need it.
@@ -26,6 +31,8 @@ agent:
   # The size of the NAT's table, and the most flows that one peer may have.
   maxFlows: 131072
   flowsPerPeer: 16384
+  # The most packets a second that one peer may send to the DNS server of a peerDomain.
+  dnsQueriesPerPeer: 1000
   # The most that the history takes in /var/lib/wgnode, in MiB. With 0 it is only printed.
   historyMiB: 256
   # When two networks on a node have the same pool, one is mapped to an alias from this range.
@@ -43,6 +50,15 @@ agent:
     - operator: Exists
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+
+routeAgent:
+  # The node's port for its probes.
+  metricsPort: 9589
+  priorityClassName: system-node-critical
+  tolerations:
+    - operator: Exists
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
 
 controller:
   replicas: 2

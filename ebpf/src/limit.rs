@@ -55,7 +55,7 @@ pub fn may_report_rejection(slot: u32) -> bool {
 /// remaining allowance admits a packet and the excess becomes debt, so that a large packet has the
 /// same chance as a small one.
 #[inline(always)]
-fn spend(until: &mut u64, time: u64, burst: u64, now: u64) -> bool {
+pub fn spend(until: &mut u64, time: u64, burst: u64, now: u64) -> bool {
     // A debt of over twice the burst was run up under an earlier, lower limit, and is forgiven.
     if *until > now && *until <= now + 2 * burst {
         return false;

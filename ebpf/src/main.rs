@@ -14,6 +14,7 @@ mod drops;
 mod failover;
 mod flow_log;
 mod hooks;
+mod hosts;
 mod limit;
 mod maps;
 mod nat;
@@ -21,6 +22,7 @@ mod packet;
 mod peers;
 mod policy;
 mod reject;
+mod resolver;
 mod skb;
 mod source;
 

@@ -9,11 +9,13 @@ use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use wgnode_abi::failover::{Endpoint, Recipient, SentHandshake, Settings, WAKE_ENTRIES};
 use wgnode_abi::flow::{Flow, Owner, Tuple};
 use wgnode_abi::flow_log::{LogKey, LoggedFlow};
+use wgnode_abi::hosts::{HostEntry, HostKey};
 use wgnode_abi::offload::{CELLS_IN_PAGE, Control, MOST_PAGES, Offload, PAGE_FLAGS, Route};
 use wgnode_abi::peer::{Meter, OtherPrefixes, PeerLimits, RangeKey};
 use wgnode_abi::policy::PolicyKey;
 use wgnode_abi::{
-    Alias, Counter, DropKey, Drops, PeerEntry, SourceKey, Uplink, V4, V6, maps as size,
+    Alias, Counter, DropKey, Drops, NodeSettings, PeerEntry, SourceKey, Uplink, V4, V6,
+    maps as size,
 };
 
 pub const VERDICT_CACHE_BITS: u32 = 10;
@@ -188,6 +190,19 @@ tables!(V6, "6", OFFLOADS6);
 
 #[map(name = "policy_1")]
 pub static POLICY: LpmTrie<PolicyKey, u64> = LpmTrie::pinned(size::POLICY, ON_DEMAND);
+
+#[map(name = "hosts_1")]
+pub static HOSTS: LpmTrie<HostKey, HostEntry> = LpmTrie::pinned(size::HOSTS, ON_DEMAND);
+
+#[map(name = "settings")]
+pub static SETTINGS: Array<NodeSettings> = Array::with_max_entries(1, 0);
+
+/// Slots are given out lowest first, so two peers share a meter only on a node with more than this.
+pub const DNS_METER_COUNT: u32 = 16_384;
+
+/// By slot, the time up to which a peer has used its allowance of DNS queries.
+#[map(name = "dns_meters")]
+pub static DNS_METERS: Array<u64> = Array::with_max_entries(DNS_METER_COUNT, 0);
 
 /// The indexes of the WireGuard devices of all networks.
 #[map(name = "tunnels_1")]

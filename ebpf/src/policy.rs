@@ -4,9 +4,9 @@ use aya_ebpf::maps::lpm_trie::Key;
 use wgnode_abi::failover::GATEWAYS;
 use wgnode_abi::peer::{Purpose, RangeKey, flag, range};
 use wgnode_abi::policy::{ACCEPT, ACCEPTS_SOMETHING, PolicyKey, REJECT, REPLY_ONLY};
-use wgnode_abi::{Counter, PeerEntry};
+use wgnode_abi::{Counter, PeerEntry, protocol};
 
-use crate::maps::{self, FAILOVER, POLICY, VERDICT_CACHE_BITS, entry};
+use crate::maps::{self, FAILOVER, POLICY, SETTINGS, VERDICT_CACHE_BITS, entry};
 use crate::packet::{Family, Fragment, Kind, Packet};
 
 /// Fails for a destination that is closed whatever the peer's policy says. `on_node` is the
@@ -30,6 +30,13 @@ pub fn guard<A: Family>(
     if packet.kind == Kind::Ports
         && FAILOVER.get(0).is_some_and(|settings| settings.port == packet.tuple.destination_port)
         && (range_of(GATEWAYS, to) != range::NONE || A::VERSION == 4 && packet.has_options)
+    {
+        return Err(Counter::ClosedAddress);
+    }
+    // A node takes these packets on any of its addresses, which are not all known here.
+    if packet.tuple.is(protocol::UDP)
+        && packet.tuple.destination_port != 0
+        && SETTINGS.get(0).is_some_and(|all| all.transit_port == packet.tuple.destination_port)
     {
         return Err(Counter::ClosedAddress);
     }

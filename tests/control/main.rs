@@ -2,6 +2,8 @@
 
 mod basics;
 mod closed;
+mod cloud;
+mod cluster_routes;
 mod commands;
 mod configs;
 mod failover;
@@ -18,6 +20,7 @@ mod rotation;
 mod schema;
 mod services;
 mod site;
+mod sites;
 mod status;
 mod takeover;
 mod tunnel;

@@ -12,6 +12,7 @@ mod policy;
 mod ports;
 mod teams;
 mod topologies;
+mod transit;
 mod uplinks;
 
 use wgnode_tests::{eventually, maps, site_with_alice};

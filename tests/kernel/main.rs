@@ -1,6 +1,7 @@
 //! The kernel's WireGuard. On a kernel that has none, these fail.
 
 mod closed;
+mod names;
 mod upgrade;
 
 use std::collections::BTreeSet;

@@ -63,6 +63,8 @@ pub struct PeerSpec {
     pub routes: Vec<String>,
     /// IPv6 prefixes behind the peer.
     pub routes_v6: Vec<String>,
+    /// Where the active gateway dials the peer, as host:port. Without it the peer dials in.
+    pub endpoint: String,
     /// Removes the peer from the gateways. It keeps its key and its address.
     pub disabled: bool,
     /// When the peer is removed from the gateways, in RFC 3339. Each gateway uses its own clock.
@@ -198,6 +200,9 @@ pub struct PeerRecord {
     /// The prefixes behind the peer.
     #[serde(skip_serializing_if = "is_default")]
     pub routes: Vec<String>,
+    /// The port of the peer's endpoint, on which a site's config listens.
+    #[serde(skip_serializing_if = "is_default")]
+    pub listen_port: Option<i32>,
     /// What allowedIPs: auto stands for.
     #[serde(rename = "allowedIPs", skip_serializing_if = "is_default")]
     pub allowed_ips: String,

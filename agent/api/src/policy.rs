@@ -100,8 +100,8 @@ pub struct AccessRule {
     #[schemars(extend("enum" = ["TCP", "UDP", "ICMP"]))]
     #[serde(skip_serializing_if = "is_default")]
     pub protocol: String,
-    /// The destination to match, as the client addressed it. With none of ip, service and peers,
-    /// every address matches.
+    /// The destination to match, as the client addressed it. With none of ip, host, service and
+    /// peers, every address matches.
     #[serde(skip_serializing_if = "is_default")]
     pub to: AccessTarget,
 }
@@ -110,11 +110,16 @@ pub struct AccessRule {
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("not" = {"anyOf": [
     {"required": ["ip", "service"]}, {"required": ["ip", "peers"]}, {"required": ["service", "peers"]},
+    {"required": ["host", "service"]}, {"required": ["host", "peers"]},
 ]}))]
 pub struct AccessTarget {
     /// An address or a prefix.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ip: Option<String>,
+    /// A DNS name, or *.DOMAIN for every name below a domain. Only for Accept. The rule follows the
+    /// name's addresses, and with ip beside it only those within that prefix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// A Service. The rule follows its cluster IPs.
     #[schemars(extend("required" = ["name"]))]
     #[serde(skip_serializing_if = "Option::is_none")]

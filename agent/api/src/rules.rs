@@ -14,6 +14,8 @@ use crate::policy::PolicySpec;
 /// Where a rule goes, as a JSON pointer below the spec's `properties`, and the rule.
 type Rule = (&'static str, Value);
 
+const NAME: &str = "[A-Za-z0-9_][A-Za-z0-9._-]*";
+
 pub(crate) fn add(kind: &str, spec: &mut Value) {
     let rules = match kind {
         PolicySpec::KIND => policy(),
@@ -39,6 +41,9 @@ fn network() -> Vec<Rule> {
     vec![
         ("floatingAddress", addresses()),
         ("masquerade/properties/address", addresses()),
+        ("gatewayAddress", addresses()),
+        ("peerDomain", text(NAME, "a DNS name")),
+        ("servicePort", sixteen_bits()),
         ("mtu", text("[0-9]+", "a number in quotes")),
         ("peerCIDR", text("([0-9]+[.]){3}[0-9]+/[0-9]+", "an IPv4 prefix")),
         ("peerCIDRv6", text("[0-9a-fA-F]*:[0-9a-fA-F:.]+/[0-9]+", "an IPv6 prefix")),
@@ -56,14 +61,22 @@ fn peer() -> Vec<Rule> {
         ("publicKey", text("[A-Za-z0-9+/]{43}=", "a WireGuard key")),
         ("address", text("([0-9]+[.]){3}[0-9]+", "an IPv4 address with no prefix length")),
         ("addressV6", text("[0-9a-fA-F]*:[0-9a-fA-F:.]+", "an IPv6 address with no prefix length")),
+        ("endpoint", text(r"([A-Za-z0-9._-]+|\[[0-9a-fA-F:.]+\]):[0-9]+", "a host and a port")),
         ("expiresAt", text(time, "an RFC 3339 time")),
     ]
 }
 
 fn policy() -> Vec<Rule> {
     const IP: &str = "rules/items/properties/to/properties/ip";
+    const HOST: &str = "rules/items/properties/to/properties/host";
     let needs_port = json!({"anyOf": [{"required": ["port"]}, {"not": {"required": ["endPort"]}}]});
-    vec![(IP, prefix()), (IP, json!({"minLength": 1})), ("rules/items/properties/to", needs_port)]
+    vec![
+        (IP, prefix()),
+        (IP, json!({"minLength": 1})),
+        (HOST, text(&format!("([*][.])?{NAME}"), "a DNS name or a wildcard")),
+        (HOST, json!({"minLength": 1})),
+        ("rules/items/properties/to", needs_port),
+    ]
 }
 
 fn prefix() -> Value {

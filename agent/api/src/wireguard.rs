@@ -59,18 +59,27 @@ pub struct WireguardSpec {
     /// An address on the gateways' link that the active gateway holds, or one of each family with a
     /// comma between. Clients connect to it, unless externalAddress or address is set.
     pub floating_address: String,
-    /// The IPv4 pool, 10.8.0.0/24 by default. The gateway takes its first host address.
+    /// The IPv4 pool, 10.8.0.0/24 by default.
     #[serde(rename = "peerCIDR")]
     pub peer_cidr: String,
     /// The IPv6 pool. Without it peers have no IPv6 address.
     #[serde(rename = "peerCIDRv6")]
     pub peer_cidr_v6: String,
+    /// The gateway's address in a pool, or one of each family with a comma between. The default is
+    /// the pool's first host address.
+    pub gateway_address: String,
     /// Gives peers no IPv4 address. Needs peerCIDRv6.
     pub ipv6_only: bool,
     /// DNS servers for client configs, separated by commas. The default is the cluster's DNS.
     pub dns: String,
     /// The search domain for client configs.
     pub dns_search_domain: String,
+    /// Makes the gateway the clients' DNS server. It answers for <peer>.<peerDomain>, and passes other
+    /// names on to the servers in dns.
+    pub peer_domain: String,
+    /// Routes the pools and the peers' routes from every node to the active gateway, within the
+    /// ranges that the install settings allow.
+    pub cluster_routes: bool,
     /// Seconds between keepalives in client configs, for peers that set none.
     pub persistent_keepalive: Option<i32>,
     /// What clients send through the tunnel, for peers that set none. With auto, that is what each
@@ -88,6 +97,8 @@ pub struct WireguardSpec {
     pub service_type: String,
     /// Annotations for the Service.
     pub service_annotations: BTreeMap<String, String>,
+    /// The Service's UDP port, 51820 by default.
+    pub service_port: Option<i32>,
     /// The Service's node port. This is not the port that gateways listen on.
     pub port: Option<i32>,
     /// The UDP port that gateways listen on. The default is the first free one from 51820.
@@ -222,6 +233,9 @@ pub struct WireguardStatus {
     /// How many WireguardPolicies the network has.
     #[serde(skip_serializing_if = "is_default")]
     pub policies: i32,
+    /// The prefixes that every node routes to the active gateway.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cluster_routes: Vec<String>,
     /// The objects that wireguard-operator made. wgnode leaves the list as it is.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Vec<ResourceStatus>,
@@ -257,13 +271,22 @@ pub struct NetworkRecord {
     pub listen_port: i32,
     /// The address pools, at most one for each family.
     pub pools: Vec<String>,
+    /// The gateway's addresses, where they are not the pools' first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway_address: String,
+    /// The domain of the peers' names, if the gateway answers DNS.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peer_domain: String,
+    /// Whether every node is to route the network's prefixes to its gateway.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cluster_routes: bool,
     /// The tunnel's MTU, if one was asked for.
     pub mtu: Option<i32>,
     /// The host in client configs.
     pub endpoint_host: String,
     /// The port in client configs.
     pub endpoint_port: i32,
-    /// The DNS servers in client configs.
+    /// The DNS servers in client configs, or with a peerDomain those that the gateway asks.
     pub dns: String,
     /// The search domain in client configs.
     pub dns_search_domain: String,

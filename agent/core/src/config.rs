@@ -47,9 +47,12 @@ impl ClientConfig<'_> {
             Some(_) => local,
             None => host.with_port(network.endpoint_port.unwrap_or(DEFAULT_PORT)),
         };
+        let servers = peer.dns.clone().or_else(|| network.client_dns());
+        let search_domains = peer.search_domains.as_ref().or(network.search_domains.as_ref());
         let dns = [
-            peer.dns.as_ref().or(network.dns.as_ref()),
-            peer.search_domains.as_ref().or(network.search_domains.as_ref()),
+            servers.as_ref().map(|list| &list.text),
+            network.peer_domain.as_ref().filter(|_| peer.dns.is_none()),
+            search_domains.map(|list| &list.text),
         ];
         let allowed_ips = peer.allowed_ips.as_ref().or(network.allowed_ips.as_ref());
         let allowed_ips = match allowed_ips.filter(|list| !list.is_auto()) {
@@ -64,7 +67,7 @@ impl ClientConfig<'_> {
                 Some(self.private_key.map_or(PLACEHOLDER.to_owned(), SecretKey::expose_base64)),
             ),
             ("Address", Some(join(self.addresses))),
-            ("DNS", Some(join(dns.into_iter().flatten().map(|list| &list.text)))),
+            ("DNS", Some(join(dns.into_iter().flatten()))),
             ("MTU", network.mtu.map(|mtu| mtu.to_string())),
             ("PreUp", start_tunnel),
             ("PostDown", tunnel.map(|_| "killall wstunnel || true".to_owned())),

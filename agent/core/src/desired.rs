@@ -12,6 +12,7 @@ use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_api::{CONFIG_OUTDATED, NetworkRecord, ObjectId, PeerRecord, Problem, WireguardPeer};
 
+use crate::endpoint::Endpoint;
 use crate::fields::{self, List};
 use crate::keys::{self, GatewayKeys, PublicKey, digest};
 use crate::policy::{
@@ -70,6 +71,8 @@ pub struct Member {
     pub addresses: Vec<IpAddr>,
     /// The prefixes of the site behind the peer.
     pub routes: Vec<IpNetwork>,
+    /// Where the active gateway dials it.
+    pub endpoint: Option<Box<Endpoint>>,
     pub preshared: bool,
     /// The peer's own DNS servers, in place of the network's.
     pub dns: Option<Vec<IpAddr>>,
@@ -128,6 +131,7 @@ impl Member {
             routes: (settings.routes.into_iter())
                 .filter(|route| accepted_routes.contains(route))
                 .collect(),
+            endpoint: settings.endpoint.map(Box::new),
             preshared: record.preshared,
             dns: settings.dns.map(|dns| dns.addresses().collect()),
             allowed_ips: (settings.allowed_ips.filter(|list| !list.is_auto()))
@@ -204,8 +208,8 @@ impl Network {
     }
 
     pub fn dns_servers(&self, member: &Member) -> Vec<IpAddr> {
-        let own = self.settings.dns.iter().flat_map(List::addresses);
-        member.dns.clone().unwrap_or_else(|| own.collect())
+        let default = || self.settings.client_dns().iter().flat_map(List::addresses).collect();
+        member.dns.clone().unwrap_or_else(default)
     }
 
     /// Whether the peer's config sends packets for `to` through the tunnel.
@@ -264,6 +268,18 @@ impl Network {
     ) -> Decision {
         let evaluator = self.evaluator();
         evaluator.decide(&evaluator.profile(member.subject()), to, protocol, port)
+    }
+
+    /// Like [`Self::decide`], where `to` is an address of each of the `hosts`.
+    pub fn decide_by_name(
+        &self,
+        member: &Member,
+        (to, hosts): (IpAddr, &[String]),
+        protocol: Option<Protocol>,
+        port: u16,
+    ) -> Decision {
+        let evaluator = self.evaluator();
+        evaluator.decide_by_name(&evaluator.profile(member.subject()), (to, hosts), protocol, port)
     }
 
     pub fn accepts(

@@ -88,6 +88,16 @@ pub fn prefix(text: &str) -> Result<IpNetwork, String> {
     parsed.map(canonical).ok_or_else(|| is_not(text, "an address or a prefix"))
 }
 
+/// A DNS name, in lower case and without its last dot.
+pub(crate) fn domain(text: &str) -> Result<String, String> {
+    match Host::parse(text) {
+        Ok(Host::Name(name)) if name.split('.').all(|label| label.len() <= 63) => {
+            Ok(name.trim_end_matches('.').to_ascii_lowercase())
+        }
+        _ => Err(is_not(text, "a DNS name")),
+    }
+}
+
 /// An IP address or a DNS name, such as the endpoint that clients connect to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Host {

@@ -6,9 +6,11 @@
 pub mod alias;
 pub mod assemble;
 pub mod bounds;
+pub mod cluster_routes;
 pub mod config;
 pub mod desired;
 pub mod diff;
+pub mod endpoint;
 mod fields;
 pub mod floating;
 pub mod guard;
@@ -17,5 +19,6 @@ pub mod policy;
 pub mod pool;
 pub mod resolve;
 pub mod settings;
+pub mod site;
 
 pub use fields::{Host, prefix as parse_prefix};

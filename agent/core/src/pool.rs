@@ -103,6 +103,7 @@ impl Pool {
         Family::of(self.0.ip())
     }
 
+    /// The gateway's address, unless its network names another.
     pub fn gateway(self) -> IpAddr {
         self.nth(1)
     }
@@ -114,8 +115,13 @@ impl Pool {
     /// The addresses that no peer may hold: the network address, the gateway's, and for IPv4 the
     /// broadcast address.
     pub fn reserved(self) -> impl Iterator<Item = IpAddr> {
+        self.reserved_with(self.gateway())
+    }
+
+    /// Like [`Self::reserved`], where the gateway has another address.
+    pub fn reserved_with(self, gateway: IpAddr) -> impl Iterator<Item = IpAddr> {
         let broadcast = self.0.is_ipv4().then(|| self.0.broadcast());
-        [self.nth(0), self.gateway()].into_iter().chain(broadcast)
+        [self.nth(0), gateway].into_iter().chain(broadcast)
     }
 
     pub fn reserves(self, address: IpAddr) -> bool {
@@ -124,7 +130,14 @@ impl Pool {
 
     /// The addresses that peers may hold, lowest first.
     pub fn hosts(self) -> impl Iterator<Item = IpAddr> {
-        (2..=self.last_host()).map(move |offset| self.nth(offset))
+        self.hosts_beside(self.gateway())
+    }
+
+    /// Like [`Self::hosts`], where the gateway has another address.
+    pub fn hosts_beside(self, gateway: IpAddr) -> impl Iterator<Item = IpAddr> {
+        (1..=self.last_host())
+            .map(move |offset| self.nth(offset))
+            .filter(move |one| *one != gateway)
     }
 
     fn last_host(self) -> u128 {

@@ -1,12 +1,15 @@
 //! Reads peers, networks and client configs from the cluster.
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Node, Secret};
+use kube::Api;
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::config::without_private_key;
 use wgnode_core::keys::{PRESHARED_KEY, SecretKey};
 use wgnode_core::resolve::peer_secret_name;
+use wgnode_core::site::Site;
 
+use crate::agent::cluster_node;
 use crate::inspect::PeerName;
 use crate::kube::client::{self, Requests};
 use crate::kube::names;
@@ -65,6 +68,33 @@ impl Cluster {
             _ => self.stored_config(&peer, is_second).await?,
         };
         config.with_context(|| format!("WireguardPeer {id} has no config yet: {message}"))
+    }
+
+    /// With `clusterRoutes`, the site must also take packets from every node's pods.
+    pub async fn site(&self, peer: &PeerName) -> Result<Site> {
+        let peer = self.peer(peer).await?;
+        let wireguard = self.requests.get::<Wireguard>(&peer.network()).await?;
+        let records =
+            wireguard.and_then(|one| one.status.accepted).zip(peer.status.accepted.as_ref());
+        let (network, own) =
+            records.with_context(|| format!("WireguardPeer {} is not accepted", peer.id()))?;
+        let peers: Vec<WireguardPeer> = self.requests.list(&peer.id().namespace).await?;
+        let mut site =
+            Site::of(&network, own, peers.iter().filter_map(|one| one.status.accepted.as_ref()));
+        if network.cluster_routes
+            && peer.spec.allowed_ips.is_empty()
+            && network.allowed_ips.is_empty()
+        {
+            let nodes =
+                client::list::<Node>(Api::all(self.requests.0.clone()), <_>::default()).await;
+            let ranges = nodes.into_iter().flatten().flat_map(|node| cluster_node(node).pod_ranges);
+            site.remote.extend(ranges);
+            eprintln!(
+                "note: AllowedIPs has the pod ranges that the nodes list now; for later nodes, or a \
+                 CNI that keeps its own, put the cluster's ranges into spec.allowedIPs"
+            );
+        }
+        Ok(site)
     }
 
     /// The status names only the Secret that holds the first config. The second may be in any of the

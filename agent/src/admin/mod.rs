@@ -4,6 +4,7 @@ mod checks;
 pub mod failover;
 #[cfg(test)]
 mod fixtures;
+pub mod import;
 pub mod lookup;
 pub mod migrate;
 mod platform;

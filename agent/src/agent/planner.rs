@@ -10,6 +10,7 @@ use wgnode_api::{ObjectId, Wireguard};
 use wgnode_core::assemble::{
     ClusterFacts, GatewayNode, Inputs, LastGood, NetworkInput, Placement, Role,
 };
+use wgnode_core::cluster_routes::{ClusterRoutes, RoutedNetwork};
 use wgnode_core::keys::PublicKey;
 use wgnode_core::policy::Services;
 use wgnode_core::pool::Family;
@@ -98,6 +99,7 @@ impl NodePlanner {
             services: Arc::new(services(cache)),
             gateway: Some(gateway),
             cluster: self.cluster_facts(cache),
+            cluster_routes: cluster_routes(cache),
             ..policies(cache)
         };
         last_good.restrict(&mut inputs);
@@ -215,6 +217,14 @@ pub fn partial_inputs(cache: &AgentCache, last_good: &LastGood) -> Inputs {
         Inputs { networks: networks.collect(), services: Arc::new(services), ..policies(cache) };
     last_good.clone().restrict(&mut inputs);
     inputs
+}
+
+fn cluster_routes(cache: &AgentCache) -> ClusterRoutes {
+    let routed = |wireguard| RoutedNetwork::of(wireguard, cache.gateway_of(wireguard));
+    let networks: Vec<_> = cache.wireguards.values().filter_map(routed).collect();
+    let nodes = cache.nodes.iter().filter(|_| !networks.is_empty());
+    let nodes = nodes.map(|(id, node)| (id.name.clone(), node.facts.clone())).collect();
+    ClusterRoutes { node: cache.node_name().to_owned(), nodes, networks }
 }
 
 fn policies(cache: &AgentCache) -> Inputs {

@@ -44,8 +44,7 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
     let mut stop = Stop::listen()?;
     node::require_privileges()?;
     let config = client::config().await?;
-    let api_server =
-        config.cluster_url.host().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
+    let api_server = client::api_server_address(&config);
     let requests = Requests(Client::try_from(config)?);
     let history = History::open(&paths.state_dir, &options.node, options.gateway.history_mib)?;
     history.start_printing();

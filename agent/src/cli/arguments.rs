@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::config;
 use super::troubleshoot::{self, Common};
+use super::{config, import};
 use crate::kube::names::DEFAULT_NAMESPACE;
 use crate::telemetry::{Listen, LogFormat};
 use crate::{admin, failover, node};
@@ -92,7 +92,7 @@ pub(super) enum Command {
     },
     /// Print a peer's WireGuard client config, from this machine's state folder or else from the cluster
     #[command(
-        after_help = "Examples:\n  wgnode config laptop --save laptop.conf\n  wgnode config phone --qr"
+        after_help = "Examples:\n  wgnode config laptop --save laptop.conf\n  wgnode config phone --qr\n  wgnode config office --site"
     )]
     Config(config::Options),
     #[command(flatten)]
@@ -102,6 +102,11 @@ pub(super) enum Command {
         after_help = "Examples:\n  wgnode migrate -n vpn office --dry-run\n  wgnode migrate -n vpn office --rollback"
     )]
     Migrate(admin::migrate::Options),
+    /// Print manifests for a wg-quick server config or wg-easy's wg0.json, so that no client changes anything
+    #[command(
+        after_help = "Example:\n  sudo wgnode import /etc/wireguard/wg0.conf --name office > office.yaml"
+    )]
+    Import(import::Options),
     /// Move a network to another gateway, with its clients' sessions and connections
     #[command(
         after_help = "Examples:\n  wgnode failover vpn\n  wgnode failover -n vpn office --to edge-2"
@@ -141,6 +146,24 @@ pub(super) enum Command {
         floating: node::FloatingOptions,
         #[command(flatten)]
         failover: failover::Options,
+        #[command(flatten)]
+        routes: node::ClusterRouteOptions,
+    },
+    /// Route networks with clusterRoutes to their gateways, on a node that is none (run by a DaemonSet)
+    #[command(
+        after_help = "Example:\n  sudo wgnode routes --node-name worker-1 --cluster-route-ranges 10.8.0.0/16"
+    )]
+    Routes {
+        /// This node's name in the cluster
+        #[arg(long, env = "WGNODE_NODE_NAME", value_name = "NAME")]
+        node_name: String,
+        /// This agent's DaemonSet; when that is deleted, the agent removes its routes from the node
+        #[arg(long, value_name = "NAME")]
+        daemon_set: Option<String>,
+        #[command(flatten)]
+        install: Install,
+        #[command(flatten)]
+        routes: node::ClusterRouteOptions,
     },
     /// Assign keys, addresses and gateways, and write client configs and Services (run by the Deployment)
     #[command(after_help = "Example:\n  wgnode controller --allowed-namespaces team-a,team-b")]
@@ -157,6 +180,8 @@ pub(super) enum Command {
         bounds: node::BoundsOptions,
         #[command(flatten)]
         floating: node::FloatingOptions,
+        #[command(flatten)]
+        routes: node::ClusterRouteRanges,
     },
     /// Mount the BPF file system and turn IPv4 forwarding on (run by the DaemonSet's init container)
     #[command(after_help = "Example:\n  sudo wgnode prepare --ipv6")]

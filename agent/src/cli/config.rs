@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use qrcode::render::unicode::Dense1x2;
 use qrcode::{EcLevel, QrCode};
+use wgnode_core::site::Site;
 
 use super::output::{Format, print, print_json};
 use crate::admin::lookup::Cluster;
@@ -30,6 +31,9 @@ pub struct Options {
     /// Print the config that goes through the network's WebSocket tunnel
     #[arg(long)]
     tunnel: bool,
+    /// Print a config for the Linux router of a site: it forwards, keeps alive, and has no default route
+    #[arg(long, conflicts_with = "qr")]
+    site: bool,
     /// Ask the cluster even if this machine has a state folder
     #[arg(long)]
     cluster: bool,
@@ -42,16 +46,11 @@ pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
     let peer = PeerName::parse(&options.peer, options.namespace.as_deref())?;
     let default_dir = Path::new(DEFAULT_STATE_DIR);
     let config = match state_dir.as_deref().or(State::exists(default_dir).then_some(default_dir)) {
-        _ if options.cluster => {
-            Cluster::connect().await?.client_config(&peer, options.tunnel).await?
-        }
-        Some(dir) => from_state(dir, &peer, options.tunnel)?,
+        _ if options.cluster => from_cluster(&Cluster::connect().await?, &peer, &options).await?,
+        Some(dir) => from_state(dir, &peer, &options)?,
         None => {
-            Cluster::connect()
-                .await
-                .context("there is no state folder, and")?
-                .client_config(&peer, options.tunnel)
-                .await?
+            let cluster = Cluster::connect().await.context("there is no state folder, and")?;
+            from_cluster(&cluster, &peer, &options).await?
         }
     };
     if config.contains(wgnode_core::config::PLACEHOLDER) {
@@ -96,11 +95,29 @@ fn save(path: &Path, config: &str) -> Result<()> {
     Ok(file.write_all(config.as_bytes())?)
 }
 
-fn from_state(dir: &Path, peer: &PeerName, through_tunnel: bool) -> Result<String> {
+async fn from_cluster(cluster: &Cluster, peer: &PeerName, options: &Options) -> Result<String> {
+    let config = cluster.client_config(peer, options.tunnel).await?;
+    Ok(if options.site { cluster.site(peer).await?.config(&config) } else { config })
+}
+
+fn from_state(dir: &Path, peer: &PeerName, options: &Options) -> Result<String> {
     let state = State::read(dir)?.with_context(|| {
         format!("{} holds no state: run `wgnode up` with that folder first", dir.display())
     })?;
-    pick_config(state, peer, through_tunnel, &format!("in {}", dir.display()))
+    let location = format!("in {}", dir.display());
+    let site = options.site.then(|| site_in(&state, peer, &location));
+    let config = pick_config(state, peer, options.tunnel, &location)?;
+    Ok(site.transpose()?.map(|site| site.config(&config)).unwrap_or(config))
+}
+
+fn site_in(state: &State, peer: &PeerName, location: &str) -> Result<Site> {
+    let records =
+        || state.peers.iter().filter_map(|(id, stored)| Some((id, stored.accepted.as_ref()?)));
+    let (id, own) = peer.pick(records().map(|(id, record)| (id.clone(), record)), location)?;
+    let network = state.networks.get(&id.sibling(&own.wireguard_ref));
+    let network = network.with_context(|| format!("WireguardPeer {id} has no Wireguard"))?;
+    let others = records().filter(|(other, _)| other.namespace == id.namespace);
+    Ok(Site::of(&network.accepted, own, others.map(|(_, record)| record)))
 }
 
 /// `location` says where the state is from, for the error about an unknown peer.

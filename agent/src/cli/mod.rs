@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod config;
+mod import;
 mod output;
 mod plan;
 mod troubleshoot;
@@ -18,7 +19,7 @@ use self::arguments::{Arguments, Command};
 use self::output::print;
 use crate::inspect::{DEFAULT_STATE_DIR, Paths, Socket};
 use crate::text::count;
-use crate::{admin, agent, controller, memory, node, relay, standalone, telemetry};
+use crate::{admin, agent, controller, memory, node, relay, route_agent, standalone, telemetry};
 
 /// kubectl runs a binary named `kubectl-wgnode` as `kubectl wgnode`, so the usage text follows that name.
 pub fn parse() -> Arguments {
@@ -51,6 +52,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         Command::Config(options) => config::run(options, given_state_dir).await?,
         Command::Troubleshoot(command) => return troubleshoot::run(command, &state_dir).await,
         Command::Migrate(options) => admin::migrate::run(options).await?,
+        Command::Import(options) => import::run(options)?,
         Command::Failover(options) => print(&admin::failover::run(options).await?)?,
         Command::Down => {
             node::require_privileges()?;
@@ -70,10 +72,19 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Arguments::command(), "wgnode", &mut script);
             print(&String::from_utf8(script)?)?;
         }
-        Command::Agent { node_name, daemon_set, pod, install, mut gateway, floating, failover } => {
+        Command::Agent {
+            node_name,
+            daemon_set,
+            pod,
+            install,
+            mut gateway,
+            floating,
+            failover,
+            routes,
+        } => {
             let (floating_ranges, failover_port) =
                 (floating.floating_ranges, failover.failover_port);
-            gateway.cluster = Some(node::ClusterOptions { floating_ranges, failover_port });
+            gateway.cluster = Some(node::ClusterOptions { floating_ranges, failover_port, routes });
             let options = agent::Options {
                 node: node_name,
                 namespace: install.namespace,
@@ -84,13 +95,19 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             };
             agent::run(options, &paths(install.metrics_address)).await?;
         }
-        Command::Controller { install, image, cluster_assigns_users, bounds, floating } => {
+        Command::Routes { node_name: node, daemon_set, install, routes } => {
+            tokio::spawn(telemetry::serve(install.metrics_address, None));
+            let namespace = install.namespace;
+            route_agent::run(route_agent::Options { node, namespace, daemon_set, routes }).await?;
+        }
+        Command::Controller { install, image, cluster_assigns_users, bounds, floating, routes } => {
             tokio::spawn(telemetry::serve(install.metrics_address, None));
             let options = controller::Options {
                 namespace: install.namespace,
                 image,
                 assigns_users: cluster_assigns_users,
                 bounds: Bounds { floating: Some(floating.floating_ranges), ..(&bounds).into() },
+                cluster_route_ranges: routes.cluster_route_ranges,
             };
             controller::run(options).await?;
         }

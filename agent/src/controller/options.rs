@@ -1,5 +1,6 @@
 //! The controller's install settings.
 
+use ipnetwork::IpNetwork;
 use wgnode_core::bounds::Bounds;
 
 #[derive(Clone)]
@@ -11,4 +12,6 @@ pub struct Options {
     /// Whether the cluster gives pods their user, as OpenShift does, and refuses one that names its own.
     pub assigns_users: bool,
     pub bounds: Bounds,
+    /// The prefixes that networks may have routed from every node.
+    pub cluster_route_ranges: Vec<IpNetwork>,
 }

@@ -78,6 +78,9 @@ pub struct Record {
     pub destination: Option<SocketAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<ObjectId>,
+    /// The name, from one of the peer's rules, that has led to the destination.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// The source that the destination saw, if it is not the peer's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub translated: Option<SocketAddr>,

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 use wgnode_api::ObjectId;
-use wgnode_core::policy::{Reach, Rule, gained};
+use wgnode_core::policy::{PeerRules, Reach, Rule, gained};
 use wgnode_core::pool::Family;
 
 use crate::node::Desired;
@@ -19,6 +19,9 @@ const MOST_EXCEPTIONS: usize = 4;
 pub struct Access {
     /// Lists of rules that must each accept a connection. Peers share them.
     rules: Vec<Vec<Vec<Rule>>>,
+    /// For each of those, its rules by host name.
+    #[serde(default)]
+    hosts: Vec<BTreeSet<String>>,
     peers: BTreeMap<ObjectId, PeerAccess>,
     /// Whose each address is: a Service's or a peer's.
     names: BTreeMap<IpAddr, String>,
@@ -53,7 +56,9 @@ impl Access {
             for member in network.members() {
                 let index = indexes.entry(evaluator.profile(member.subject()));
                 let rules = *index.or_insert_with_key(|profile| {
-                    access.rules.push(evaluator.rules(profile).openings);
+                    let PeerRules { openings, hosts, .. } = evaluator.rules(profile);
+                    access.hosts.push(hosts.iter().flat_map(|hosts| hosts.describe()).collect());
+                    access.rules.push(openings);
                     access.rules.len() - 1
                 });
                 let [has_ipv4, has_ipv6] = Family::ALL
@@ -102,7 +107,13 @@ impl Access {
                 let usable = |reach: &&Reach| if reach.to.is_ipv4() { has_ipv4 } else { has_ipv6 };
                 gained(from, to).iter().filter(usable).map(|reach| names.describe(reach)).collect()
             };
-            let change = (texts(before, after, new), texts(after, before, self));
+            let hosts = |all: &Self, index: Option<usize>| {
+                index.and_then(|index| all.hosts.get(index)).cloned().unwrap_or_default()
+            };
+            let (old_hosts, new_hosts) = (hosts(self, old_index), hosts(new, new_index));
+            let mut change = (texts(before, after, new), texts(after, before, self));
+            change.0.extend(&new_hosts - &old_hosts);
+            change.1.extend(&old_hosts - &new_hosts);
             if change != Default::default() {
                 changes.entry(change).or_default().extend(peers);
             }

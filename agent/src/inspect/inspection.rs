@@ -10,7 +10,8 @@ use super::view::NodeView;
 use crate::failover::status::FailoverStatus;
 use crate::history::History;
 use crate::kube::client::Requests;
-use crate::node::datapath::{FlowLog, Maps};
+use crate::node::datapath::{FlowLog, Maps, OpenedAddresses};
+use crate::node::dns::Resolver;
 use crate::node::topology::{self, Topology};
 use crate::node::wireguard::DeviceHandle;
 use crate::node::{NodeSnapshot, Options, SnapshotHandle};
@@ -19,6 +20,8 @@ pub(super) struct Inspection {
     pub view: NodeView,
     pub options: Options,
     pub maps: Arc<Maps>,
+    pub opened: Arc<OpenedAddresses>,
+    pub resolvers: BTreeMap<ObjectId, Arc<Resolver>>,
     pub history: History,
     pub flow_log: Arc<FlowLog>,
     pub devices: BTreeMap<ObjectId, DeviceHandle>,
@@ -41,6 +44,9 @@ impl Inspection {
             report,
             devices,
             maps,
+            sites,
+            resolvers,
+            opened,
             history,
             flow_log,
             hooks,
@@ -52,6 +58,7 @@ impl Inspection {
             desired,
             bound,
             report,
+            sites,
             hooks,
             blockers,
             topology: Topology::read()?,
@@ -62,6 +69,8 @@ impl Inspection {
             view,
             options,
             maps,
+            opened,
+            resolvers,
             history,
             flow_log,
             devices,

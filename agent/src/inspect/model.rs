@@ -68,6 +68,9 @@ pub struct Permitted {
     pub rule: String,
     /// The `WireguardPolicy` that has the rule.
     pub policy: Option<String>,
+    /// The host name by which the rule accepts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -203,6 +206,9 @@ pub struct Trace {
     /// The `WireguardPolicy` that has that rule.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
+    /// The host name by which the rule accepts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// The device by which the packet would leave.
     pub device: Option<String>,
     /// The source address that the destination would see.

@@ -136,6 +136,7 @@ fn peer_fields(network: &Network, entry: &Entry) -> Fields {
                 ),
                 ("addresses", list(&member.addresses)),
                 ("routes", list(&member.routes)),
+                ("endpoint", list(&member.endpoint)),
                 ("allowedIPs", list(member.allowed_ips.iter().flatten())),
                 ("dns", list(member.dns.iter().flatten())),
                 ("expiresAt", list(member.expires_at)),

@@ -25,6 +25,14 @@ pub enum Question {
         to: IpAddr,
         port: u16,
         transport: Transport,
+        /// The name for which `Resolve` has given that address.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        host: Option<String>,
+    },
+    /// The addresses that the peer, or any peer, would get for a name.
+    Resolve {
+        peer: Option<PeerName>,
+        host: String,
     },
     Flows {
         peer: Option<PeerName>,
@@ -39,6 +47,8 @@ pub enum Question {
         to: IpAddr,
         port: u16,
         transport: Transport,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        host: Option<String>,
     },
     /// Every peer's resolved rules, from which `plan` finds who gains and who loses what.
     Access,
@@ -154,7 +164,7 @@ mod tests {
     fn a_question_keeps_the_json_that_released_gateways_read() {
         let (peer, to) = (PeerName::parse("a/laptop", None).unwrap(), [192, 0, 2, 2].into());
         assert_eq!(
-            json!(Question::Trace { peer, to, port: 53, transport: Transport::Udp }),
+            json!(Question::Trace { peer, to, port: 53, transport: Transport::Udp, host: None }),
             json!({
                 "ask": "trace", "peer": {"namespace": "a", "name": "laptop"},
                 "to": "192.0.2.2", "port": 53, "transport": "udp",

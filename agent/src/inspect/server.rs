@@ -94,16 +94,21 @@ async fn dispatch(inspection: &Inspection, question: Question) -> Result<Answer>
             let peer = find(peer.filter(|_| view.desired.is_some()))?;
             Answer::of(&doctor::check_running(inspection, peer).await?)
         }
-        Question::Trace { peer, to, port, transport } => {
+        Question::Trace { peer, to, port, transport, host } => {
             let packet = Packet::new(to, port, transport);
-            Answer::of(&trace::run(inspection, view.find(&peer)?, packet).await)
+            Answer::of(&trace::run(inspection, view.find(&peer)?, packet, host.as_deref()).await)
+        }
+        Question::Resolve { peer, host } => {
+            Answer::of(&trace::resolve(inspection, find(peer)?, &host).await)
         }
         Question::Flows { peer } => Answer::of(&flows::read(inspection, find(peer)?)?),
         Question::Drops { peer } => Answer::of(&drops::read(inspection, find(peer)?)?),
         Question::History { query } => Answer::of(&history::read(inspection, query).await?),
-        Question::WhoCan { to, port, transport } => {
-            Answer::of(&trace::who_can(inspection, Packet::new(to, port, transport))?)
-        }
+        Question::WhoCan { to, port, transport, host } => Answer::of(&trace::who_can(
+            inspection,
+            Packet::new(to, port, transport),
+            host.as_deref(),
+        )?),
         Question::Access => Answer::of(&Access::of(view.desired()?)),
         Question::Outline => Answer::of(&Outline::of(view.desired()?)),
         Question::NodeFacts => {

@@ -11,7 +11,7 @@ use super::question::PeerName;
 use crate::node::datapath::Hooks;
 use crate::node::firewall::Blocker;
 use crate::node::topology::Topology;
-use crate::node::{BoundNetwork, Desired, Report};
+use crate::node::{BoundNetwork, Desired, Report, SiteReport};
 
 /// Holds no handle to the kernel, so that judgements over it can be tested without root.
 #[derive(Default)]
@@ -23,6 +23,7 @@ pub(super) struct NodeView {
     /// The networks that have a device on this node.
     pub bound: BTreeMap<ObjectId, BoundNetwork>,
     pub report: Report,
+    pub sites: BTreeMap<ObjectId, SiteReport>,
     pub hooks: Hooks,
     /// The firewall chains that drop forwarded packets by default.
     pub blockers: Vec<Blocker>,

@@ -33,6 +33,11 @@ pub async fn config() -> Result<Config> {
     Ok(config)
 }
 
+/// `None` if the config names the API server by a host name.
+pub fn api_server_address(config: &Config) -> Option<std::net::IpAddr> {
+    config.cluster_url.host()?.trim_matches(['[', ']']).parse().ok()
+}
+
 pub async fn connect() -> Result<Client> {
     Ok(Client::try_from(config().await?)?)
 }

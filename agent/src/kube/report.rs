@@ -105,6 +105,7 @@ pub fn generation(wireguard: &Wireguard, number: Option<i64>) -> String {
 pub fn record_hash(record: &NetworkRecord) -> String {
     let NetworkRecord { public_key, listen_port, pools, mtu, userspace, direct_path, .. } = record;
     let NetworkRecord { peer_isolation, masquerade, floating_address, .. } = record;
+    let NetworkRecord { gateway_address, peer_domain, .. } = record;
     let parts = serde_json::json!([
         public_key,
         listen_port,
@@ -115,5 +116,5 @@ pub fn record_hash(record: &NetworkRecord) -> String {
         peer_isolation,
         masquerade
     ]);
-    digest(format!("{parts}{floating_address}").as_bytes())
+    digest(format!("{parts}{floating_address}{gateway_address}{peer_domain}").as_bytes())
 }

@@ -25,6 +25,7 @@ pub async fn down(bpf_dir: &Path) -> Result<Removed> {
     let topology = Topology::read()?;
     let devices = Devices::new(handle.clone()).keep_only(&BTreeSet::new(), &topology).await?;
     super::return_routes::apply(&handle, &topology, &[]).await?;
+    super::transit::remove(&handle, &topology).await?;
     super::floating::hold_only(&handle, &topology, &[]).await?;
     super::wireguard::remove_dead_sockets();
     let programs = pins.is_some();

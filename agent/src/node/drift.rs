@@ -57,6 +57,11 @@ impl DriftWatch {
         }
     }
 
+    /// Notifying it starts a pass.
+    pub fn trigger(&self) -> Arc<Notify> {
+        Arc::clone(&self.changed)
+    }
+
     /// Whether this pass should read everything back. If so, it schedules the next read-back.
     pub fn is_read_back_due(&mut self) -> bool {
         let is_due = Instant::now() >= self.read_back_at;

@@ -77,14 +77,23 @@ pub async fn configure(
     let diff = LinkDiff::between(topology, link, admitted);
     let request =
         |address: &IpNetwork| handle.address().add(link.index, address.ip(), address.prefix());
+    // Removing an IPv4 subnet's first address would remove a new one of the same subnet with it.
+    let (replaced, removed): (Vec<&IpNetwork>, Vec<_>) = (diff.remove_addresses.iter())
+        .partition(|old| diff.add_addresses.iter().any(|new| canonical(*new) == canonical(**old)));
+    let remove = async |address: &IpNetwork| {
+        let removal = handle.address().del(request(address).message_mut().clone());
+        removal.execute().await.with_context(|| format!("removing the address {address}"))
+    };
+    for address in replaced {
+        remove(address).await?;
+    }
     for address in &diff.add_addresses {
         let mut request = request(address);
         request.message_mut().attributes.push(AddressAttribute::Flags(AddressFlags::Nodad));
         request.execute().await.with_context(|| format!("adding the address {address}"))?;
     }
-    for address in &diff.remove_addresses {
-        let removal = handle.address().del(request(address).message_mut().clone());
-        removal.execute().await.with_context(|| format!("removing the address {address}"))?;
+    for address in removed {
+        remove(address).await?;
     }
     for prefix in diff.add_routes {
         let addition = handle.route().add(route(link.index, prefix)?);
@@ -111,9 +120,7 @@ struct LinkDiff {
 
 impl LinkDiff {
     fn between(topology: &Topology, link: &Link, admitted: &Admitted) -> Self {
-        let addresses: BTreeSet<IpNetwork> = (admitted.ranges.iter())
-            .filter_map(|pool| IpNetwork::new(pool.gateway(), pool.prefix().prefix()).ok())
-            .collect();
+        let addresses: BTreeSet<IpNetwork> = admitted.device_addresses().collect();
         let present_addresses = topology.addresses_on(link.index).map(|a| a.subnet).collect();
         let [implied_routes, present_routes] = [true, false].map(|is_implied| {
             let routes = topology.routes_on(link.index);

@@ -4,8 +4,11 @@
 //! of it stays when the process exits.
 
 pub mod bpffs;
+mod closed;
 pub mod datapath;
 mod devices;
+pub mod dial;
+pub mod dns;
 mod down;
 mod drift;
 mod facts;
@@ -29,6 +32,7 @@ mod sources;
 #[cfg(test)]
 pub mod testing;
 pub mod topology;
+pub mod transit;
 pub mod uplinks;
 pub mod wireguard;
 
@@ -37,13 +41,17 @@ pub use wgnode_core::assemble::Admitted;
 pub use wgnode_core::assemble::{Desired, Role};
 
 pub use self::down::down;
+pub use self::drift::DriftWatch;
 pub use self::facts::node_facts;
 pub use self::gateway::{Gateway, NodeSnapshot, PeerChanges, SnapshotHandle};
 #[cfg(test)]
 pub use self::model::NetworkReport;
-pub use self::model::{BoundNetwork, LAST_GOOD_FILE, Report, ServedDevice};
+pub use self::model::{BoundNetwork, LAST_GOOD_FILE, Report, ServedDevice, SiteReport};
 pub use self::mtu::{OVERHEAD, uplink_mtu};
-pub use self::options::{BoundsOptions, ClusterOptions, FloatingOptions, Options};
+pub use self::options::{
+    BoundsOptions, ClusterOptions, ClusterRouteOptions, ClusterRouteRanges, FloatingOptions,
+    Options,
+};
 pub use self::privileges::require_privileges;
 pub use self::topology::{device_names, main_address};
 pub use self::wireguard::Implementation;

@@ -8,6 +8,7 @@ use wgnode_core::alias::Alias;
 use wgnode_core::assemble::Admitted;
 use wgnode_core::floating::FloatingAddresses;
 
+use super::dial::DialState;
 use super::floating::Placed;
 use super::wireguard::Implementation;
 
@@ -39,6 +40,17 @@ pub struct ServedDevice {
     pub alias: Option<Alias>,
     pub floating: FloatingAddresses,
     pub placed: Vec<Placed>,
+}
+
+/// How a network's sites and names fared in the last full pass.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SiteReport {
+    /// Why DNS is not answered, or not passed on to one of the servers.
+    pub dns: Option<String>,
+    /// Why some of its cluster routes are missing on this node.
+    pub cluster_routes: Option<String>,
+    /// The peers that have an endpoint, by name.
+    pub dials: BTreeMap<String, DialState>,
 }
 
 pub type Report = BTreeMap<ObjectId, NetworkReport>;

@@ -15,6 +15,9 @@ pub struct Options {
     /// The most flows that one peer may have
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..))]
     pub flows_per_peer: u32,
+    /// The most packets a second that one peer may send to the DNS server of a peerDomain
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(10..=10_000_000))]
+    pub dns_queries_per_peer: u32,
     /// The IPv4 block that stands in, on this node, for a pool that another network already uses
     #[arg(long, value_name = "PREFIX", default_value = alias::DEFAULT_BLOCK, value_parser = ipv4_prefix)]
     pub alias_range: IpNetwork,
@@ -40,9 +43,16 @@ pub struct ClusterOptions {
     pub floating_ranges: Vec<IpNetwork>,
     /// 0 if gateways exchange no heartbeats.
     pub failover_port: u16,
+    pub routes: ClusterRouteOptions,
 }
 
 impl Options {
+    /// The UDP port between the nodes, if the install settings allow cluster routes.
+    pub fn transit_port(&self) -> Option<u16> {
+        let routes = &self.cluster.as_ref()?.routes;
+        (!routes.ranges.cluster_route_ranges.is_empty()).then_some(routes.cluster_route_port)
+    }
+
     pub fn bounds(&self) -> Bounds {
         let floating = self.cluster.as_ref().map(|cluster| cluster.floating_ranges.clone());
         Bounds { floating, ..Bounds::from(&self.bounds) }
@@ -55,6 +65,24 @@ pub struct FloatingOptions {
     /// Allow floating addresses within these prefixes [default: none]
     #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
     pub floating_ranges: Vec<IpNetwork>,
+}
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Cluster routes")]
+pub struct ClusterRouteRanges {
+    /// Allow networks with clusterRoutes to attract these prefixes [default: none]
+    #[arg(long, value_name = "PREFIX,...", value_delimiter = ',', value_parser = parse_prefix)]
+    pub cluster_route_ranges: Vec<IpNetwork>,
+}
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Cluster routes")]
+pub struct ClusterRouteOptions {
+    #[command(flatten)]
+    pub ranges: ClusterRouteRanges,
+    /// The UDP port on which nodes send each other the packets for those prefixes
+    #[arg(long, value_name = "PORT", default_value_t = 9588, value_parser = clap::value_parser!(u16).range(1..))]
+    pub cluster_route_port: u16,
 }
 
 #[derive(Clone, clap::Args)]

@@ -51,11 +51,12 @@ pub async fn apply(handle: &Handle, topology: &Topology, routes: &[OwnRoute]) ->
             priority.filter(|wanted| ours().all(|rule| rule.priority != *wanted))
         {
             let mut request = handle.rule().add();
-            *request.message_mut() = rule(family, priority);
+            *request.message_mut() = lookup_rule(family, priority, TABLE);
             request.execute().await.context("adding the routing rule for replies to peers")?;
         }
         for stale in ours().filter(|rule| Some(rule.priority) != priority) {
-            let removed = handle.rule().del(rule(family, stale.priority)).execute().await;
+            let removed =
+                handle.rule().del(lookup_rule(family, stale.priority, TABLE)).execute().await;
             removed.context("removing the routing rule for replies to peers")?;
         }
     }
@@ -92,12 +93,13 @@ fn route((link, prefix): OwnRoute) -> Result<RouteMessage> {
     Ok(builder.output_interface(link).scope(RouteScope::Link).table_id(TABLE).build())
 }
 
-fn rule(family: Family, priority: u32) -> RuleMessage {
+/// `from all lookup TABLE`.
+pub(super) fn lookup_rule(family: Family, priority: u32, table: u32) -> RuleMessage {
     let mut message = RuleMessage::default();
     message.header.family =
         if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
     message.header.action = RuleAction::ToTable;
-    message.attributes = vec![RuleAttribute::Priority(priority), RuleAttribute::Table(TABLE)];
+    message.attributes = vec![RuleAttribute::Priority(priority), RuleAttribute::Table(table)];
     message
 }
 

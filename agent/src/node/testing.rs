@@ -11,6 +11,7 @@ use wgnode_abi::{V4, protocol};
 use wgnode_api::ObjectId;
 use wgnode_core::desired::{Member, Network};
 use wgnode_core::keys::PublicKey;
+use wgnode_core::policy::Policies;
 use wgnode_core::pool::Pool;
 use wgnode_core::settings::NetworkSettings;
 
@@ -61,6 +62,7 @@ pub fn member(name: &str, prefixes: &[&str]) -> Member {
         public_key: PublicKey(key),
         addresses: addresses.into_iter().map(ip).collect(),
         routes: routes.into_iter().map(prefix).collect(),
+        endpoint: None,
         preshared: false,
         dns: None,
         allowed_ips: None,
@@ -83,6 +85,16 @@ pub fn network(spec: &str, members: &[Member]) -> Network {
         peers: members.iter().map(entry).collect(),
         services: Arc::default(),
     }
+}
+
+/// Gives the network one policy, for every peer. `rules` is the inside of a YAML list.
+pub fn set_policy(network: &mut Network, rules: &str) {
+    let text = format!(
+        "{{metadata: {{namespace: team, name: all}}, spec: {{wireguardRef: vpn, rules: [{rules}]}}}}"
+    );
+    let policies = Policies::of(&network.id, [&serde_saphyr::from_str(&text).unwrap()]);
+    assert_eq!(policies.all()[0].refusal(), None);
+    network.settings.policies = Arc::new(policies);
 }
 
 /// That [`network`], admitted whole and bound to `device`.
@@ -113,6 +125,7 @@ pub fn link(index: u32, kind: Option<InfoKind>) -> Link {
         has_carrier: true,
         controller: None,
         is_external: false,
+        port: None,
     }
 }
 

@@ -29,7 +29,8 @@ pub fn store(
     policies.iter().filter_map(store).collect()
 }
 
-pub fn warnings(
+/// What valid policies do not do in this network.
+pub fn reviews(
     network: &Network,
     peers: &[FromFile<'_, PeerSpec>],
     files: &[FromFile<'_, PolicySpec>],
@@ -49,11 +50,13 @@ pub fn warnings(
         &network.services,
         settings.rejects_by_default,
         settings.peer_isolation,
+        settings.peer_domain.is_some(),
     );
     let files: HashMap<_, _> = files.iter().map(|file| (file.object.id(), file)).collect();
     let mut findings = Vec::new();
     for (policy, review) in settings.policies.all().iter().zip(reviews) {
         let Some(file) = files.get(&network.id.sibling(&policy.name)) else { continue };
+        findings.extend(review.refusal.iter().map(|cause| file.error(cause)));
         findings.extend(review.warnings().map(|warning| file.warning(warning)));
     }
     findings

@@ -127,7 +127,7 @@ pub fn resolve_all(
         let input = store_network(wireguard, &mut peers, resolution, state, &mut findings);
         if let Some(network) = inputs.network(&input) {
             findings.extend(policies::oversized(&network, &peers));
-            findings.extend(policies::warnings(&network, &peers, &policies));
+            findings.extend(policies::reviews(&network, &peers, &policies));
         }
         inputs.networks.push(input);
     }

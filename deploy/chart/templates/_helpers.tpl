@@ -22,6 +22,9 @@
 {{- with .Values.floatingRanges }}
 - {{ printf "--floating-ranges=%s" (join "," .) | quote }}
 {{- end }}
+{{- with .Values.clusterRouteRanges }}
+- {{ printf "--cluster-route-ranges=%s" (join "," .) | quote }}
+{{- end }}
 {{- with .Values.sharedCluster.allowedNamespaces }}
 - --allowed-namespaces={{ join "," . }}
 {{- end }}

@@ -41,10 +41,12 @@ spec:
             - --metrics-address=$(POD_IP):{{ int .Values.agent.metricsPort }}
             - --max-flows={{ int .Values.agent.maxFlows }}
             - --flows-per-peer={{ int .Values.agent.flowsPerPeer }}
+            - --dns-queries-per-peer={{ int .Values.agent.dnsQueriesPerPeer }}
             - --history-mib={{ int .Values.agent.historyMiB }}
             - --alias-range={{ .Values.agent.aliasRange }}
             - --failover-after={{ .Values.agent.failoverAfter }}
             - --failover-port={{ int .Values.agent.failoverPort }}
+            - --cluster-route-port={{ int .Values.clusterRoutePort }}
             {{- if .Values.sharedCluster.closeNodes }}
             - --close-nodes
             {{- end }}
@@ -68,7 +70,8 @@ spec:
             capabilities:
               drop: [ALL]
               # NET_RAW is only for a failover: to announce floating addresses, and to wake clients.
-              add: [NET_ADMIN, BPF, PERFMON, NET_RAW]
+              # NET_BIND_SERVICE is only for ports below 1024, such as a peerDomain's 53.
+              add: [NET_ADMIN, BPF, PERFMON, NET_RAW, NET_BIND_SERVICE]
           volumeMounts:
             # containerd's AppArmor profile denies writes under /sys/fs/bpf.
             - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}

@@ -34,7 +34,7 @@ counters! {
     Opened "opened": "opened a flow",
     UnknownPeer "unknown_peer": "its source is no peer of the device that it came through",
     Malformed "malformed": "its headers are cut short or make no sense",
-    ClosedAddress "closed_address": "it is for a gateway's tunnel address or failover port, or a broadcast, link-local or metadata address",
+    ClosedAddress "closed_address": "it is for a gateway's tunnel address, a port between nodes, or a broadcast, link-local or metadata address",
     ClosedRange "closed_range": "the install settings close its destination",
     Policy "policy": "the peer's egress policy rejects it",
     OtherNetwork "other_network": "it is from a peer of another network",
@@ -50,6 +50,7 @@ counters! {
     TableFull "table_full": "the flow table is full",
     RewriteFailed "rewrite_failed": "the kernel could not change it",
     PolicyInbound "policy_inbound": "it is for a peer whose egress policy would reject the answer",
+    DnsLimit "dns_limit": "the peer asks the gateway's DNS server too often, or in fragments",
 }
 
 impl Counter {

@@ -12,12 +12,15 @@ mod device;
 pub mod failover;
 pub mod flow;
 pub mod flow_log;
+pub mod hosts;
 pub mod lease;
 pub mod offload;
 pub mod peer;
 pub mod policy;
 pub mod protocol;
+mod settings;
 mod time;
+pub mod transit;
 
 pub use address::{Address, V4, V6};
 pub use counter::{Counter, DropKey, Drops};
@@ -25,6 +28,7 @@ pub use device::{Alias, SourceKey, Uplink};
 #[expect(deprecated)]
 pub use peer::Peer;
 pub use peer::PeerEntry;
+pub use settings::NodeSettings;
 pub use time::{MILLISECOND, SECOND};
 
 /// The capacities of the maps.
@@ -40,6 +44,7 @@ pub mod maps {
     pub const LEASES: u32 = 32_768;
     pub const DROPS: u32 = 131_072;
     pub const POLICY: u32 = 1 << 20;
+    pub const HOSTS: u32 = 131_072;
 }
 
 #[cfg(feature = "aya")]
@@ -75,6 +80,10 @@ mod pod {
         failover::SentHandshake,
         flow_log::LogKey,
         flow_log::LoggedFlow,
+        hosts::HostKey,
+        hosts::HostEntry,
+        transit::Destination,
+        NodeSettings,
         DropKey,
         Drops
     );
@@ -122,5 +131,6 @@ mod tests {
         assert_eq!([size_of::<PeerLimits>(), size_of::<Meter>()], [56, 32]);
         assert_eq!([size_of::<DropKey>(), size_of::<Drops>()], [16, 56]);
         assert_eq!(size_of::<policy::PolicyKey>(), 28);
+        assert_eq!([size_of::<hosts::HostKey>(), size_of::<hosts::HostEntry>()], [28, 280]);
     }
 }

@@ -47,6 +47,10 @@ pub mod flag {
     pub const HAS_CLOSED_RANGES: u32 = 1 << 8;
     /// The peer's network has a masquerade address, so standbys need its flows.
     pub const REPLICATED: u32 = 1 << 9;
+    /// The agent answers DNS on the gateway's address.
+    pub const RESOLVER: u32 = 1 << 10;
+    /// The peer has rules by host name.
+    pub const HOST_RULES: u32 = 1 << 11;
 }
 
 /// The class of a packet, which decides whether it may reach the gateway or a link-local address.

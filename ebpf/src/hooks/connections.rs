@@ -141,6 +141,16 @@ pub fn answers_the_gateway<A: Family>(
         && answers(packet, peer, alias, false)
 }
 
+/// Whether the packet opens nothing, and belongs to a flow of the peer's.
+#[inline(always)]
+pub fn continues_a_flow<A: Family>(
+    packet: &Packet<A>,
+    peer: &PeerEntry<A>,
+    alias: Option<&Alias<A>>,
+) -> bool {
+    answers(packet, peer, alias, false)
+}
+
 #[inline(never)]
 fn answers<A: Family>(
     packet: &Packet<A>,

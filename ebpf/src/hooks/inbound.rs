@@ -7,11 +7,14 @@ use wgnode_abi::{Counter, PeerEntry};
 
 use super::{connections, errors, fragments};
 use crate::action::{Action, Outcome};
+use crate::hosts::{self, Access};
 use crate::maps::Arrival;
 use crate::packet::{End, Family, Fragment, Kind, Packet, SYN};
 use crate::peers::{is_tunnel, peer_at};
 use crate::skb::Skb;
-use crate::{alias, arrival, clock, direct, failover, flow_log, limit, maps, nat, policy};
+use crate::{
+    alias, arrival, clock, direct, failover, flow_log, limit, maps, nat, policy, resolver,
+};
 
 /// Uplink ingress: takes the direct path, or else undoes the masquerade if the 5-tuple matches a
 /// flow.
@@ -135,6 +138,9 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
         packet.tuple.source = back.apply(packet.tuple.source);
         packet.tuple.destination = back.apply(packet.tuple.destination);
     }
+    if from == 0 && resolver::is_refusal(skb, &packet, peer) {
+        return Ok(Action::Discard);
+    }
     if flow_log::is_on(peer.config_hash) && !is_from_a_peer {
         log(&packet, peer, arrival.filter(|_| masqueraded.is_some()));
     }
@@ -160,7 +166,13 @@ fn verdict_on_answer<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> u64 
     let alias = if peer.has(flag::ALIASED) { alias::of::<A>(peer.device) } else { None };
     let source = packet.tuple.source;
     let sender = alias.map_or(source, |alias| alias.reversed().apply(source));
-    policy::verdict_on_answer(packet, &sender, peer.policy)
+    let verdict = policy::verdict_on_answer(packet, &sender, peer.policy);
+    let (protocol, port) = (packet.tuple.protocol, packet.tuple.source_port.into());
+    let is_named = verdict != ACCEPT
+        && peer.has(flag::HOST_RULES)
+        && packet.has_flow()
+        && hosts::look_up(peer, &sender, protocol, port) != Access::Closed;
+    if is_named { ACCEPT } else { verdict }
 }
 
 /// `masqueraded` is the packet's arrival, if our NAT has translated it. A request that waited for a

@@ -3,16 +3,19 @@
 use wgnode_abi::flow::{Flow, NODE, Way, is_dns};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::{ACCEPT, REPLY_ONLY, UNRESTRICTED};
-use wgnode_abi::{Counter, PeerEntry, Uplink};
+use wgnode_abi::{Alias, Counter, PeerEntry, Uplink};
 
 use super::{connections, errors, fragments};
 use crate::action::{Action, Outcome};
+use crate::hosts::{self, Access};
 use crate::maps::{self, entry};
 use crate::packet::{ACK, End, FIN, Family, Fragment, Kind, Packet, RST, SYN};
 use crate::peers::{may_be_a_peers, peer_at};
 use crate::reject::reject;
 use crate::skb::Skb;
-use crate::{alias, arrival, clock, direct, drops, failover, flow_log, limit, nat, policy, source};
+use crate::{
+    alias, arrival, clock, direct, drops, failover, flow_log, limit, nat, policy, resolver, source,
+};
 
 /// WireGuard ingress: takes the direct path, or else applies policy and the upload limit.
 #[inline(never)]
@@ -50,6 +53,7 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     let verdict =
         if peer.policy == UNRESTRICTED { ACCEPT } else { policy::verdict(&packet, peer.policy) };
     if verdict != ACCEPT
+        && !(peer.has(flag::HOST_RULES) && is_open_by_name(&packet, peer, alias))
         && !(verdict == REPLY_ONLY && connections::is_reply(skb, &packet, peer, alias))
     {
         drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
@@ -61,6 +65,7 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     }
     let now = clock::now();
     limit::police(peer, Way::Outbound, skb.len(), now)?;
+    resolver::police(&packet, peer, now)?;
     if flow_log::is_on(peer.config_hash) {
         flow_log::count_sent(&packet, peer.device, peer.id);
     }
@@ -78,6 +83,18 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
+}
+
+#[inline(always)]
+fn is_open_by_name<A: Family>(
+    packet: &Packet<A>,
+    peer: &PeerEntry<A>,
+    alias: Option<&Alias<A>>,
+) -> bool {
+    match hosts::access(packet, peer) {
+        Access::Expired => connections::continues_a_flow(packet, peer, alias),
+        access => access == Access::Open,
+    }
 }
 
 /// Uplink egress: masquerades the packet if its source is still a peer's address, and activates the

@@ -54,10 +54,13 @@ impl Client {
         host.run(&format!("ip link set {device} mtu {mtu} up"))?;
         for address in setting(config, "Address") {
             host.add_address(device, address)?;
-            client.addresses.push(address.parse()?);
+            client.addresses.push(address.split('/').next().unwrap_or_default().parse()?);
         }
         for prefix in setting(config, "AllowedIPs") {
             host.run(&format!("ip route replace {prefix} dev {device}"))?;
+        }
+        for line in config.lines().filter_map(|line| line.strip_prefix("PostUp = ")) {
+            process::run(host.command("bash").args(["-c", line]))?;
         }
         Ok(client)
     }
@@ -94,6 +97,12 @@ impl Client {
     pub fn last_handshake(&self) -> Result<u64> {
         let shown = self.host.run(&format!("wg show {} latest-handshakes", self.device))?;
         Ok(shown.split_whitespace().nth(1).context("the client has no peer")?.parse()?)
+    }
+
+    /// Where the client sends its packets.
+    pub fn endpoint(&self) -> Result<String> {
+        let shown = self.host.run(&format!("wg show {} endpoints", self.device))?;
+        Ok(shown.split_whitespace().nth(1).context("the client has no peer")?.to_owned())
     }
 
     /// Drops the client's own initiations or lets them out again. Meanwhile it gets a session only if

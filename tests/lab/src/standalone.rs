@@ -24,6 +24,8 @@ pub struct Standalone {
     pub flags: String,
     /// Makes wgnode see an old kernel's version, so that it attaches with clsact on any kernel.
     pub lacks_tcx: bool,
+    /// A file that `wgnode up` sees as /etc/hosts. Its pins then end with the process.
+    pub hosts_file: Option<PathBuf>,
 }
 
 impl Standalone {
@@ -37,6 +39,7 @@ impl Standalone {
             daemon: None,
             flags: String::new(),
             lacks_tcx: false,
+            hosts_file: None,
         };
         std::fs::create_dir(this.manifests())?;
         this.write("vpn.yaml", manifest)?;
@@ -101,8 +104,19 @@ impl Standalone {
 
     /// Runs `wgnode up` until it says that it is ready.
     pub fn start(&mut self) -> Result<()> {
-        let daemon =
-            Daemon::spawn("wgnode up", self.command(&format!("up -f manifests {}", self.flags)))?;
+        let mut command = self.command(&format!("up -f manifests {}", self.flags));
+        if let Some(file) = &self.hosts_file {
+            let (up, script) = (command, r#"mount --bind "$0" /etc/hosts && exec "$@""#);
+            command = self.host.command("unshare");
+            command
+                .args(["--mount", "sh", "-c", script])
+                .arg(file)
+                .arg(up.get_program())
+                .args(up.get_args());
+            command.envs(up.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            command.current_dir(self.folder.path());
+        }
+        let daemon = Daemon::spawn("wgnode up", command)?;
         self.daemon.insert(daemon).wait_for("ready: ", TIMEOUT)
     }
 

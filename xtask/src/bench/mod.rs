@@ -2,6 +2,7 @@
 //! describes the method.
 
 mod chart;
+mod dns;
 mod failover;
 mod instructions;
 mod memory;
@@ -55,6 +56,8 @@ enum Part {
     Memory,
     /// iperf3 through a real tunnel, and the speed limits
     Tunnel,
+    /// Cached DNS lookups, beside dnsmasq
+    Dns,
     /// Instruction counts with the kernel's WireGuard, beside the nftables flowtable
     Instructions,
     /// 10,000 peers on a real API server: changes, memory and start-up
@@ -79,6 +82,7 @@ pub fn run(args: &Args) -> Result<()> {
             match part {
                 Part::Packets | Part::Memory => {}
                 Part::Tunnel => tools::ensure([&tools::IPERF])?,
+                Part::Dns => tools::ensure([&tools::DNSMASQ])?,
                 Part::Instructions => tools::ensure(Kernel::V6_12.tools())?,
                 Part::Scale => tools::ensure(Kernel::V6_12.tools().chain(tools::CONTROL_PLANE))?,
                 Part::Failover => {
@@ -95,6 +99,7 @@ pub fn run(args: &Args) -> Result<()> {
                 Part::Packets => packets::run(&args.only, args.rounds as usize, &mut report)?,
                 Part::Memory => memory::run(&mut report)?,
                 Part::Tunnel => tunnel::run(&mut report)?,
+                Part::Dns => dns::run(&mut report)?,
                 Part::Instructions => instructions::run(&mut report)?,
                 Part::Scale => scale::run(&mut report)?,
                 Part::Failover => failover::run(args.busy_minutes, &mut report)?,

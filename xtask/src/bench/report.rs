@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-const TARGETS: [(&str, Bound, f64); 24] = [
+const TARGETS: [(&str, Bound, f64); 25] = [
     ("direct_vs_masquerade", Bound::AtLeast, 3.0),
     ("direct_vs_forwarding", Bound::AtLeast, 1.0),
     ("direct_vs_flowtable", Bound::AtLeast, 1.1),
@@ -23,6 +23,7 @@ const TARGETS: [(&str, Bound, f64); 24] = [
     ("policy_cost_1000_vs_1", Bound::AtMost, 1.15),
     ("policy_change_10000_vs_100", Bound::AtMost, 10.0),
     ("flow_log_cost", Bound::AtMost, 1.1),
+    ("dns_vs_dnsmasq", Bound::AtLeast, 1.0),
     ("failover_vs_keepalived", Bound::AtLeast, 15.0),
     ("failover_service_vs_keepalived", Bound::AtLeast, 7.0),
     ("failover_tcp_kept", Bound::AtLeast, 0.99),

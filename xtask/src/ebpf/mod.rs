@@ -1,4 +1,4 @@
-//! `cargo xtask build-ebpf`: the committed eBPF object, built the same on every machine.
+//! `cargo xtask build-ebpf`: the committed eBPF objects, built the same on every machine.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,12 +10,14 @@ use wgnode_lab::{paths, process};
 
 use crate::cargo;
 
-const OBJECT: &str = "ebpf/wgnode.bpf.o";
+/// Each Cargo target, and the file that it is committed as.
+const OBJECTS: [(&str, &str); 2] =
+    [("wgnode-ebpf", "ebpf/wgnode.bpf.o"), ("wgnode-transit", "ebpf/transit.bpf.o")];
 const PACKAGE: &str = "--locked --package wgnode-ebpf --features bpf --target bpfel-unknown-none";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Write nothing, and fail if the committed object is stale
+    /// Write nothing, and fail if a committed object is stale
     #[arg(long)]
     check: bool,
 }
@@ -24,26 +26,35 @@ pub fn run(args: &Args) -> Result<()> {
     if args.check {
         return check();
     }
-    let (object, path) = (compile()?, paths::workspace().join(OBJECT));
-    // Writing equal bytes would still make Cargo rebuild the agent, which embeds them.
-    if fs::read(&path).is_ok_and(|committed| committed == object) {
-        eprintln!("==> {OBJECT} is up to date");
-    } else {
-        fs::write(&path, &object).with_context(|| format!("cannot write {}", path.display()))?;
-        eprintln!("==> Wrote {OBJECT} ({} bytes)", object.len());
+    for (name, object) in compile()? {
+        // Writing equal bytes would still make Cargo rebuild the agent, which embeds them.
+        if !is_committed(name, &object) {
+            let path = paths::workspace().join(name);
+            fs::write(&path, &object)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            eprintln!("==> Wrote {name} ({} bytes)", object.len());
+        }
     }
     Ok(())
 }
 
-/// Fails unless the committed object is what the source compiles to.
+/// Fails unless the committed objects are what the source compiles to.
 pub fn check() -> Result<()> {
-    let object = compile()?;
-    ensure!(
-        fs::read(paths::workspace().join(OBJECT)).is_ok_and(|committed| committed == object),
-        "{OBJECT} does not match the source: run `cargo xtask build-ebpf` and commit the result"
-    );
-    eprintln!("==> {OBJECT} is up to date");
-    Ok(())
+    compile()?.iter().try_for_each(|(name, object)| {
+        ensure!(
+            is_committed(name, object),
+            "{name} does not match the source: run `cargo xtask build-ebpf` and commit the result"
+        );
+        Ok(())
+    })
+}
+
+fn is_committed(name: &str, object: &[u8]) -> bool {
+    let is_same = fs::read(paths::workspace().join(name)).is_ok_and(|found| found == object);
+    if is_same {
+        eprintln!("==> {name} is up to date");
+    }
+    is_same
 }
 
 /// Runs clippy on the programs, which builds of the workspace leave out.
@@ -51,12 +62,16 @@ pub fn clippy() -> Result<()> {
     process::run_visibly(for_bpf("clippy")?.args(["--", "-D", "warnings"]))
 }
 
-fn compile() -> Result<Vec<u8>> {
-    let linked = cargo::binary(&cargo::build(&mut for_bpf("build")?)?, "wgnode-ebpf")?;
-    // The linker needed DWARF only to derive the BTF, which stripping keeps.
-    let stripped = linked.with_extension("stripped");
-    process::run(Command::new(LLVM_OBJCOPY).arg("--strip-debug").arg(linked).arg(&stripped))?;
-    Ok(fs::read(stripped)?)
+fn compile() -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let built = cargo::build(&mut for_bpf("build")?)?;
+    let strip = |(target, name)| {
+        let linked = cargo::binary(&built, target)?;
+        // The linker needed DWARF only to derive the BTF, which stripping keeps.
+        let stripped = linked.with_extension("stripped");
+        process::run(Command::new(LLVM_OBJCOPY).arg("--strip-debug").arg(linked).arg(&stripped))?;
+        Ok((name, fs::read(stripped)?))
+    };
+    OBJECTS.into_iter().map(strip).collect()
 }
 
 /// A Cargo command for the BPF target.

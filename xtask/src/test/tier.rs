@@ -111,12 +111,13 @@ impl Step {
         let groups: &[&'static [Tool]] = match self.tier {
             Tier::Quick | Tier::Unit | Tier::Arm64 => &[],
             Tier::Lint => &[tools::EBPF, &[tools::HELM]],
-            Tier::Datapath | Tier::Parity | Tier::Tunnel | Tier::Kernel => &[tools::NETWORK],
+            Tier::Datapath | Tier::Parity => &[tools::NETWORK],
+            Tier::Tunnel | Tier::Kernel => &[tools::NETWORK, tools::DNS],
             Tier::Commands => &[tools::NETWORK, &[tools::PROMETHEUS]],
             Tier::Chaos => {
                 &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, &[tools::KERNEL_6_12]]
             }
-            Tier::Control => &[tools::NETWORK, tools::CONTROL_PLANE, &[tools::HELM]],
+            Tier::Control => &[tools::NETWORK, tools::DNS, tools::CONTROL_PLANE, &[tools::HELM]],
             Tier::Cluster => {
                 &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, tools::NODE, &[tools::HELM]]
             }

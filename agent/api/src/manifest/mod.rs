@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use self::lines::Lines;
 pub use self::secret::Secret;
-pub use self::text::{Error, MAX_BYTES};
+pub use self::text::{Error, MAX_BYTES, decode};
 use crate::decode::typed;
 use crate::group::{API_VERSION, GROUP};
 use crate::object::{Object, ObjectId, Spec};

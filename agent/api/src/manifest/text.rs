@@ -40,7 +40,7 @@ pub(super) fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error
 }
 
 /// PowerShell's `>` writes UTF-16, and Windows editors start UTF-8 with a byte order mark.
-pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
     if bytes.len() > MAX_BYTES {
         return Err(Error::TooLarge);
     }

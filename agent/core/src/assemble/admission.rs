@@ -4,6 +4,7 @@
 //! someone adds to the node later must not end running tunnels.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 use jiff::Timestamp;
@@ -38,6 +39,20 @@ impl Admitted {
     /// The member's prefixes that need routes of their own.
     pub fn outside_pools(&self, member: &Member) -> impl Iterator<Item = IpNetwork> {
         outside(&self.network.settings.pools, member)
+    }
+
+    /// Translates an address of the pools to the one that the node routes.
+    pub fn on_node(&self, address: IpAddr) -> IpAddr {
+        self.alias.map_or(address, |alias| alias.on_node(address))
+    }
+
+    /// The gateway's address in each of the ranges, with that range's prefix length.
+    pub fn device_addresses(&self) -> impl Iterator<Item = IpNetwork> {
+        self.ranges.iter().filter_map(|range| {
+            let mut own = self.network.settings.gateways().map(|address| self.on_node(address));
+            let address = own.find(|address| range.contains(*address));
+            IpNetwork::new(address.unwrap_or(range.gateway()), range.prefix().prefix()).ok()
+        })
     }
 
     /// The prefixes that this network occupies on the node, which later networks must avoid.
@@ -162,6 +177,7 @@ fn keep_current_pools(network: &mut Network, device: &DeviceFacts) {
     // Alias addresses must never leave the node, even if the refused edit turned masquerading off.
     if device.alias.is_some() {
         (network.settings.masquerade, network.settings.excluded) = (true, Vec::new());
+        network.settings.cluster_routes = false;
     }
 }
 

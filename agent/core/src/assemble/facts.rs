@@ -80,7 +80,7 @@ impl ClusterFacts {
         self.nodes.iter().flat_map(|node| &node.addresses).copied()
     }
 
-    pub(super) fn reserved(&self) -> Vec<ReservedPrefix> {
+    pub fn reserved(&self) -> Vec<ReservedPrefix> {
         let services = self.service_ranges.iter().map(|range| (*range, "the Service range"));
         let api_servers = (self.api_servers.iter())
             .map(|address| (IpNetwork::from(*address), "the API server's address"));

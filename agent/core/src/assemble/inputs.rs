@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 use wgnode_api::{ObjectId, Wireguard, WireguardPeer, WireguardPolicy};
 
 use super::facts::ClusterFacts;
+use crate::cluster_routes::ClusterRoutes;
 use crate::desired::{Entry, Member, Network};
 use crate::guard::ReservedPrefix;
 use crate::keys::GatewayKeys;
@@ -26,6 +28,7 @@ pub struct Inputs {
     /// `None` without a cluster. `nodeSelector` and `gatewayMode` then have no effect.
     pub gateway: Option<GatewayNode>,
     pub cluster: ClusterFacts,
+    pub cluster_routes: ClusterRoutes,
 }
 
 /// The Node to assemble for.
@@ -82,6 +85,8 @@ pub struct Desired {
     pub nodes: Vec<IpAddr>,
     /// This gateway's role in each of `networks`.
     pub roles: BTreeMap<ObjectId, Role>,
+    /// The prefixes that every node routes to each network's gateway.
+    pub cluster_routes: BTreeMap<ObjectId, Vec<IpNetwork>>,
     /// See [`Inputs::policy_error`].
     pub policy_error: Option<String>,
 }
@@ -98,6 +103,9 @@ impl Inputs {
         let mut desired = Desired {
             reserved: self.cluster.reserved(),
             nodes: self.cluster.node_addresses().collect(),
+            cluster_routes: (self.cluster_routes.networks.iter())
+                .map(|network| (network.id.clone(), network.prefixes.clone()))
+                .collect(),
             policy_error: self.policy_error.clone(),
             ..Desired::default()
         };

@@ -41,13 +41,15 @@ pub fn compile(rules: &[Rule]) -> Result<Compiled, TooLarge> {
 /// The policy that accepts a packet only if each of the `lists` does.
 pub fn compile_all(lists: &[impl AsRef<[Rule]>]) -> Result<Compiled, TooLarge> {
     let lists: Vec<&[Rule]> = lists.iter().map(AsRef::as_ref).collect();
-    compile_stateful(&lists, None)
+    compile_stateful(&lists, None, None)
 }
 
-/// A packet that `openings` reject may still be a reply, if each list of `replies` accepts it.
+/// A packet that `openings` reject may still be a reply, if each list of `replies` accepts it. `salt`
+/// is hashed into the root's id.
 pub(super) fn compile_stateful(
     openings: &[&[Rule]],
     replies: Option<&[&[Rule]]>,
+    salt: Option<u64>,
 ) -> Result<Compiled, TooLarge> {
     let (mut entries, mut rows, mut tables) = (BTreeSet::new(), Vec::new(), HashMap::new());
     let lists = [openings, replies.unwrap_or_default()].concat();
@@ -71,6 +73,8 @@ pub(super) fn compile_stateful(
             return Err(TooLarge);
         }
     }
+    // No lookup has the selector 0.
+    rows.extend(salt.map(|salt| (8, PolicyKey::new(0, 0, []), salt)));
     Ok(Compiled { root: add_table(rows, true, &mut entries), entries })
 }
 
@@ -104,7 +108,7 @@ fn port_table(classes: &[Class], verdict: impl Fn(&Class) -> u64) -> Vec<Row> {
 }
 
 /// The aligned blocks that tile the ports from `start` up to `end`, with their prefix lengths.
-fn blocks(mut start: u32, end: u32) -> impl Iterator<Item = (u16, u32)> {
+pub(super) fn blocks(mut start: u32, end: u32) -> impl Iterator<Item = (u16, u32)> {
     std::iter::from_fn(move || {
         let free_bits = start.trailing_zeros().min((end - start).checked_ilog2()?);
         let block = (start as u16, 16 - free_bits);

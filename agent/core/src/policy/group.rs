@@ -8,6 +8,7 @@ use wgnode_api::{
     WireguardPolicy,
 };
 
+use super::hosts::HostPattern;
 use super::rules::{MAX_RULES, WrittenRule, parse_rule};
 use super::selector::{Labels, Selector};
 
@@ -35,6 +36,8 @@ pub struct GroupRule {
     /// It has no destination if the rule names `peers`.
     pub written: WrittenRule,
     pub peers: Option<Selector>,
+    /// With this, the rule is only for the name's addresses.
+    pub host: Option<HostPattern>,
 }
 
 impl Policy {
@@ -126,10 +129,15 @@ impl GroupRule {
         AccessRule { action, protocol, to }: &AccessRule,
         place: u16,
     ) -> Result<Self, Problem> {
-        let named = [to.ip.is_some(), to.service.is_some(), to.peers.is_some()];
+        let named =
+            [to.ip.is_some() || to.host.is_some(), to.service.is_some(), to.peers.is_some()];
         let mistakes = [
             (action.trim().is_empty(), "action", "missing: write Accept or Reject"),
-            (named.iter().filter(|is| **is).count() > 1, "to", "name one of ip, service and peers"),
+            (
+                named.iter().filter(|is| **is).count() > 1,
+                "to",
+                "name one of ip or host, service and peers",
+            ),
             (to.ip.as_ref().is_some_and(|ip| ip.trim().is_empty()), "to.ip", "empty"),
             (
                 to.service.as_ref().is_some_and(|one| one.name.is_empty()),
@@ -151,13 +159,25 @@ impl GroupRule {
             PolicyRule { action: action.clone(), protocol: protocol.clone(), to: destination };
         let peers =
             to.peers.as_ref().map(|peers| Selector::parse("to.peers", peers)).transpose()?;
-        Ok(Self { written: parse_rule(&plain, place)?, peers })
+        let written = parse_rule(&plain, place)?;
+        let host = to.host.as_ref().map(|text| match written.rule.accept {
+            true => HostPattern::parse(text.trim()),
+            false => {
+                Err("a Reject cannot name a host: a connection by address would evade it".into())
+            }
+        });
+        let host = host.transpose().map_err(|cause| Problem::new("to.host", cause))?;
+        Ok(Self { written, peers, host })
     }
 }
 
 impl fmt::Display for GroupRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.peers {
+            None if let Some(host) = &self.host => {
+                let bound = self.written.rule.to.map(|prefix| format!(" within {prefix}"));
+                self.written.rule.describe(f, Some(format!("{host}{}", bound.unwrap_or_default())))
+            }
             None => self.written.fmt(f),
             Some(all) if all.selects_all() => {
                 self.written.rule.describe(f, Some("every peer".into()))

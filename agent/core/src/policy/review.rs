@@ -3,6 +3,7 @@
 use wgnode_api::{ObjectId, UnmatchedRule};
 
 use super::group::{Form, GroupRule, Policies};
+use super::hosts::HostPattern;
 use super::rules::Services;
 use super::selector::Labels;
 
@@ -18,6 +19,8 @@ pub struct Review {
     pub unmatched: Vec<UnmatchedRule>,
     /// Whether it has an `Accept`, and its peers would be accepted without.
     pub has_needless_accept: bool,
+    /// Why one of its rules cannot work in this network. The others are in force.
+    pub refusal: Option<String>,
 }
 
 impl Review {
@@ -43,6 +46,7 @@ pub fn review(
     services: &Services,
     rejects_by_default: bool,
     isolates_peers: bool,
+    has_peer_domain: bool,
 ) -> Vec<Review> {
     let mut reviews = vec![(0, false); policies.all().len()];
     for peer in peers {
@@ -69,7 +73,17 @@ pub fn review(
             Some(UnmatchedRule { index: rule.written.place.into(), message })
         });
         let is_open = selected > 0 && !is_closed && !rejects_by_default;
+        let is_wildcard =
+            |rule: &&GroupRule| rule.host.as_ref().is_some_and(HostPattern::is_wildcard);
+        let refusal = rules.clone().find(is_wildcard).filter(|_| !has_peer_domain).map(|rule| {
+            format!(
+                "spec.rules[{}].to.host: a wildcard needs peerDomain on the Wireguard, so that the \
+                 gateway sees what peers look up; the rule opens nothing",
+                rule.written.place
+            )
+        });
         Review {
+            refusal,
             selected,
             unmatched: unmatched.collect(),
             has_needless_accept: is_open && rules.clone().any(GroupRule::accepts),

@@ -186,7 +186,9 @@ pub(super) fn parse_rule(rule: &PolicyRule, place: u16) -> Result<WrittenRule, P
         _ => Err(fields::is_not(text, "TCP, UDP or ICMP")),
     })?;
     let to = fields::optional("to.ip", &rule.to.ip, |text| {
-        fields::prefix(text).map_err(|cause| format!("{cause} (host names are not supported)"))
+        fields::prefix(text).map_err(|cause| {
+            format!("{cause} (only a WireguardPolicy can name a host, in to.host)")
+        })
     })?;
     let port = fields::port("to.port", Some(rule.to.port))?;
     if port.is_some() && protocol == Some(Protocol::Icmp) {

@@ -10,6 +10,7 @@
 
 use std::cell::OnceCell;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ use wgnode_api::ObjectId;
 
 use super::compile::{Compiled, TooLarge, compile_stateful};
 use super::group::{Form, GroupRule, Policies};
+use super::hosts::HostRules;
 use super::prefixes::aggregate;
 use super::rules::{Protocol, Restrictions, Rule, Services, WrittenRule};
 use super::selector::{Labels, Selector};
@@ -46,6 +48,9 @@ pub struct PeerRules {
     pub openings: Vec<Vec<Rule>>,
     /// The same for a reply. `None` where that makes no difference.
     pub replies: Option<Vec<Vec<Rule>>>,
+    /// What names may open besides.
+    #[serde(skip)]
+    pub hosts: Option<Arc<HostRules>>,
 }
 
 impl PeerRules {
@@ -62,7 +67,15 @@ impl PeerRules {
         fn slices(lists: &[Vec<Rule>]) -> Vec<&[Rule]> {
             lists.iter().map(Vec::as_slice).collect()
         }
-        compile_stateful(&slices(&self.openings), self.replies.as_deref().map(slices).as_deref())
+        let (replies, salt) = (self.replies.as_deref().map(slices), self.hosts.as_ref());
+        compile_stateful(&slices(&self.openings), replies.as_deref(), salt.map(|all| all.digest()))
+    }
+
+    /// The openings as they would be if every name led to every address.
+    pub(crate) fn at_widest(self) -> Vec<Vec<Rule>> {
+        let by_name = || self.hosts.iter().flat_map(|hosts| hosts.rules()).map(|(_, rule)| rule);
+        let widen = |list: Vec<Rule>| list.into_iter().chain(by_name().cloned()).collect();
+        self.openings.into_iter().map(widen).collect()
     }
 }
 
@@ -73,6 +86,8 @@ pub struct Decision {
     pub rule: String,
     /// The `WireguardPolicy` that has the rule.
     pub policy: Option<String>,
+    /// The name by which the rule accepts.
+    pub host: Option<String>,
 }
 
 /// What a network brings to the decision.
@@ -86,6 +101,8 @@ pub struct Evaluator<'a> {
     /// The addresses that every peer may ping.
     pub(crate) pinged: Vec<IpAddr>,
     pub(crate) dns: Vec<IpAddr>,
+    /// The gateway's own DNS addresses, which a peer with other servers may ask too.
+    pub(crate) resolvers: Vec<IpAddr>,
     pub(crate) addresses_of: AddressesOf<'a>,
     /// For each policy, its resolved rules, each with the index of the written one.
     pub(crate) resolved: Vec<OnceCell<Vec<(usize, Rule)>>>,
@@ -119,11 +136,32 @@ impl<'a> Evaluator<'a> {
             self.restrictions.lacks_policies || self.of_policies(profile, false).next().is_some();
         if lists.is_empty() {
             let is_restricted = has_reject || self.rejects_by_default;
-            let openings = is_restricted.then(|| plain(None, false)).into_iter().collect();
-            return PeerRules { openings, replies: is_restricted.then(Vec::new) };
+            let openings: Vec<_> = is_restricted.then(|| plain(None, false)).into_iter().collect();
+            let hosts = self.host_rules(profile, &openings).filter(|_| self.rejects_by_default);
+            return PeerRules { openings, replies: is_restricted.then(Vec::new), hosts };
         }
-        let all = |is_reply| lists.iter().map(|list| plain(Some(*list), is_reply)).collect();
-        PeerRules { openings: all(false), replies: has_reject.then(|| all(true)) }
+        let all =
+            |is_reply| lists.iter().map(|list| plain(Some(*list), is_reply)).collect::<Vec<_>>();
+        let (openings, replies) = (all(false), has_reject.then(|| all(true)));
+        PeerRules { hosts: self.host_rules(profile, &openings), openings, replies }
+    }
+
+    fn host_rules(&self, profile: &Profile<'_>, openings: &[Vec<Rule>]) -> Option<Arc<HostRules>> {
+        let named =
+            |(_, rule): (_, &GroupRule)| Some((rule.host.clone()?, rule.written.rule.clone()));
+        let rules: Vec<_> = self.by_name(profile).filter_map(named).collect();
+        (!rules.is_empty()).then(|| Arc::new(HostRules::new(self.network, rules, openings)))
+    }
+
+    /// The rules that name a host. A wildcard needs the gateway to see the peer's queries.
+    fn by_name(&self, profile: &Profile<'_>) -> impl Iterator<Item = (Origin, &GroupRule)> {
+        let all = profile.policies.iter().flat_map(|&policy| {
+            let rules = self.policies.all()[policy].rules.iter().enumerate();
+            rules.map(move |(rule, written)| (Origin::Policy { policy, rule }, written))
+        });
+        all.filter(|(_, rule)| {
+            rule.host.as_ref().is_some_and(|host| !host.is_wildcard() || !self.resolvers.is_empty())
+        })
     }
 
     /// The verdict on a packet that opens a connection.
@@ -134,10 +172,36 @@ impl<'a> Evaluator<'a> {
         protocol: Option<Protocol>,
         port: u16,
     ) -> Decision {
+        self.decide_by_name(profile, (to, &[]), protocol, port)
+    }
+
+    /// The same, where `to` is an address of each of the `hosts`.
+    pub fn decide_by_name(
+        &self,
+        profile: &Profile<'_>,
+        (to, hosts): (IpAddr, &[String]),
+        protocol: Option<Protocol>,
+        port: u16,
+    ) -> Decision {
+        let by_name =
+            self.by_name(profile).find_map(|(origin, GroupRule { written, host, .. })| {
+                let name =
+                    hosts.iter().find(|name| host.as_ref().is_some_and(|one| one.matches(name)))?;
+                written
+                    .rule
+                    .matches(to, protocol, port)
+                    .then(|| (name, (origin, written.rule.clone())))
+            });
         let decide = |list: Option<List<'_>>| {
             let found =
                 self.steps(profile, list, false).find(|(_, r)| r.matches(to, protocol, port));
-            self.describe(profile, list, found)
+            match (found, by_name.clone()) {
+                (None, Some((name, rule))) => Decision {
+                    host: Some(name.clone()),
+                    ..self.describe(profile, list, Some(rule))
+                },
+                (found, _) => self.describe(profile, list, found),
+            }
         };
         // The first list that rejects the packet decides, and if none does, the first of all.
         let decisions = self.lists(profile).into_iter().map(|list| decide(Some(list)));
@@ -166,7 +230,8 @@ impl<'a> Evaluator<'a> {
         list: Option<List<'s>>,
         is_reply: bool,
     ) -> impl Iterator<Item = (Origin, Rule)> {
-        let dns = profile.dns.unwrap_or(&self.dns).iter().copied().map(Rule::dns);
+        let dns =
+            profile.dns.unwrap_or(&self.dns).iter().chain(&self.resolvers).copied().map(Rule::dns);
         let common = self.pinged.iter().copied().map(Rule::ping).chain(dns);
         let unknown = (self.restrictions.lacks_policies)
             .then_some((Origin::UnknownPolicies, Rule { accept: false, ..Rule::ACCEPT_ALL }));
@@ -202,7 +267,10 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    fn expand(&self, GroupRule { written, peers }: &GroupRule) -> Vec<Rule> {
+    fn expand(&self, GroupRule { written, peers, host }: &GroupRule) -> Vec<Rule> {
+        if host.is_some() {
+            return Vec::new();
+        }
         let Some(selector) = peers else { return self.resolve(written).collect() };
         let prefixes = aggregate((self.addresses_of)(selector)).into_iter();
         prefixes.map(|to| Rule { to: Some(to), ..written.rule.clone() }).collect()
@@ -258,6 +326,6 @@ impl<'a> Evaluator<'a> {
                 "default: no policy accepts it, and spec.defaultAction is Reject".to_owned()
             }
         };
-        Decision { accepts, rule, policy: name }
+        Decision { accepts, rule, policy: name, host: None }
     }
 }

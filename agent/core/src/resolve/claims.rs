@@ -38,8 +38,11 @@ pub(super) struct Allocator<'a> {
 }
 
 impl<'a> Allocator<'a> {
-    pub fn new(pool: Pool, in_use: &'a HashSet<IpAddr>) -> Self {
-        Self { pool, free: Box::new(pool.hosts().filter(|host| !in_use.contains(host))) }
+    pub fn new(pool: Pool, gateway: IpAddr, in_use: &'a HashSet<IpAddr>) -> Self {
+        Self {
+            pool,
+            free: Box::new(pool.hosts_beside(gateway).filter(|host| !in_use.contains(host))),
+        }
     }
 
     pub fn take(&mut self) -> Option<IpAddr> {

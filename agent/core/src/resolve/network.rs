@@ -37,6 +37,7 @@ pub(super) fn resolve<'a>(input: &Input<'a>) -> (Outcome<NetworkRecord>, Option<
     let namespace = wireguard.id().namespace;
     let mut settings = match wanted
         .and_then(|wanted| permitted(&wanted, input).map(|()| wanted))
+        .and_then(|wanted| spares_peers(&wanted, last_good.as_ref(), input).map(|()| wanted))
         .and_then(|wanted| complete(wanted, last_good.as_ref(), &input.surroundings, &namespace))
     {
         Ok(settings) => settings,
@@ -73,18 +74,44 @@ fn permitted(settings: &NetworkSettings, input: &Input<'_>) -> Result<(), Proble
     let was_active_active =
         input.wireguard.status.accepted.as_ref().is_some_and(|record| record.active_active);
     let is_site = |peer: &&&WireguardPeer| {
-        !(peer.spec.routes.is_empty() && peer.spec.routes_v6.is_empty())
-            && peer.status.accepted.as_ref().is_some_and(|record| !record.routes.is_empty())
+        let has_routes = !(peer.spec.routes.is_empty() && peer.spec.routes_v6.is_empty());
+        peer.status.accepted.as_ref().is_some_and(|record| {
+            has_routes && !record.routes.is_empty()
+                || !peer.spec.endpoint.is_empty() && record.listen_port.is_some()
+        })
     };
     match input.peers.iter().find(is_site).filter(|_| settings.active_active && !was_active_active)
     {
         Some(site) => {
             let cause =
-                format!("ActiveActive would cut off the routes of WireguardPeer {}", site.name());
+                format!("ActiveActive would cut off the site of WireguardPeer {}", site.name());
             Err(Problem::new("spec.gatewayMode", cause))
         }
         None => Ok(()),
     }
+}
+
+/// Within a pool that stays, the gateway may not move to an address that a peer holds.
+fn spares_peers(
+    settings: &NetworkSettings,
+    last_good: Option<&NetworkSettings>,
+    input: &Input<'_>,
+) -> Result<(), Problem> {
+    let Some(before) = last_good else { return Ok(()) };
+    for pool in settings.pools.iter().filter(|pool| before.pools.contains(pool)) {
+        let gateway = settings.gateway_in(*pool);
+        let holds = |peer: &&&WireguardPeer| {
+            let record = peer.status.accepted.as_ref();
+            record.is_some_and(|record| record.addresses.contains(&gateway.to_string()))
+        };
+        if gateway != before.gateway_in(*pool)
+            && let Some(peer) = input.peers.iter().find(holds)
+        {
+            let cause = format!("{gateway} belongs to WireguardPeer {}", peer.name());
+            return Err(Problem::new("spec.gatewayAddress", cause));
+        }
+    }
+    Ok(())
 }
 
 /// Fills in what the spec leaves open.

@@ -101,9 +101,11 @@ fn validate<'a>(
     held: &Held,
 ) -> Result<Candidate<'a>, Verdict> {
     let settings = settings(peer)?;
-    if let Some(route) = settings.routes.first().filter(|_| network.settings.active_active) {
+    let site_field = (settings.routes.first().map(|route| Family::of(route.ip()).routes_field()))
+        .or(settings.endpoint.as_ref().map(|_| "spec.endpoint"));
+    if let Some(field) = site_field.filter(|_| network.settings.active_active) {
         let cause = "a site needs one gateway, and its Wireguard has gatewayMode ActiveActive";
-        return Err(refused(Family::of(route.ip()).routes_field(), cause));
+        return Err(refused(field, cause));
     }
     let is_outside =
         |address: &&IpAddr| !network.settings.pools.iter().any(|pool| pool.contains(**address));
@@ -118,6 +120,7 @@ fn validate<'a>(
         input.surroundings.bounds.check_route(prefix, field).map_err(Verdict::Refused)?;
     }
     let mut addresses = settings.addresses.clone();
+    let is_reserved = |address: IpAddr| network.settings.reserved().any(|other| other == address);
     for pool in &network.settings.pools {
         let family = pool.family();
         if let Some(route) = settings.routes.iter().find(|route| overlaps(**route, pool.prefix())) {
@@ -127,13 +130,13 @@ fn validate<'a>(
             ));
         }
         match addresses.iter().find(|address| Family::of(**address) == family) {
-            Some(address) if pool.reserves(*address) => {
+            Some(address) if is_reserved(*address) => {
                 let cause = format!("{address} is the gateway's, or an end of the pool {pool}");
                 return Err(refused(family.address_field(), cause));
             }
             Some(_) => {}
             None => addresses.extend(
-                held.addresses.iter().find(|held| pool.contains(**held) && !pool.reserves(**held)),
+                held.addresses.iter().find(|held| pool.contains(**held) && !is_reserved(**held)),
             ),
         }
     }
@@ -194,8 +197,11 @@ fn allocate(
         in_use.extend(named.into_iter().flatten().chain(held[peer].addresses.iter().copied()));
     }
 
-    let mut allocators: Vec<_> =
-        network.pools.iter().map(|pool| Allocator::new(*pool, &in_use)).collect();
+    let mut allocators: Vec<_> = network
+        .pools
+        .iter()
+        .map(|pool| Allocator::new(*pool, network.gateway_in(*pool), &in_use))
+        .collect();
     for peer in by_age {
         let Ok(candidate) = &mut candidates[peer] else { continue };
         let taken = |field: &str, item: &str, holder: usize| {
@@ -307,6 +313,7 @@ fn accepted(
         preshared: identity.preshared_key.is_some(),
         addresses: addresses.iter().map(IpAddr::to_string).collect(),
         routes: settings.routes.iter().map(IpNetwork::to_string).collect(),
+        listen_port: settings.endpoint.as_ref().map(|endpoint| endpoint.port.into()),
         allowed_ips,
         suspended: false,
     };

@@ -59,7 +59,8 @@ impl<'a> SplitTunnels<'a> {
         let key = (network.policies.selecting(&labels), settings.rules.clone(), dns);
         let reached = self.known.entry(key).or_insert_with_key(|(_, rules, dns)| {
             let subject = Subject { labels: &labels, rules: rules.as_deref(), dns: dns.as_deref() };
-            accepted_prefixes(&self.evaluator.rules(&self.evaluator.profile(subject)).openings)
+            let rules = self.evaluator.rules(&self.evaluator.profile(subject));
+            accepted_prefixes(&rules.at_widest())
         });
         let mut prefixes = reached.clone();
         // A client takes packets only from its AllowedIPs, so they must hold those who may connect to it.
@@ -99,7 +100,7 @@ impl<'a> SplitTunnels<'a> {
         };
         let by_policy = self.network.policies.rules().any(|rule| match &rule.peers {
             Some(selector) => rule.accepts() && selector.matches(labels),
-            None => names_it(&rule.written),
+            None => rule.host.is_none() && names_it(&rule.written),
         });
         !self.network.peer_isolation
             && (by_policy || self.network.rules.iter().flatten().any(names_it))

@@ -18,6 +18,15 @@ pub(super) fn of_config(
             "has no address; clients take a name for a search domain, and get no DNS server";
         warnings.push(Problem::new("spec.dns", cause));
     }
+    let is_routed = |server: &_| {
+        allowed_ips.is_none_or(|list| {
+            list.is_auto() || list.items.iter().any(|prefix| prefix.contains(*server))
+        })
+    };
+    if let Some(server) = network.resolvers().next().filter(|server| !is_routed(server)) {
+        let cause = format!("leaves out {server}, the DNS server of the peerDomain");
+        warnings.push(Problem::new("spec.allowedIPs", cause));
+    }
     if let Some(endpoint) = network.endpoint_host.as_ref().and_then(Host::address) {
         // With a default route, wg-quick keeps the tunnel's own packets out of it.
         let covering = allowed_ips

@@ -24,12 +24,17 @@ const MAX_EXCLUDED: usize = 256;
 pub struct NetworkSettings {
     /// At most one for each family, IPv4 first.
     pub pools: Vec<Pool>,
+    /// Those of the gateway's addresses that the spec names. See [`Self::gateway_in`].
+    gateway_addresses: Vec<IpAddr>,
     pub mtu: Option<u16>,
     pub listen_port: Option<u16>,
     pub endpoint_host: Option<Host>,
     pub endpoint_port: Option<u16>,
     pub dns: Option<List<Host>>,
     pub search_domains: Option<List<Host>>,
+    /// In lower case, without its last dot.
+    pub peer_domain: Option<String>,
+    pub cluster_routes: bool,
     pub keepalive: Option<u16>,
     pub allowed_ips: Option<List<IpNetwork>>,
     /// The egress rules of peers that have none of their own.
@@ -66,6 +71,7 @@ pub struct TunnelSettings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServiceSettings {
     pub kind: ServiceKind,
+    pub port: Option<u16>,
     pub node_port: Option<u16>,
     pub load_balancer_ip: Option<IpAddr>,
     pub annotations: BTreeMap<String, String>,
@@ -114,6 +120,9 @@ impl NetworkSettings {
         let external = optional("spec.externalAddress", &spec.external_address, Host::parse)?;
         Ok(Self {
             floating: floating(spec, &pools)?,
+            gateway_addresses: gateway_addresses(&spec.gateway_address, &pools)?,
+            peer_domain: optional("spec.peerDomain", &spec.peer_domain, fields::domain)?,
+            cluster_routes: cluster_routes(spec)?,
             pools,
             mtu: bounded("spec.mtu", mtu, least_mtu..=65_440)?,
             listen_port: fields::port("spec.agentListenPort", spec.agent_listen_port)?,
@@ -143,6 +152,7 @@ impl NetworkSettings {
             service: ServiceSettings {
                 kind: optional("spec.serviceType", &spec.service_type, ServiceKind::parse)?
                     .unwrap_or(ServiceKind::LoadBalancer),
+                port: fields::port("spec.servicePort", spec.service_port)?,
                 node_port: fields::port("spec.port", spec.port)?,
                 load_balancer_ip: address.as_ref().and_then(Host::address),
                 annotations: spec.service_annotations.clone(),
@@ -159,6 +169,9 @@ impl NetworkSettings {
             ipv6_only: pool(false).is_none(),
             peer_cidr: pool(false).unwrap_or_default(),
             peer_cidr_v6: pool(true).unwrap_or_default(),
+            gateway_address: record.gateway_address.clone(),
+            peer_domain: record.peer_domain.clone(),
+            cluster_routes: record.cluster_routes,
             mtu: record.mtu.map(|mtu| mtu.to_string()).unwrap_or_default(),
             agent_listen_port: Some(record.listen_port),
             external_address: record.endpoint_host.clone(),
@@ -195,6 +208,9 @@ impl NetworkSettings {
             public_key: public_key.to_string(),
             listen_port: self.listen_port.unwrap_or_default().into(),
             pools: self.pools.iter().map(Pool::to_string).collect(),
+            gateway_address: addresses(&self.gateway_addresses),
+            peer_domain: self.peer_domain.clone().unwrap_or_default(),
+            cluster_routes: self.cluster_routes,
             mtu: self.mtu.map(i32::from),
             endpoint_host: self.endpoint_host.as_ref().map(Host::to_string).unwrap_or_default(),
             endpoint_port: self.endpoint_port.unwrap_or_default().into(),
@@ -233,7 +249,6 @@ impl NetworkSettings {
         services: &'a Services,
         addresses_of: impl Fn(&Selector) -> Vec<IpNetwork> + 'a,
     ) -> Evaluator<'a> {
-        let gateways = self.pools.iter().map(|pool| pool.gateway());
         Evaluator {
             network: id,
             policies: &self.policies,
@@ -241,8 +256,12 @@ impl NetworkSettings {
             rejects_by_default: self.rejects_by_default || self.restrictions.rejects_by_default,
             restrictions: &self.restrictions,
             services,
-            pinged: gateways.chain(self.endpoint_host.as_ref().and_then(Host::address)).collect(),
+            pinged: self
+                .gateways()
+                .chain(self.endpoint_host.as_ref().and_then(Host::address))
+                .collect(),
             dns: self.dns.iter().flat_map(List::addresses).collect(),
+            resolvers: self.resolvers().collect(),
             addresses_of: Box::new(addresses_of),
             resolved: vec![Default::default(); self.policies.all().len()],
         }
@@ -252,6 +271,32 @@ impl NetworkSettings {
         self.pools.iter().copied().find(|pool| pool.family() == family)
     }
 
+    pub fn gateway_in(&self, pool: Pool) -> IpAddr {
+        let named = self.gateway_addresses.iter().copied().find(|address| pool.contains(*address));
+        named.unwrap_or(pool.gateway())
+    }
+
+    /// The gateway's address in each pool.
+    pub fn gateways(&self) -> impl Iterator<Item = IpAddr> {
+        self.pools.iter().map(|pool| self.gateway_in(*pool))
+    }
+
+    /// The addresses of the pools that no peer may hold.
+    pub fn reserved(&self) -> impl Iterator<Item = IpAddr> {
+        self.pools.iter().flat_map(|pool| pool.reserved_with(self.gateway_in(*pool)))
+    }
+
+    /// The addresses on which the gateway answers DNS.
+    pub fn resolvers(&self) -> impl Iterator<Item = IpAddr> {
+        self.gateways().filter(|_| self.peer_domain.is_some())
+    }
+
+    /// The DNS servers in the config of a peer that names none.
+    pub fn client_dns(&self) -> Option<List<Host>> {
+        let own: Vec<String> = self.resolvers().map(|address| address.to_string()).collect();
+        if own.is_empty() { self.dns.clone() } else { fields::hosts(&own.join(", ")).ok() }
+    }
+
     /// Whether clients can reach the network by plain UDP.
     pub fn serves_udp(&self) -> bool {
         self.tunnel.is_none_or(|tunnel| tunnel.dual_mode)
@@ -259,7 +304,7 @@ impl NetworkSettings {
 
     /// Whether some IPv4 packets leave the node with a peer's own source address.
     pub fn shows_addresses(&self) -> bool {
-        !self.masquerade || self.excluded.iter().any(IpNetwork::is_ipv4)
+        !self.masquerade || self.cluster_routes || self.excluded.iter().any(IpNetwork::is_ipv4)
     }
 
     /// Whether a gateway with these labels serves the network.
@@ -285,6 +330,37 @@ fn pools(spec: &WireguardSpec) -> Result<Vec<Pool>, Problem> {
         (false, text) => pool(Family::V4, text)?,
     };
     Ok(v4.into_iter().chain(v6).collect())
+}
+
+fn gateway_addresses(text: &str, pools: &[Pool]) -> Result<Vec<IpAddr>, Problem> {
+    let parse = |text: &str| {
+        let mut found: Vec<IpAddr> = Vec::new();
+        for part in text.split(',').map(str::trim) {
+            let family = if part.contains(':') { Family::V6 } else { Family::V4 };
+            let address = fields::address(part, family)?;
+            let is_host = |pool: &Pool| {
+                pool.contains(address) && (address == pool.gateway() || !pool.reserves(address))
+            };
+            if !pools.iter().any(is_host) {
+                return Err(format!("{address} is not a host address of the network's pools"));
+            }
+            if found.iter().any(|other| Family::of(*other) == family) {
+                return Err(format!("names two {family} addresses"));
+            }
+            found.push(address);
+        }
+        Ok(found)
+    };
+    Ok(optional("spec.gatewayAddress", text, parse)?.unwrap_or_default())
+}
+
+fn cluster_routes(spec: &WireguardSpec) -> Result<bool, Problem> {
+    match spec.cluster_routes && is_active_active(spec)? {
+        true => {
+            Err(Problem::new("spec.clusterRoutes", "ActiveActive has no one gateway to route to"))
+        }
+        false => Ok(spec.cluster_routes),
+    }
 }
 
 fn excluded(written: &[String]) -> Result<Vec<IpNetwork>, Problem> {

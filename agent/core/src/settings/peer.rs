@@ -7,6 +7,7 @@ use ipnetwork::IpNetwork;
 use jiff::Timestamp;
 use wgnode_api::{PeerSpec, Problem, Speed};
 
+use crate::endpoint::Endpoint;
 use crate::fields::{self, Host, List, is_not, keepalive, optional};
 use crate::keys::PublicKey;
 use crate::policy::{self, WrittenRule};
@@ -26,6 +27,7 @@ pub struct PeerSettings {
     pub addresses: Vec<IpAddr>,
     /// The prefixes of the site behind the peer: sorted, none inside another.
     pub routes: Vec<IpNetwork>,
+    pub endpoint: Option<Endpoint>,
     pub allowed_ips: Option<List<IpNetwork>>,
     pub dns: Option<List<Host>>,
     pub search_domains: Option<List<Host>>,
@@ -68,6 +70,7 @@ impl PeerSettings {
             addresses: v4.into_iter().chain(v6).collect(),
             routes: [routes(Family::V4, &spec.routes)?, routes(Family::V6, &spec.routes_v6)?]
                 .concat(),
+            endpoint: optional("spec.endpoint", &spec.endpoint, Endpoint::parse)?,
             allowed_ips: optional("spec.allowedIPs", &spec.allowed_ips, fields::allowed_ips)?,
             dns: optional("spec.dns", &spec.dns, fields::hosts)?,
             search_domains: optional(

@@ -135,7 +135,9 @@ fn a_rule_that_a_template_left_half_empty_is_invalid() {
         ("{action: Accept, to: {ip: 10.0.0.1, port: 0}}", "to.port: 0 is not"),
         ("{action: Accept, to: {ip: 10.0.0.1, peers: {}}}", "name one of"),
         ("{action: Accept, to: {peers: {matchLabel: {a: b}}}}", "did you mean matchLabels?"),
-        ("{action: Accept, to: {host: example.com}}", "unknown field"),
+        ("{action: Accept, to: {host: ''}}", "to.host"),
+        ("{action: Accept, to: {host: example.com, peers: {}}}", "name one of"),
+        ("{action: Reject, to: {host: example.com}}", "would evade it"),
     ] {
         let refusal =
             Policy::of(&inputs("", &policy("a", DB, rule)).policies[0]).refusal().unwrap();

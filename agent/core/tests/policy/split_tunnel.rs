@@ -71,3 +71,14 @@ fn the_endpoint_is_left_out_unless_the_tunnel_is_a_full_one() {
     let open = allowed_ips("peerCIDRv6: 'fd00:8::/64'", "{action: Reject, to: {ip: 10.0.0.0/8}}");
     assert_eq!(open, ["0.0.0.0/0 ::/0"; 2]);
 }
+
+#[test]
+fn a_rule_by_name_needs_its_prefix_and_without_one_a_full_tunnel() {
+    let of = |bound: &str| {
+        let rule = format!("{{action: Accept, to: {{host: git.example.test, port: 22{bound}}}}}");
+        allowed_ips("defaultAction: Reject", &rule)
+    };
+    let [ann, printer] = of(", ip: 10.20.0.0/16");
+    assert!(ann.contains("10.20.0.0/16") && !printer.contains("10.8.0.0/24"), "{ann}; {printer}");
+    assert_eq!(of("")[0], "0.0.0.0/0");
+}

@@ -122,6 +122,7 @@ fn details(record: &Record) -> String {
             .source
             .zip(record.destination)
             .map(|(from, to)| format!("{protocol} {} > {}", end(from), end(to))),
+        record.host.clone(),
         record.service.as_ref().map(|service| format!("Service {service}")),
         record.translated.map(|source| format!("as {}", end(source))),
         (record.bytes_from_peer.zip(record.bytes_to_peer).filter(|_| is_flow))

@@ -62,7 +62,7 @@ pub enum Command {
     Trace {
         /// The sending peer, as NAME or NAMESPACE/NAME
         peer: String,
-        /// The destination; without a port, a ping is traced. A host name is resolved on this machine
+        /// The destination; without a port, a ping is traced. A host name is resolved as the peer would, or else on this machine
         #[arg(value_name = "HOST:PORT")]
         to: String,
         /// The packet's protocol [default: tcp, or icmp without a port]
@@ -76,7 +76,7 @@ pub enum Command {
         after_help = "Examples:\n  wgnode who-can 10.0.0.5:5432\n  wgnode who-can 10.8.0.9:161 --protocol udp"
     )]
     WhoCan {
-        /// The destination; without a port, who may ping it. A host name is resolved on this machine
+        /// The destination; without a port, who may ping it. A host name is resolved as peers would, or else on this machine
         #[arg(value_name = "HOST:PORT")]
         to: String,
         /// The protocol [default: tcp, or icmp without a port]

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::common::Common;
 use super::tables::{or_dash, table};
 use super::target::{ask_each, find_targets};
-use super::trace::{destination, transport};
+use super::trace::{destination, resolve, transport};
 use crate::inspect::model::Permitted;
 use crate::inspect::{Question, Transport};
 
@@ -18,11 +18,13 @@ pub async fn run(
     common: &Common,
     state_dir: &Path,
 ) -> Result<()> {
-    let (to, port) = destination(to).await?;
+    let (to, port) = destination(to)?;
     let (transport, port) = transport(protocol, port)?;
     let (targets, _) = find_targets(common, state_dir, None).await?;
+    let (to, host) = resolve(to, &targets, None).await?;
     let (answers, unanswered) =
-        ask_each::<Vec<Permitted>>(&targets, &Question::WhoCan { to, port, transport }).await?;
+        ask_each::<Vec<Permitted>>(&targets, &Question::WhoCan { to, port, transport, host })
+            .await?;
     let mut peers: Vec<_> =
         answers.into_iter().flatten().filter(|one| common.includes(&one.peer.namespace)).collect();
     peers.sort_by(|a, b| a.peer.cmp(&b.peer));
@@ -35,7 +37,7 @@ pub async fn run(
                 one.peer.to_string(),
                 or_dash(one.owner.as_ref()),
                 one.address.to_string(),
-                one.rule.clone(),
+                one.host.iter().fold(one.rule.clone(), |rule, host| format!("{rule}, as {host}")),
             ]
         };
         match &peers[..] {

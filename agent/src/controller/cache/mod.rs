@@ -153,9 +153,10 @@ impl ControllerCache {
             }
             Change::Wireguard(_) => {
                 let mut affected = self.networks.apply(change, now);
-                // The change may have freed a listen port or an address that a refused network asks for.
-                let refused = (self.networks.wireguards.iter())
-                    .filter(|(_, other)| other.status.status == Phase::Error.name());
+                // The change may have freed a listen port, an address or a prefix that another network asks for.
+                let refused = (self.networks.wireguards.iter()).filter(|(_, other)| {
+                    other.status.status == Phase::Error.name() || other.spec.cluster_routes
+                });
                 affected.extend(refused.map(|(id, _)| id.clone()));
                 affected
             }

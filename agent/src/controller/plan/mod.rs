@@ -4,6 +4,7 @@
 //! a key, the gateways' copy of it, the configs, the network's record, a peer's record. A step that
 //! needs the answer to an earlier one, such as a config for a new key, is left to the next plan.
 
+mod cluster_routes;
 mod config_change;
 mod configs;
 mod draft;
@@ -185,7 +186,8 @@ fn plan_served(draft: &mut Draft<'_>, wireguard: &Wireguard, owns_service: bool)
 
     let is_new_record = outcome.record != wireguard.status.accepted;
     let (status, confirmed) = judge_network(draft, wireguard, outcome, owns_service);
-    let status = WireguardStatus { policies, ..status };
+    let mut status = WireguardStatus { policies, ..status };
+    cluster_routes::add_to(&mut status, cache, (wireguard, !confirmed.is_empty()), &members);
     if is_new_record || !is_failing_over(draft, wireguard) {
         // The tunnel's objects are made from the record, so a new record does not wait for them.
         let tunnel = tunnel.filter(|_| !is_new_record && draft.failing.is_none());

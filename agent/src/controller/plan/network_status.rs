@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use wgnode_api::{NetworkRecord, Wireguard, WireguardStatus};
 use wgnode_core::floating::FloatingAddresses;
 use wgnode_core::resolve::{Outcome, Verdict};
+use wgnode_core::settings::NetworkSettings;
 
 use crate::controller::failover::slices::SliceProgress;
 use crate::controller::request::Target;
@@ -94,7 +95,9 @@ impl<'g> Facts<'_, 'g> {
                 .filter(|_| !record.dual_mode)
                 .unwrap_or(record.endpoint_port)
                 .to_string();
-            status.dns.clone_from(&record.dns);
+            let settings = NetworkSettings::from_record(record).ok();
+            let dns = settings.and_then(|settings| settings.client_dns());
+            status.dns = dns.map_or(record.dns.clone(), |list| list.text);
             status.unique_identifier.clone_from(&record.public_key);
         }
         let implementation =
@@ -220,6 +223,7 @@ impl<'g> Facts<'_, 'g> {
 /// The status of a network that wgnode leaves to wireguard-operator, whose own fields stay.
 pub fn unmanaged(wireguard: &Wireguard, now: Timestamp) -> WireguardStatus {
     let mut status = WireguardStatus { accepted: None, ..wireguard.status.clone() };
+    status.cluster_routes.clear();
     let id = wireguard.id();
     let message = format!(
         "wireguard-operator's pod serves this network, and wgnode leaves it alone; \

@@ -51,6 +51,7 @@ pub fn plan(draft: &mut Draft<'_>, network: &Network<'_>, members: &[Member<'_>]
         &cache.services,
         record.rejects_by_default,
         record.peer_isolation,
+        !record.peer_domain.is_empty(),
     );
     let digest = Some(cache.policies.digest(&id));
     let lagging = network.confirmed.iter().find(|gateway| gateway.served.policies != digest);
@@ -105,8 +106,8 @@ fn status(
     summary: Summary,
     review: Option<Review>,
 ) -> PolicyStatus {
-    let mut summary =
-        policy.refusal().map_or(summary, |cause| Summary::new(Phase::Error, INVALID, cause));
+    let refusal = policy.refusal().or_else(|| review.as_ref()?.refusal.clone());
+    let mut summary = refusal.map_or(summary, |cause| Summary::new(Phase::Error, INVALID, cause));
     let warnings = review.iter().flat_map(Review::warnings).take(MOST_WARNINGS);
     summary.message.extend(warnings.map(|warning| format!("; {warning}")));
     let (mut conditions, generation) =

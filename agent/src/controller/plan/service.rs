@@ -87,6 +87,9 @@ fn asked(network: &NetworkSettings) -> Value {
         "loadBalancerIP": settings.load_balancer_ip.filter(|_| settings.kind == ServiceKind::LoadBalancer),
         "nodePort": settings.node_port.filter(|_| settings.kind != ServiceKind::ClusterIp),
     });
+    if let Some(port) = settings.port {
+        asked["port"] = port.into();
+    }
     if let Some(tunnel) = network.tunnel {
         asked["tunnel"] = json!({"port": tunnel.port, "dualMode": tunnel.dual_mode});
     }
@@ -111,6 +114,9 @@ fn ports(service: &Service, asked: &Value, changed: &Value) -> Vec<ServicePort> 
         .flat_map(|spec| spec.ports.iter().flatten())
         .filter(|port| ![udp, tcp].contains(&Some(port)));
     let mut udp = udp.cloned().unwrap_or_else(|| new(PORT_NAME, "UDP", DEFAULT_PORT.into()));
+    if let Some(port) = changed.get("port") {
+        udp.port = number(port).unwrap_or(DEFAULT_PORT.into());
+    }
     udp.node_port = number(&changed["nodePort"]).or(udp.node_port);
     let tcp = number(&asked["tunnel"]["port"]).map(|port| match tcp.cloned() {
         Some(tcp) => {
@@ -147,7 +153,9 @@ fn change(service: &Service, wireguard: &Wireguard, asked: &Value) -> Option<Val
             change["spec"][field] = value.clone();
         }
     }
-    if changed["nodePort"].is_number() || changed.get("tunnel").is_some() {
+    if changed["nodePort"].is_number()
+        || ["port", "tunnel"].iter().any(|one| changed.get(one).is_some())
+    {
         change["spec"]["ports"] = json!(ports(service, asked, &changed));
     }
     if selects_old_pod {

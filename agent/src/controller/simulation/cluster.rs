@@ -204,6 +204,7 @@ impl Cluster {
 fn start_controller() -> (Option<Process<ControllerCache>>, Process<Failover>) {
     let (namespace, image) = (DEFAULT_NAMESPACE.to_owned(), Some("wgnode:test".to_owned()));
     let cache = ControllerCache::new(Options {
+        cluster_route_ranges: Vec::new(),
         namespace,
         image,
         assigns_users: false,

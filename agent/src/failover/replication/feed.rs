@@ -12,7 +12,7 @@ use tokio::task::yield_now;
 use tokio::time::sleep;
 
 use super::replica::{Directory, Replica};
-use crate::failover::wire::{ENTRIES_AT_ONCE, Update};
+use crate::failover::wire::{ENTRIES_AT_ONCE, NAMES_AT_ONCE, Update};
 use crate::node::datapath::FailoverEvents;
 
 /// The pause in which records collect. A program reports a change just before it makes it.
@@ -22,7 +22,7 @@ const RECORDS_PER_ROUND: usize = 4096;
 
 pub async fn feed(events: FailoverEvents, directory: Arc<Directory>) -> io::Result<()> {
     let both = (handshakes(events.handshakes, &directory), flows(events.changed_flows, &directory));
-    tokio::try_join!(both.0, both.1).map(drop)
+    tokio::try_join!(both.0, both.1, openings(&directory)).map(drop)
 }
 
 fn register(ring: RingBuf<MapData>) -> io::Result<AsyncFd<RingBuf<MapData>>> {
@@ -62,6 +62,22 @@ async fn flows(ring: RingBuf<MapData>, directory: &Directory) -> io::Result<()> 
                 replica.publish(Update::Flows(keys.iter().filter_map(read).collect()));
                 yield_now().await;
             }
+        }
+    }
+}
+
+async fn openings(directory: &Directory) -> io::Result<()> {
+    let mut changes = directory.maps.opened.subscribe();
+    loop {
+        let Ok(first) = changes.recv().await else { continue };
+        sleep(PAUSE).await;
+        let waiting = std::iter::from_fn(|| changes.try_recv().ok()).take(RECORDS_PER_ROUND);
+        let all: Vec<_> = [first].into_iter().chain(waiting).collect();
+        for replica in replicas(directory).iter().filter(|replica| replica.has_standbys()) {
+            let own = all.iter().filter(|(device, _)| *device == replica.device.index);
+            let own: Vec<_> = own.map(|(_, opening)| opening.clone()).collect();
+            own.chunks(NAMES_AT_ONCE)
+                .for_each(|some| replica.publish(Update::Openings(some.into())));
         }
     }
 }

@@ -84,6 +84,13 @@ async fn receive(
                 }
                 yield_now().await;
             }
+            Update::Openings(openings) => {
+                let copy = |one| directory.maps.opened.replicate(replica.device.index, one);
+                if let Err(error) = openings.into_iter().try_for_each(copy) {
+                    replica.progress.lock().error = Some(format!("hosts are missing: {error:#}"));
+                }
+                yield_now().await;
+            }
             Update::SnapshotEnds if let Some(named) = snapshot.take() => {
                 block_in_place(|| finish(named, replica, directory))?;
             }

@@ -1,4 +1,4 @@
-//! Copies a network's sessions and NAT mappings from its holder to its standbys.
+//! Copies a network's sessions, NAT mappings and opened addresses from its holder to its standbys.
 //!
 //! A standby connects to the holder, which `serve`s it a snapshot and then every change, as `feed` and
 //! `track` find them. The standby `follow`s: it writes mappings straight into its own maps, and keeps

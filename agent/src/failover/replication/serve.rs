@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use wgnode_api::ObjectId;
 
 use super::replica::{Directory, Replica};
-use crate::failover::wire::{ENTRIES_AT_ONCE, PATIENCE, Stream, Update};
+use crate::failover::wire::{ENTRIES_AT_ONCE, NAMES_AT_ONCE, PATIENCE, Stream, Update};
 
 /// A snapshot renews the standby's flows before they expire, and removes those whose end it has missed.
 const SNAPSHOT_EVERY: Duration = Duration::from_secs(60);
@@ -93,6 +93,11 @@ async fn send_snapshot(
     let sessions = replica.sessions.lock().all();
     for some in sessions.chunks(ENTRIES_AT_ONCE) {
         stream.send(&Update::Sessions(some.into())).await?;
+    }
+    let mut openings = directory.maps.opened.on_device(replica.device.index).peekable();
+    while openings.peek().is_some() {
+        stream.send(&Update::Openings(openings.by_ref().take(NAMES_AT_ONCE).collect())).await?;
+        yield_now().await;
     }
     let (mappings, mut keys) = (&directory.maps.mappings, Vec::new());
     block_in_place(|| mappings.for_each(&replica.device, |key| keys.push(key)))?;

@@ -18,4 +18,4 @@ pub use self::drops::{Drops, Refusal};
 pub use self::heartbeat::{Heartbeat, HeartbeatChannel, network_number};
 pub use self::notice::Notice;
 pub use self::stream::{PATIENCE, Stream};
-pub use self::update::{ENTRIES_AT_ONCE, PeerSession, Update};
+pub use self::update::{ENTRIES_AT_ONCE, NAMES_AT_ONCE, PeerSession, Update};

@@ -4,10 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::node::datapath::Mapping;
+use crate::node::datapath::{Mapping, Opening};
 
 /// This many entries fit a frame.
 pub const ENTRIES_AT_ONCE: usize = 256;
+/// And this many with a host name in each.
+pub const NAMES_AT_ONCE: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Update {
@@ -17,6 +19,8 @@ pub enum Update {
     Sessions(Vec<PeerSession>),
     Flows(Vec<Mapping>),
     Keepalive,
+    /// These expire by themselves, so a snapshot removes none.
+    Openings(Vec<Opening>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use wgnode_api::ObjectId;
 use wgnode_core::pool::Family;
 
 use crate::inspect::model::{Drops, Flow, GatewayStatus, Trace};
+use crate::node::dns::DnsHealth;
 use crate::node::firewall::Blocker;
 
 /// A drop, a flow or a repair that is older than this is no longer taken for a symptom.
@@ -61,6 +62,7 @@ pub struct GatewayFacts {
     pub links_not_forwarding: BTreeSet<u32>,
     /// By listen port, the input chains that would drop its packets.
     pub port_blockers: BTreeMap<u16, Vec<Blocker>>,
+    pub dns: BTreeMap<ObjectId, DnsHealth>,
     pub now: Instant,
 }
 
@@ -101,6 +103,7 @@ mod healthy {
                 forwarding: Family::ALL.into(),
                 links_not_forwarding: BTreeSet::new(),
                 port_blockers: BTreeMap::new(),
+                dns: BTreeMap::new(),
                 now: Instant::now(),
             }
         }

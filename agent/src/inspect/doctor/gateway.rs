@@ -9,7 +9,7 @@ use wgnode_core::pool::Family;
 
 use super::checks::Checks;
 use super::facts::{GatewayFacts, RECENT_SECONDS};
-use super::{machine, policies};
+use super::{machine, policies, sites};
 use crate::inspect::model::{NetworkStatus, PeerState};
 use crate::inspect::view::NodeView;
 use crate::node::datapath::HookState;
@@ -49,6 +49,7 @@ pub fn check(view: &NodeView, facts: &GatewayFacts, checks: &mut Checks) {
             network_error(error, checks);
         }
         policies::of_network(network, checks);
+        sites::of_network(view, network, facts.dns.get(&network.id), checks);
         device(&view.topology, network, status, facts, checks);
         if let Some(bound) = bound {
             routing(&view.topology, bound, facts, checks);

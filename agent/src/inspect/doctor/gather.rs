@@ -101,6 +101,7 @@ pub async fn gateway(inspection: &Inspection, only: Option<Peer<'_>>) -> Result<
             .collect(),
         links_not_forwarding: links.filter(|link| is_off(&link.name)).map(|l| l.index).collect(),
         port_blockers,
+        dns: inspection.resolvers.iter().map(|(id, one)| (id.clone(), one.health())).collect(),
         now: Instant::now(),
     })
 }
@@ -109,7 +110,7 @@ pub async fn peer(inspection: &Inspection, peer: Peer<'_>) -> Result<PeerFacts> 
     let mut dns_traces = Vec::new();
     for server in peer.entry.iter().flat_map(|member| peer.network.dns_servers(member)) {
         let query = Packet::new(server, 53, Transport::Udp);
-        dns_traces.push(trace::run(inspection, peer, query).await);
+        dns_traces.push(trace::run(inspection, peer, query, None).await);
     }
     let mut dead_services = Vec::new();
     let accepted = peer.entry.iter().flat_map(|member| peer.network.named_services(member));

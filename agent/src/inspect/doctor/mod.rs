@@ -12,6 +12,7 @@ mod machine;
 mod peer;
 mod policies;
 mod preinstall;
+mod sites;
 
 use anyhow::{Context, Result};
 use wgnode_core::settings::DEFAULT_POOL;
@@ -68,6 +69,7 @@ fn judge(
         let status = status.context("the peer is missing from the gateway's status")?;
         checks.about(format!("WireguardPeer {} on {}", peer.id(), view.node));
         peer::check(view, peer, status, &gateway.drops, &facts, &mut checks);
+        sites::of_peer(view, peer, status, &mut checks);
     }
     Ok(checks.findings)
 }

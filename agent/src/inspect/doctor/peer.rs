@@ -140,6 +140,9 @@ fn explain_drops(
         ),
         Counter::UploadLimit => checks.warning("limit", cause, "raise spec.uploadSpeed"),
         Counter::DownloadLimit => checks.warning("limit", cause, "raise spec.downloadSpeed"),
+        Counter::DnsLimit => {
+            checks.warning("dns", cause, "find what asks so often, or raise --dns-queries-per-peer")
+        }
         Counter::OverQuota => {
             let (id, quota) = (peer.id(), view.flows_per_peer);
             let fix = format!("see `wgnode flows {id}`, or raise --flows-per-peer from {quota}");

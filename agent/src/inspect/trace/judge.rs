@@ -39,6 +39,8 @@ pub struct Lookups<A> {
     pub closed_range: u32,
     /// The verdict of the compiled policy.
     pub policy_accepts: bool,
+    /// The names that lead the peer to the destination.
+    pub hosts: Vec<String>,
     /// The kernel's route for the packet, or its reason for having none.
     pub next_hop: Result<NextHop, String>,
     /// The entry under the destination address, if that is a peer's.
@@ -117,6 +119,7 @@ pub fn judge<A: Address>(
         reason: None,
         rule: None,
         policy: None,
+        host: None,
         device: None,
         source: None,
         steps: Vec::new(),
@@ -201,13 +204,18 @@ impl Tracer<'_> {
         }
     }
 
-    /// The verdict is that of the maps. The spec only supplies the name of the rule.
+    /// The verdict is that of the maps. The spec only supplies the name of the rule, and what
+    /// a lookup of a host name would open.
     fn policy<A: Address>(&mut self, member: &Member, lookups: &Lookups<A>) -> Result<(), Stopped> {
         let Packet { to, transport } = self.packet;
-        let Decision { rule, policy, .. } =
-            self.peer.network.decide(member, to.ip(), Some(transport.protocol()), to.port());
+        let (named, protocol) = ((to.ip(), &lookups.hosts[..]), Some(transport.protocol()));
+        let Decision { rule, policy, host, accepts } =
+            self.peer.network.decide_by_name(member, named, protocol, to.port());
         (self.trace.rule, self.trace.policy) = (Some(rule.clone()), policy);
-        if !lookups.policy_accepts {
+        self.trace.host = host.filter(|_| accepts && lookups.sender.has(flag::HOST_RULES));
+        if let Some(host) = &self.trace.host {
+            self.step("host", format!("{} is an address of {host}", to.ip()));
+        } else if !lookups.policy_accepts {
             self.trace.verdict = Verdict::Rejected;
             return Err(self.stop("policy", Counter::Policy.name(), format!("rejected by {rule}")));
         }

@@ -8,6 +8,7 @@ use wgnode_abi::policy::{ACCEPT, REJECT};
 
 use super::judge::{Packet, source_address};
 use crate::inspect::inspection::Inspection;
+use crate::inspect::question::Transport;
 use crate::inspect::view::Peer;
 use crate::node::datapath::HasMaps;
 
@@ -49,10 +50,14 @@ pub fn permissions<A: HasMaps>(
         Tuple { destination: A::from_ip(own)?, destination_port: EPHEMERAL_PORT.to_be(), ..tuple };
     let cluster = inspection.options.cluster.as_ref();
     let is_failover_port = cluster.is_some_and(|cluster| cluster.failover_port == packet.to.port());
+    let is_transit_port = packet.transport == Transport::Udp
+        && inspection.options.transit_port() == Some(packet.to.port());
+    let is_between_nodes =
+        is_transit_port || is_failover_port && maps.range_of(GATEWAYS, routed_to) != range::NONE;
     Some(Permissions {
         source,
         routed_to,
-        closed_range: match is_failover_port && maps.range_of(GATEWAYS, routed_to) != range::NONE {
+        closed_range: match is_between_nodes {
             true => range::RESERVED,
             false => maps.range_of(WHOLE_NODE, routed_to),
         },

@@ -2,6 +2,7 @@
 //!
 //! This file makes the map and route lookups that the packet would cause. [`judge`] decides from them.
 
+mod hosts;
 mod judge;
 mod lookups;
 mod who_can;
@@ -9,6 +10,7 @@ mod who_can;
 use wgnode_abi::peer::range;
 use wgnode_abi::{SourceKey, V4, V6};
 
+pub(super) use self::hosts::resolve;
 pub(super) use self::judge::Packet;
 use self::judge::{Lookups, judge};
 use self::lookups::{Permissions, permissions};
@@ -20,11 +22,16 @@ use super::view::Peer;
 use crate::node::datapath::HasMaps;
 use crate::node::topology::{NextHop, next_hop};
 
-pub(super) async fn run(inspection: &Inspection, peer: Peer<'_>, packet: Packet) -> Trace {
+pub(super) async fn run(
+    inspection: &Inspection,
+    peer: Peer<'_>,
+    packet: Packet,
+    host: Option<&str>,
+) -> Trace {
     let view = &inspection.view;
     match packet.to.is_ipv4() {
-        true => judge(view, peer, packet, look_up::<V4>(inspection, peer, packet).await),
-        false => judge(view, peer, packet, look_up::<V6>(inspection, peer, packet).await),
+        true => judge(view, peer, packet, look_up::<V4>(inspection, peer, packet, host).await),
+        false => judge(view, peer, packet, look_up::<V6>(inspection, peer, packet, host).await),
     }
 }
 
@@ -33,6 +40,7 @@ async fn look_up<A: HasMaps>(
     inspection: &Inspection,
     peer: Peer<'_>,
     packet: Packet,
+    host: Option<&str>,
 ) -> Option<Lookups<A>> {
     let (all, to) = (&*inspection.maps, packet.to.ip());
     let maps = A::maps(all);
@@ -61,6 +69,7 @@ async fn look_up<A: HasMaps>(
         sender,
         closed_range,
         policy_accepts,
+        hosts: hosts::leading_to(inspection, (peer, peer.entry.as_ref().ok()?), to, host),
         next_hop: next_hop.map_err(|error| error.to_string()),
         receiver_may_answer,
         receiver,

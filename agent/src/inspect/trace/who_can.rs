@@ -4,6 +4,7 @@ use anyhow::Result;
 use wgnode_abi::{V4, V6};
 use wgnode_core::desired::Member;
 
+use super::hosts::leading_to;
 use super::judge::{Packet, closed, kept_apart, source_address};
 use super::lookups::permissions;
 use crate::inspect::inspection::Inspection;
@@ -15,6 +16,7 @@ use crate::node::datapath::HasMaps;
 pub(in crate::inspect) fn who_can(
     inspection: &Inspection,
     packet: Packet,
+    host: Option<&str>,
 ) -> Result<Vec<Permitted>> {
     inspection.view.desired()?;
     let (to, mut permitted) = (packet.to.ip(), Vec::new());
@@ -26,10 +28,16 @@ pub(in crate::inspect) fn who_can(
                 continue;
             };
             let Some(address) = source_address(member, to) else { continue };
-            if is_permitted(inspection, peer, member, packet) {
-                let (profile, protocol) =
-                    (evaluator.profile(member.subject()), packet.transport.protocol());
-                let decision = evaluator.decide(&profile, to, Some(protocol), packet.to.port());
+            let Some(by_address) = is_permitted(inspection, peer, member, packet) else { continue };
+            let hosts = leading_to(inspection, (peer, member), to, host);
+            if !by_address && hosts.is_empty() {
+                continue;
+            }
+            let (profile, protocol) =
+                (evaluator.profile(member.subject()), packet.transport.protocol());
+            let decision =
+                evaluator.decide_by_name(&profile, (to, &hosts), Some(protocol), packet.to.port());
+            if by_address || decision.accepts && decision.host.is_some() {
                 permitted.push(Permitted {
                     peer: peer.id(),
                     network: network.id.clone(),
@@ -37,6 +45,7 @@ pub(in crate::inspect) fn who_can(
                     address,
                     rule: decision.rule,
                     policy: decision.policy,
+                    host: decision.host,
                 });
             }
         }
@@ -44,19 +53,20 @@ pub(in crate::inspect) fn who_can(
     Ok(permitted)
 }
 
+/// `None` if something other than policy stops the packet, and else whether the compiled policy accepts it.
 fn is_permitted<A: HasMaps>(
     inspection: &Inspection,
     peer: Peer<'_>,
     member: &Member,
     packet: Packet,
-) -> bool {
-    permissions::<A>(inspection, peer, packet).is_some_and(|found| {
+) -> Option<bool> {
+    let found = permissions::<A>(inspection, peer, packet).filter(|found| {
         let reaches =
             |receiver: &_| kept_apart(&found.sender, receiver, found.receiver_may_answer).is_none();
         found.sender.id == peer.network.id_of(member)
             && found.source != found.routed_to
-            && found.policy_accepts
             && closed(peer, packet, &found.sender, found.closed_range).is_none()
             && found.receiver.as_ref().is_none_or(reaches)
-    })
+    });
+    found.map(|found| found.policy_accepts)
 }

@@ -2,18 +2,21 @@
 
 use std::collections::{BTreeSet, HashMap as StdHashMap};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
 use aya::programs::{ProgramFd, SocketFilter};
 use parking_lot::Mutex;
+use wgnode_abi::V4;
 use wgnode_abi::failover::{Endpoint, Recipient, SentHandshake, Settings};
 use wgnode_abi::flow::Tuple;
-use wgnode_abi::{Address, V4, V6};
 
+use super::addresses::widened;
+use super::hosts::OpenedAddresses;
 use super::mappings::{FlowKey, Mappings};
 use super::pins::take_unpinned;
 use super::syscall::read_record;
@@ -24,6 +27,7 @@ pub const LARGE: [&str; 3] = ["wake_sources", "dead_sessions", "muted_ports"];
 
 pub struct FailoverMaps {
     pub mappings: Mappings,
+    pub opened: Arc<OpenedAddresses>,
     port: u16,
     settings: Mutex<Array<MapData, Settings>>,
     muted_ports: Mutex<Table<u16, u8>>,
@@ -34,13 +38,19 @@ pub struct FailoverMaps {
 }
 
 impl FailoverMaps {
-    pub(super) fn open(ebpf: &mut Ebpf, mappings: Mappings, port: u16) -> Result<Self> {
+    pub(super) fn open(
+        ebpf: &mut Ebpf,
+        mappings: Mappings,
+        opened: Arc<OpenedAddresses>,
+        port: u16,
+    ) -> Result<Self> {
         let filter = ebpf.program_mut("wgn_dead_data").context("the eBPF object has no filter")?;
         let filter: &mut SocketFilter = filter.try_into()?;
         filter.load().context("loading wgn_dead_data")?;
         let maps = Self {
             dead_data_filter: filter.fd()?.try_clone()?,
             mappings,
+            opened,
             port: port.to_be(),
             settings: Mutex::new(take_unpinned(ebpf, "failover")?),
             muted_ports: Mutex::new(Table::of_hash_map(take_unpinned(ebpf, "muted_ports")?)?),
@@ -100,11 +110,7 @@ impl FailoverMaps {
 }
 
 fn endpoint(address: SocketAddr) -> Endpoint {
-    let widened = match address.ip() {
-        IpAddr::V4(v4) => V4::new(v4).widened(),
-        IpAddr::V6(v6) => V6::new(v6),
-    };
-    Endpoint { address: widened, port: address.port().to_be(), padding: 0 }
+    Endpoint { address: widened(address.ip()), port: address.port().to_be(), padding: 0 }
 }
 
 /// What the programs report.

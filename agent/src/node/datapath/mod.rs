@@ -1,10 +1,12 @@
 //! Loads the eBPF programs, attaches them, and keeps their maps in line with the served networks.
 
+mod addresses;
 mod attach;
 mod clock;
 mod conntrack;
 mod failover_maps;
 mod flow_log;
+mod hosts;
 mod mappings;
 mod maps;
 mod node_maps;
@@ -13,21 +15,24 @@ mod offload_table;
 mod peer_maps;
 mod pins;
 mod policies;
+mod qdisc;
 mod slots;
 mod store;
 mod sweep;
 mod syscall;
 mod table;
+mod transit;
 mod upgrade;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use aya::maps::Array;
 use aya::{Ebpf, EbpfLoader};
 use rtnetlink::Handle;
-use wgnode_abi::{V4, V6};
+use wgnode_abi::{NodeSettings, SECOND, V4, V6};
 
 use self::attach::Attacher;
 pub use self::attach::{HookState, Hooks};
@@ -36,6 +41,7 @@ pub use self::conntrack::Conntrack;
 use self::conntrack::ConntrackCleanup;
 pub use self::failover_maps::{FailoverEvents, FailoverMaps};
 pub use self::flow_log::FlowLog;
+pub use self::hosts::{OpenedAddresses, Opening};
 pub use self::mappings::{FlowKey, Mapping, Mappings};
 pub use self::maps::{HasMaps, Maps};
 pub use self::node_maps::Closed;
@@ -45,6 +51,7 @@ use self::peer_maps::PeerMaps;
 pub use self::peer_maps::{BlockedPeers, CommonEntry};
 pub use self::pins::Pins;
 use self::sweep::SweepWorker;
+pub use self::transit::{TransitPrograms, remove_transit_filters};
 use self::upgrade::Upgrade;
 use super::model::BoundNetwork;
 use super::options::Options;
@@ -79,6 +86,7 @@ struct Loaded {
     peer_maps: PeerMaps,
     maps: Arc<Maps>,
     flow_log: Arc<FlowLog>,
+    opened: Arc<OpenedAddresses>,
     cleanup: ConntrackCleanup,
     /// `Some` until this process's programs have replaced the previous process's on every hook.
     upgrade: Option<Upgrade>,
@@ -187,10 +195,14 @@ impl Datapath {
     }
 
     pub fn open_failover(&mut self, port: u16) -> Result<(Arc<FailoverMaps>, FailoverEvents)> {
-        let Loaded { attacher, maps, .. } = &mut self.loaded;
+        let Loaded { attacher, maps, opened, .. } = &mut self.loaded;
         let ebpf = attacher.object();
-        let failover =
-            FailoverMaps::open(ebpf, Mappings::open(&self.pins, Arc::clone(maps))?, port)?;
+        let failover = FailoverMaps::open(
+            ebpf,
+            Mappings::open(&self.pins, Arc::clone(maps))?,
+            Arc::clone(opened),
+            port,
+        )?;
         Ok((Arc::clone(self.failover.insert(Arc::new(failover))), FailoverEvents::open(ebpf)?))
     }
 
@@ -209,6 +221,15 @@ impl Datapath {
 
     pub fn flow_log(&self) -> &Arc<FlowLog> {
         &self.loaded.flow_log
+    }
+
+    pub fn opened(&self) -> &Arc<OpenedAddresses> {
+        &self.loaded.opened
+    }
+
+    /// Where the transit programs pin what they have learned.
+    pub fn transit_pin(&self) -> PathBuf {
+        self.pins.transit()
     }
 
     pub fn hooks(&self) -> Hooks {
@@ -232,12 +253,15 @@ impl Loaded {
         upgrade.note_maps_of(&ebpf);
         let maps = Arc::new(Maps::open(&mut ebpf, pins)?);
         let cleanup = ConntrackCleanup::new();
-        let peer_maps = PeerMaps::open(&mut ebpf, pins, options, cleanup.clone())?;
+        let opened = Arc::new(OpenedAddresses::open(pins)?);
+        let peer_maps =
+            PeerMaps::open(&mut ebpf, pins, options, cleanup.clone(), Arc::clone(&opened))?;
         let offload = OffloadWorker::open(&mut ebpf, Arc::clone(&maps), options.max_flows)?;
         let watch = OffloadWatch::open(Arc::clone(&maps))?;
         let sweep =
             SweepWorker::open(pins, Arc::clone(&maps), cleanup.clone(), options.flows_per_peer)?;
-        let flow_log = Arc::new(FlowLog::open(&mut ebpf, pins, history.clone())?);
+        let flow_log =
+            Arc::new(FlowLog::open(&mut ebpf, pins, history.clone(), Arc::clone(&opened))?);
         let attacher = Attacher::new(ebpf, pins.links())?;
         // The benchmark finds these threads by name, to measure their CPU time.
         let thread = |name: &str| std::thread::Builder::new().name(name.to_owned());
@@ -247,7 +271,16 @@ impl Loaded {
         let log = Arc::clone(&flow_log);
         thread("flow-log").spawn(move || log.run()).context("starting the flow log's thread")?;
         let node_maps = NodeMaps::open(pins)?;
-        Ok(Self { attacher, node_maps, peer_maps, maps, flow_log, cleanup, upgrade: Some(upgrade) })
+        Ok(Self {
+            attacher,
+            node_maps,
+            peer_maps,
+            maps,
+            flow_log,
+            opened,
+            cleanup,
+            upgrade: Some(upgrade),
+        })
     }
 }
 
@@ -261,7 +294,15 @@ fn load_maps(folder: &Path, options: &Options) -> Result<Ebpf> {
     if options.cluster.is_none() {
         failover_maps::LARGE.iter().for_each(|name| _ = loader.map_max_entries(name, 1));
     }
-    Ok(loader.load(OBJECT)?)
+    let mut ebpf = loader.load(OBJECT)?;
+    let settings = NodeSettings {
+        dns_interval: SECOND as u32 / options.dns_queries_per_peer,
+        transit_port: options.transit_port().unwrap_or(0).to_be(),
+        padding: 0,
+    };
+    let map = ebpf.map_mut("settings").context("the eBPF object has no settings")?;
+    Array::try_from(map)?.set(0, settings, 0)?;
+    Ok(ebpf)
 }
 
 /// Checks that this kernel can load a tc classifier. It leaves nothing behind.

@@ -11,7 +11,6 @@ use wgnode_abi::peer::{RangeKey, range};
 use wgnode_abi::{self as abi, Address, SourceKey, Uplink, V4, V6};
 use wgnode_core::alias::Alias;
 use wgnode_core::desired::device_name;
-use wgnode_core::pool::Pool;
 
 use super::maps::HasMaps;
 use super::pins::Pins;
@@ -165,8 +164,10 @@ fn ranges(networks: &[&BoundNetwork], closed: &[IpNetwork]) -> Vec<Range> {
         let excluded = &bound.admitted.network.settings.excluded;
         excluded.iter().map(|prefix| (bound.device, *prefix, range::LISTED))
     });
-    let pools = networks.iter().flat_map(|bound| bound.admitted.ranges.iter().copied());
-    let reserved = pools.flat_map(Pool::reserved).map(|own| (0, own.into(), range::RESERVED));
+    let own = networks.iter().flat_map(|BoundNetwork { admitted, .. }| {
+        admitted.network.settings.reserved().map(|address| admitted.on_node(address))
+    });
+    let reserved = own.map(|address| (0, address.into(), range::RESERVED));
     closed.chain(excluded).chain(reserved).collect()
 }
 

@@ -86,6 +86,11 @@ impl Pins {
         self.dir.join("links")
     }
 
+    /// The one pin of the transit programs. An upgrade removes unknown files from the other folders.
+    pub fn transit(&self) -> PathBuf {
+        self.dir.join(format!("learned_{LAYOUT}"))
+    }
+
     /// Opens the map `name`, in the layout of this release.
     pub fn map<M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
         let path = self.maps().join(format!("{name}_{LAYOUT}"));
@@ -101,6 +106,7 @@ impl Pins {
         for folder in [self.links(), self.maps()].iter().filter(|folder| folder.exists()) {
             fs::remove_dir_all(folder).with_context(|| format!("removing {}", folder.display()))?;
         }
+        fs::remove_file(self.transit()).ok();
         drop(self.lock);
         bpffs::unmount(&self.dir)?;
         // This fails, rightly, if the folder holds someone else's files or is someone else's mount

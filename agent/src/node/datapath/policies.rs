@@ -100,7 +100,7 @@ mod tests {
     }
 
     fn only(list: &[Rule]) -> PeerRules {
-        PeerRules { openings: vec![list.to_vec()], replies: None }
+        PeerRules { openings: vec![list.to_vec()], ..PeerRules::default() }
     }
 
     fn entries_of(rules: &[Rule]) -> HashMap<(u32, PolicyKey), u64> {

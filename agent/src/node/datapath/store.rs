@@ -41,7 +41,7 @@ impl<K: Plain + Eq + Hash, V: Plain> Store<K, V> for maps::HashMap<MapData, K, V
 }
 
 /// The key is a prefix length and the prefix's bits.
-impl<K: Plain + Eq + Hash, V: Plain> Store<(u32, K), V> for LpmTrie<MapData, K, V> {
+impl<K: Plain + Eq + Hash, V: Pod + Send + Sync> Store<(u32, K), V> for LpmTrie<MapData, K, V> {
     fn read(&self) -> Result<HashMap<(u32, K), V>> {
         let entries = self
             .iter()
@@ -105,6 +105,13 @@ pub mod memory {
 
         pub fn entries(&self) -> HashMap<K, V> {
             self.state.lock().unwrap().0.clone()
+        }
+
+        pub fn entry(&self, key: &K) -> Option<V>
+        where
+            K: Eq + Hash,
+        {
+            self.state.lock().unwrap().0.get(key).cloned()
         }
 
         pub fn changes(&self) -> usize {

@@ -16,7 +16,7 @@ use wgnode_core::pool::Family;
 use super::floating::{served_device, without_unplaced};
 use super::log::{log_changes, log_diff};
 use super::state::Gateway;
-use crate::node::datapath::{BlockedPeers, Closed};
+use crate::node::datapath::Closed;
 use crate::node::facts::node_facts;
 use crate::node::local_prefixes;
 use crate::node::model::{BoundNetwork, NetworkReport, Report};
@@ -127,12 +127,16 @@ impl Gateway {
         }
         let networks: Vec<_> = pending.iter().map(|one| &one.bound).chain(&unwritable).collect();
         // One more try covers a pin or a device that was being removed during the first.
-        let mut enforced = self.enforce(&networks, &topology, read_back).await;
+        let closed = self.closed(&topology);
+        let mut enforced =
+            self.datapath.apply(&self.handle, &topology, &networks, &closed, read_back).await;
         let has_failure =
             |bound: &&BoundNetwork| self.datapath.failure_on(bound.device, &topology).is_some();
         if enforced.is_err() || read_back && networks.iter().any(has_failure) {
-            enforced = self.enforce(&networks, &topology, true).await;
+            enforced = self.datapath.apply(&self.handle, &topology, &networks, &closed, true).await;
         }
+        let closed = self.closed_destinations(closed, &networks);
+        self.apply_cluster_routes(&topology, &closed.tunnels).await;
         self.served = networks.iter().filter_map(|bound| served_device(bound, &topology)).collect();
         let (mut stopped, mut routed) = (BTreeMap::new(), Vec::new());
         for bound @ BoundNetwork { admitted, device, .. } in networks {
@@ -163,6 +167,7 @@ impl Gateway {
         }
         report.extend(stopped);
         self.apply_floating(&topology, &mut report).await;
+        self.apply_sites(&closed, &mut report).await;
         // A network whose pass has failed goes on serving, so it keeps these routes too.
         if let Err(error) = return_routes::apply(&self.handle, &topology, &routed).await {
             report
@@ -199,13 +204,7 @@ impl Gateway {
         bound
     }
 
-    /// Writes the maps, and attaches the programs.
-    async fn enforce(
-        &mut self,
-        networks: &[&BoundNetwork],
-        topology: &Topology,
-        read_back: bool,
-    ) -> Result<BlockedPeers> {
+    fn closed(&self, topology: &Topology) -> Closed {
         let Options { closed_ranges: listed, close_nodes, .. } = &self.options;
         let mut closed = listed.clone();
         if *close_nodes {
@@ -219,8 +218,7 @@ impl Gateway {
             gateways.extend(self.inputs.iter().flat_map(|inputs| inputs.cluster.node_addresses()));
             gateways.extend(Family::ALL.into_iter().filter_map(|one| topology.main_address(one)));
         }
-        let closed = Closed { ranges: closed, gateways };
-        self.datapath.apply(&self.handle, topology, networks, &closed, read_back).await
+        Closed { ranges: closed, gateways }
     }
 
     /// Sets down a device whose policy may not be in force. The next pass that succeeds brings it up.

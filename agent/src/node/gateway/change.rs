@@ -52,12 +52,11 @@ impl Gateway {
             );
         }
         // A prefix outside the pools must be admitted against the node's routes and its other
-        // networks.
-        if old
-            .iter()
-            .chain(&new)
-            .any(|member| bound.admitted.outside_pools(member).next().is_some())
-        {
+        // networks, and an endpoint must be dialled.
+        let is_a_site = |member: &Arc<Member>| {
+            member.endpoint.is_some() || bound.admitted.outside_pools(member).next().is_some()
+        };
+        if old.iter().chain(&new).any(is_a_site) {
             return None;
         }
         if bound.admitted.network.changes_others(&old, &new) {
@@ -72,6 +71,7 @@ impl Gateway {
         }
         device.revoke(&diff).await.ok()?;
         self.datapath.peer_maps().change(bound, &old, &new)?;
+        self.dns.change(&bound.admitted.network, &old, &new);
         report.peers = state.peers.len();
         device.grant(&diff, state).await.ok()?;
         log_diff(id, &diff);

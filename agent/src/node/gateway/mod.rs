@@ -5,6 +5,7 @@ mod change;
 mod floating;
 mod log;
 mod revoke_only;
+mod sites;
 mod snapshot;
 mod state;
 

@@ -10,9 +10,10 @@ use wgnode_api::ObjectId;
 use wgnode_core::assemble::Desired;
 
 use crate::history::History;
-use crate::node::datapath::{FlowLog, Hooks, Maps};
+use crate::node::datapath::{FlowLog, Hooks, Maps, OpenedAddresses};
+use crate::node::dns::Resolver;
 use crate::node::firewall::Blocker;
-use crate::node::model::{BoundNetwork, Report};
+use crate::node::model::{BoundNetwork, Report, SiteReport};
 use crate::node::options::Options;
 use crate::node::wireguard::DeviceHandle;
 
@@ -24,6 +25,9 @@ pub struct NodeSnapshot {
     pub report: Report,
     pub devices: BTreeMap<ObjectId, DeviceHandle>,
     pub maps: Arc<Maps>,
+    pub sites: BTreeMap<ObjectId, SiteReport>,
+    pub resolvers: BTreeMap<ObjectId, Arc<Resolver>>,
+    pub opened: Arc<OpenedAddresses>,
     pub history: History,
     pub flow_log: Arc<FlowLog>,
     pub hooks: Hooks,

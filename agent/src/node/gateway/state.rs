@@ -18,12 +18,15 @@ use super::snapshot::{NodeSnapshot, SnapshotHandle};
 use crate::history::History;
 use crate::node::datapath::{Datapath, FailoverEvents, FailoverMaps};
 use crate::node::devices::Devices;
+use crate::node::dial::Dialer;
+use crate::node::dns::DnsService;
 use crate::node::drift::DriftWatch;
 use crate::node::firewall::FirewallWatch;
 use crate::node::lock::lock_namespace;
-use crate::node::model::{BoundNetwork, Report, ServedDevice};
+use crate::node::model::{BoundNetwork, Report, ServedDevice, SiteReport};
 use crate::node::options::Options;
 use crate::node::topology::{self, Topology};
+use crate::node::transit::{self, Transit};
 use crate::node::wireguard::DeviceHandle;
 use crate::node::{floating, links, return_routes};
 
@@ -34,6 +37,9 @@ pub struct Gateway {
     pub(super) datapath: Datapath,
     pub(super) devices: Devices,
     pub(super) firewall: FirewallWatch,
+    pub(super) dns: DnsService,
+    pub(super) dialers: BTreeMap<ObjectId, Dialer>,
+    pub(super) transit: Transit,
     /// `None` until the first [`Self::set`]. Before then, access is only taken away.
     pub(super) inputs: Option<Inputs>,
     /// The networks that the last pass programmed completely.
@@ -45,6 +51,7 @@ pub struct Gateway {
     /// The networks that have a working device, whether or not their last pass was complete.
     pub(super) served: BTreeMap<ObjectId, ServedDevice>,
     pub(super) report: Report,
+    pub(super) sites: BTreeMap<ObjectId, SiteReport>,
     pub(super) history: History,
     snapshots: SnapshotHandle,
     snapshot_requests: mpsc::Receiver<oneshot::Sender<NodeSnapshot>>,
@@ -56,9 +63,19 @@ impl Gateway {
     pub fn open(bpf_dir: &Path, options: Options, history: History) -> Result<Self> {
         let (_lock, handle) = (lock_namespace()?, topology::connect()?);
         let (snapshots, snapshot_requests) = SnapshotHandle::new();
+        let (drift, datapath) = (DriftWatch::new()?, Datapath::open(bpf_dir, &options, &history)?);
+        let routes = options.cluster.as_ref().map(|cluster| cluster.routes.clone());
         Ok(Self {
-            drift: DriftWatch::new()?,
-            datapath: Datapath::open(bpf_dir, &options, &history)?,
+            dns: DnsService::new(Arc::clone(datapath.opened())),
+            dialers: BTreeMap::new(),
+            transit: Transit::new(
+                handle.clone(),
+                routes.unwrap_or_default(),
+                Some(datapath.transit_pin()),
+            ),
+            sites: BTreeMap::new(),
+            drift,
+            datapath,
             history,
             devices: Devices::new(handle.clone()),
             handle,
@@ -150,8 +167,10 @@ impl Gateway {
     /// Removes everything that wgnode put on this node.
     pub async fn down(mut self) -> Result<()> {
         let topology = Topology::read()?;
+        self.dns.keep_only(|_| false);
         self.devices.keep_only(&BTreeSet::new(), &topology).await?;
         return_routes::apply(&self.handle, &topology, &[]).await?;
+        transit::remove(&self.handle, &topology).await?;
         floating::hold_only(&self.handle, &topology, &[]).await?;
         self.history.keep_only(|_| false);
         self.datapath.flow_log().write_ended().ok();
@@ -182,6 +201,9 @@ impl Gateway {
                 .map(|(id, device)| (id.clone(), device.handle()))
                 .collect(),
             maps: Arc::clone(self.datapath.maps()),
+            sites: self.sites.clone(),
+            resolvers: self.dns.resolvers(),
+            opened: Arc::clone(self.datapath.opened()),
             history: self.history.clone(),
             flow_log: Arc::clone(self.datapath.flow_log()),
             hooks: self.datapath.hooks(),

@@ -17,6 +17,9 @@ pub const ALIAS_PREFIX: &str = "wgnode:";
 /// wgnode marks the floating addresses that it adds with this protocol, "w" in ASCII.
 pub const FLOATING_PROTOCOL: u8 = 0x77;
 
+/// The device that carries cluster routes between the nodes.
+pub const TRANSIT_DEVICE: &str = "wgtransit";
+
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
     pub links: Vec<Link>,
@@ -30,6 +33,16 @@ pub struct Topology {
     pub rules: Vec<Rule>,
     /// Whether programs attach with clsact, since Linux before 6.6 has no tcx.
     pub lacks_tcx: bool,
+    /// Neither this device nor what it has is in the lists above: it is no uplink, and its routes
+    /// conflict with no pool.
+    pub transit: Option<TransitDevice>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TransitDevice {
+    pub link: Link,
+    pub addresses: Vec<Address>,
+    pub routes: Vec<Route>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +60,8 @@ pub struct Link {
     /// Whether this is a VXLAN device in external mode, which takes the remote address from each
     /// packet's route.
     pub is_external: bool,
+    /// A VXLAN device's UDP port.
+    pub port: Option<u16>,
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +101,17 @@ impl Link {
 }
 
 impl Topology {
+    pub(super) fn with_transit_set_apart(mut self) -> Self {
+        let is_it = |link: &mut Link| link.name == TRANSIT_DEVICE && link.is_external;
+        let link = self.links.extract_if(.., is_it).next();
+        self.transit = link.map(|link| TransitDevice {
+            addresses: self.addresses.extract_if(.., |one| one.link == link.index).collect(),
+            routes: self.routes.extract_if(.., |one| one.link == Some(link.index)).collect(),
+            link,
+        });
+        self
+    }
+
     pub fn link(&self, index: u32) -> Option<&Link> {
         self.links.iter().find(|link| link.index == index)
     }

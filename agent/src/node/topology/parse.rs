@@ -49,6 +49,7 @@ pub fn link(message: LinkMessage) -> Link {
         has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
         controller: None,
         is_external: false,
+        port: None,
     };
     for attribute in message.attributes {
         match attribute {
@@ -60,6 +61,10 @@ pub fn link(message: LinkMessage) -> Link {
                 LinkInfo::Kind(kind) => link.kind = Some(kind),
                 LinkInfo::Data(InfoData::Vxlan(options)) => {
                     link.is_external = options.contains(&InfoVxlan::CollectMetadata(true));
+                    link.port = options.iter().find_map(|option| match option {
+                        InfoVxlan::Port(port) => Some(*port),
+                        _ => None,
+                    });
                 }
                 _ => {}
             }),

@@ -47,7 +47,10 @@ impl Topology {
         };
         let rules = rules
             .or_else(|error| if is_unsupported(&error) { Ok(Vec::new()) } else { Err(error) })?;
-        Ok(Self { links, addresses, floating, routes, local_routes, rules, lacks_tcx: !has_tcx() })
+        let (lacks_tcx, transit) = (!has_tcx(), None);
+        let all =
+            Self { links, addresses, floating, routes, local_routes, rules, lacks_tcx, transit };
+        Ok(all.with_transit_set_apart())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Converts between a device's state or diff and the attributes of WireGuard's netlink messages.
 
+use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
 use ipnetwork::IpNetwork;
@@ -116,16 +117,30 @@ pub fn grants(diff: &DeviceDiff) -> impl Iterator<Item = Attribute> {
 /// The messages that set endpoints. A keepalive that is raised from 0 starts a handshake at once.
 pub fn wakes(wakes: &[Wake]) -> impl Iterator<Item = Attribute> {
     in_messages(wakes.iter().flat_map(|Wake { peer, endpoint, initiates }| {
-        let with_keepalive = |seconds| {
-            Peer(vec![
-                PeerAttribute::PublicKey(peer.0),
-                PeerAttribute::Flags(PeerFlags::UpdateOnly),
-                PeerAttribute::Endpoint(*endpoint),
-                PeerAttribute::PersistentKeepalive(seconds),
-            ])
-        };
+        let with_keepalive = |seconds| with_keepalive(*peer, Some(*endpoint), seconds);
         initiates.then(|| with_keepalive(u16::MAX)).into_iter().chain([with_keepalive(0)])
     }))
+}
+
+/// The messages that send one keepalive to each peer, and leave no timer running.
+pub fn keepalives(peers: &[PublicKey]) -> impl Iterator<Item = Attribute> {
+    in_messages(
+        peers
+            .iter()
+            .flat_map(|peer| [u16::MAX, 0].map(|seconds| with_keepalive(*peer, None, seconds))),
+    )
+}
+
+fn with_keepalive(peer: PublicKey, endpoint: Option<SocketAddr>, seconds: u16) -> Peer {
+    let known = [PeerAttribute::PublicKey(peer.0), PeerAttribute::Flags(PeerFlags::UpdateOnly)];
+    let endpoint = endpoint.map(PeerAttribute::Endpoint);
+    Peer(
+        known
+            .into_iter()
+            .chain(endpoint)
+            .chain([PeerAttribute::PersistentKeepalive(seconds)])
+            .collect(),
+    )
 }
 
 fn additions(peer: PublicKey, prefixes: &[IpNetwork]) -> impl Iterator<Item = Peer> {

@@ -85,6 +85,15 @@ impl DeviceHandle {
             Self::Userspace(device) => device.wake(wakes).await,
         }
     }
+
+    /// Sends each peer one keepalive, after a handshake if its session is old.
+    pub async fn keep_alive(&self, peers: &[PublicKey]) -> Result<()> {
+        match self {
+            _ if peers.is_empty() => Ok(()),
+            Self::Kernel(device) => block_in_place(|| device.keep_alive(peers)),
+            Self::Userspace(device) => device.keep_alive(peers).await,
+        }
+    }
 }
 
 enum Backend {
@@ -207,6 +216,11 @@ impl Device {
         self.handshakes.on_read(&state, &sessions);
         (self.read_at, self.sessions) = (Instant::now(), Some((started, sessions)));
         Ok(state)
+    }
+
+    /// The sessions, if this pass has read the device.
+    pub fn sessions(&self) -> Option<&Sessions> {
+        self.sessions.as_ref().map(|(_, sessions)| sessions)
     }
 
     pub fn take_sessions(&mut self) -> Option<(SystemTime, Sessions)> {

@@ -53,6 +53,10 @@ impl KernelDevice {
         self.write(attributes::wakes(wakes)).context("waking peers of the WireGuard device")
     }
 
+    pub fn keep_alive(&self, peers: &[PublicKey]) -> Result<()> {
+        self.write(attributes::keepalives(peers)).context("sending keepalives")
+    }
+
     /// A dump can miss peers if another process writes to the device meanwhile. The missed peers
     /// are then written again, which is harmless, and the next read is complete.
     fn dump(&self) -> Result<(DeviceState, Sessions)> {

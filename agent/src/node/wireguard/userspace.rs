@@ -32,6 +32,7 @@ const SOCKETS: &str = "/var/run/wireguard";
 /// gotatun waits for the response to a forced initiation, which need not be awaited for longer than
 /// a batch takes to send.
 const SENDING_TIMEOUT: Duration = Duration::from_secs(1);
+const KEEPALIVE_SECONDS: u16 = 20;
 const BIND_TIMEOUT: Duration = Duration::from_secs(2);
 /// A peer's endpoint until it connects: the local discard port. gotatun does not advance the timers
 /// of a peer without an endpoint, so a first session more than three minutes later would expire at
@@ -123,13 +124,24 @@ impl UserspaceHandle {
         Ok(())
     }
 
+    /// gotatun sends a keepalive only by its timer. That ends with this process, and with a reset.
+    pub async fn keep_alive(&self, peers: &[PublicKey]) -> Result<()> {
+        let device = self.device()?;
+        for peer in peers {
+            let start = |peer: &mut PeerMut| peer.set_keepalive(Some(KEEPALIVE_SECONDS));
+            device.write(async |device| device.modify_peer(&peer.0.into(), start).await).await?;
+        }
+        Ok(())
+    }
+
     /// It holds the device's lock throughout, so a peer that is being removed does not come back.
     async fn add_anew(&self, endpoints: HashMap<PublicKey, SocketAddr>) -> Result<()> {
         let device = self.device()?;
         let written = device.write(async |device| {
-            for PeerStats { peer, .. } in device.peers().await {
+            for PeerStats { mut peer, .. } in device.peers().await {
                 if let Some(endpoint) = endpoints.get(&PublicKey(peer.public_key.to_bytes())) {
                     device.remove_peer(&peer.public_key).await;
+                    peer.keepalive = None;
                     device.add_peer(peer.with_endpoint(*endpoint));
                 }
             }

@@ -31,6 +31,8 @@ pub const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 pub const SERVER_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 2));
 /// What the install settings allow as floating addresses: 172.30.0.96 to .111, and their IPv6 twins.
 pub const FLOATING_RANGES: &str = "--floating-ranges=172.30.0.96/28,fd00:30::/64";
+/// What they allow as cluster routes.
+pub const ROUTE_RANGES: &str = "10.8.0.0/16,192.168.10.0/24,fd00:8::/64";
 pub const FLOATING: &str = "172.30.0.100";
 pub const MASQUERADE: &str = "172.30.0.101";
 const GATEWAYS: [(&str, u8); 2] = [("one", 21), ("two", 22)];
@@ -38,7 +40,8 @@ const SERVER_HOST: u8 = 23;
 const NAT_HOST: u8 = 24;
 /// The NAT gives each office an address of its own, from this one up.
 const FIRST_OFFICE: u8 = 150;
-const CAPABILITIES: &str = "--bounding-set=-all,+net_admin,+bpf,+perfmon,+net_raw";
+const CAPABILITIES: &str =
+    "--bounding-set=-all,+net_admin,+bpf,+perfmon,+net_raw,+net_bind_service";
 
 pub struct Pair<'a> {
     pub controller: Daemon,
@@ -73,7 +76,7 @@ impl<'a> Pair<'a> {
         forward(&nat)?;
         nat.run("ip6tables -t nat -A POSTROUTING -o eth0 -j MASQUERADE")?;
         let mut command =
-            plane.wgnode(&format!("controller --metrics-address=off {FLOATING_RANGES}"))?;
+            plane.wgnode(&format!("controller --metrics-address=off {FLOATING_RANGES} --cluster-route-ranges={ROUTE_RANGES}"))?;
         command.env("KUBECONFIG", plane.kubeconfig_for(INSTALL, "wgnode-controller")?);
         Ok(Self {
             controller: Daemon::spawn("controller", command)?,
@@ -224,6 +227,7 @@ impl Node {
     fn agent(&self, name: &str, flags: &[&str]) -> Result<Daemon> {
         let mut command = self.wgnode(&[CAPABILITIES])?;
         command.args(["agent", "--node-name", name, FLOATING_RANGES]).args(flags);
+        command.args(["--cluster-route-ranges", ROUTE_RANGES]);
         let agent = Daemon::spawn(name, command)?;
         agent.wait_for("ready: ", PATIENCE).map(|()| agent)
     }

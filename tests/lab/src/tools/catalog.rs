@@ -165,6 +165,16 @@ pub const PROMETHEUS: Tool = Tool {
 pub const IPERF: Tool =
     Tool { name: "iperf3", programs: &["iperf3"], source: Source::Unpacked(&["iperf3"]) };
 
+/// A DNS server, which is also the benchmark's baseline. Unpacked, since installing it adds a user.
+pub const DNSMASQ: Tool =
+    Tool { name: "dnsmasq", programs: &["dnsmasq"], source: Source::Unpacked(&["dnsmasq-base"]) };
+
+pub const DIG: Tool =
+    Tool { name: "dig", programs: &["dig"], source: Source::Unpacked(&["bind9-dnsutils"]) };
+
+/// For the tests of names.
+pub const DNS: &[Tool] = &[DNSMASQ, DIG];
+
 /// The baseline of the failover's benchmark. Unpacked, because installing it would start a service.
 pub const KEEPALIVED: Tool = Tool {
     name: "keepalived",

@@ -97,7 +97,7 @@ fn a_network_that_wgnode_would_refuse_is_an_obstacle() {
 fn a_peer_that_wgnode_would_refuse_is_an_obstacle_only_if_it_is_served_now() {
     let rules = from_value(json!([{"action": "Accept", "to": {"ip": "db.example.com"}}])).unwrap();
     let office = Office::new().ann(|spec| spec.egress_network_policies = rules);
-    office.finds(&["obstacle: WireguardPeer default/ann: *host names are not supported"]);
+    office.finds(&["obstacle: WireguardPeer default/ann: *only a WireguardPolicy can name a host"]);
     office
         .ann(|spec| spec.disabled = true)
         .finds(&["warning: WireguardPeer default/ann: it would"]);

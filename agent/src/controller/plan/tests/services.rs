@@ -191,3 +191,33 @@ fn a_deployment_of_something_else_with_the_tunnels_name_is_neither_changed_nor_d
     cluster.edit(NETWORK, "vpn", json!({"tunnel": null}));
     assert_eq!(cluster.get("Deployment", "vpn-tunnel"), theirs);
 }
+
+#[test]
+fn the_service_and_the_configs_follow_the_service_port_and_return_to_the_default() {
+    let mut cluster = Cluster::serving(json!({"servicePort": 41194}), &["laptop"]);
+    for (next, port) in [(json!(443), 41194), (json!(null), 443), (json!(null), 51820)] {
+        assert_eq!(cluster.get("Service", "vpn-svc")["spec"]["ports"][0]["port"], port);
+        assert!(cluster.config("laptop").contains(&format!(":{port}\n")));
+        cluster.edit(NETWORK, "vpn", json!({"servicePort": next}));
+    }
+}
+
+#[test]
+fn the_gateway_takes_no_peers_address_and_with_a_peer_domain_is_their_dns_server() {
+    let spec = json!({"gatewayAddress": "10.8.0.2", "peerDomain": "vpn.test", "dnsSearchDomain": "corp.test"});
+    let mut cluster = Cluster::serving(spec, &["laptop", "phone"]);
+    assert_line(&cluster, "Address = 10.8.0.1");
+    assert_line(&cluster, "DNS = 10.8.0.2, vpn.test, corp.test");
+    assert!(cluster.config("phone").contains("Address = 10.8.0.3\n"));
+    for (address, cause) in [
+        ("10.8.0.3", "WireguardPeer phone"),
+        ("", "WireguardPeer laptop"),
+        ("10.8.0.255", "not a host"),
+        ("10.9.0.1", "not a host"),
+    ] {
+        cluster.edit(NETWORK, "vpn", json!({"gatewayAddress": address}));
+        let status = &cluster.get(NETWORK, "vpn")["status"];
+        assert!(status["message"].as_str().unwrap().contains(cause), "{status}");
+        assert_eq!([&status["accepted"]["gatewayAddress"], &status["dns"]], ["10.8.0.2"; 2]);
+    }
+}

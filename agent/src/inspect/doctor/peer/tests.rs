@@ -62,6 +62,7 @@ impl Case {
     /// Adds a DNS server, and the verdict and the last stage of a query to it.
     fn dns(mut self, server: &str, verdict: Verdict, stage: &str) -> Self {
         self.facts.dns_traces.push(Trace {
+            host: None,
             policy: None,
             node: self.view.node.clone(),
             peer: alice(&self.view).id(),
@@ -166,6 +167,7 @@ fn each_drop_reason_has_its_level_and_its_fix() {
         let (level, check, fix) = match reason {
             Counter::UploadLimit => (Warning, "limit", "spec.uploadSpeed"),
             Counter::DownloadLimit => (Warning, "limit", "spec.downloadSpeed"),
+            Counter::DnsLimit => (Warning, "dns", "--dns-queries-per-peer"),
             Counter::OverQuota => (Broken, "quota", "--flows-per-peer from 100"),
             Counter::NoFreePort => (Broken, "quota", "reuse connections"),
             Counter::ClosedAddress => (Warning, "closed", "another address"),

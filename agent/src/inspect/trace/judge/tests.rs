@@ -22,6 +22,7 @@ fn trace(view: &NodeView, to: &str, change: impl FnOnce(&mut Lookups<V4>)) -> Tr
     };
     let (id, gateway) = (fixtures::map_id(view), V4::new([10, 8, 0, 1].into()));
     let mut lookups = Lookups {
+        hosts: Vec::new(),
         sender: PeerEntry { id, device: DEVICE, gateway, ..PeerEntry::default() },
         closed_range: range::NONE,
         policy_accepts: true,

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
-use aya::programs::{Link as _, SchedClassifier, TcAttachType};
-use futures::TryStreamExt;
+use aya::programs::{Link as _, SchedClassifier};
 use netlink_packet_route::tc::{self as netlink_tc, TcAttribute, TcFilterBpfOption, TcOption};
 use rtnetlink::Handle;
 
 use super::records::{program_path, qdisc_path};
 use super::state::Found;
+use crate::node::datapath::qdisc::{filters, qdisc};
 use crate::node::topology::Link;
 use crate::node::uplinks::Program;
 
@@ -109,40 +109,6 @@ fn runs(filter: &netlink_tc::TcMessage, program: Program) -> bool {
         TcAttribute::Options(options) => options.iter().any(names_it),
         _ => false,
     })
-}
-
-/// The kind of the qdisc that holds the device's filters.
-async fn qdisc(handle: &Handle, device: u32) -> Result<Option<String>> {
-    let all: Vec<_> = handle.qdisc().get().execute().try_collect().await?;
-    let found = all.into_iter().find(|qdisc| {
-        qdisc.header.index as u32 == device && qdisc.header.parent == netlink_tc::TcHandle::CLSACT
-    });
-    Ok(found.into_iter().flat_map(|qdisc| qdisc.attributes).find_map(|attribute| match attribute {
-        TcAttribute::Kind(kind) => Some(kind),
-        _ => None,
-    }))
-}
-
-async fn filters(
-    handle: &Handle,
-    device: u32,
-    direction: TcAttachType,
-) -> Result<Vec<netlink_tc::TcMessage>> {
-    let request = handle.traffic_filter(device as i32).get();
-    let request =
-        if direction == TcAttachType::Ingress { request.ingress() } else { request.egress() };
-    Ok(request.execute().try_collect().await?)
-}
-
-pub async fn remove_qdisc_if_empty(handle: &Handle, device: u32) -> Result<()> {
-    for direction in [TcAttachType::Ingress, TcAttachType::Egress] {
-        if !filters(handle, device, direction).await?.is_empty() {
-            return Ok(());
-        }
-    }
-    let mut request = handle.qdisc().del(device as i32);
-    request.message_mut().header.parent = netlink_tc::TcHandle::CLSACT;
-    Ok(request.execute().await?)
 }
 
 #[cfg(test)]

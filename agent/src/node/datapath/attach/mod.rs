@@ -22,6 +22,7 @@ use self::records::{Attached, program_path, qdisc_path};
 use self::state::{Displacements, Found, next_state, was_attached};
 pub use self::state::{HookState, Hooks};
 use super::syscall::pin;
+use crate::node::datapath::qdisc::remove_qdisc_if_empty;
 use crate::node::topology::{Link, Topology, has_tcx};
 use crate::node::uplinks::{Program, main_devices};
 
@@ -222,9 +223,7 @@ async fn detach_except(
         // Errors are ignored: the device may have been deleted since it was listed, filters and all.
         match (topology.link(record.device), record.what) {
             (Some(link), Attached::Program(program)) => _ = clsact::detach(link, program),
-            (Some(link), Attached::Qdisc) => {
-                _ = clsact::remove_qdisc_if_empty(handle, link.index).await
-            }
+            (Some(link), Attached::Qdisc) => _ = remove_qdisc_if_empty(handle, link.index).await,
             _ => {}
         }
         fs::remove_dir(path)?;

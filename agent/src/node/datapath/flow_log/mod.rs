@@ -3,6 +3,7 @@
 mod records;
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,6 +15,7 @@ use wgnode_abi::flow_log::{LogKey, LoggedFlow};
 
 use self::records::{Clock, Due, due, record};
 use super::clock::now;
+use super::hosts::OpenedAddresses;
 use super::pins::{Pins, take_unpinned};
 use super::syscall;
 use crate::history::{History, Record};
@@ -29,14 +31,20 @@ pub struct FlowLog {
     flows: HashMap<MapData, LogKey, LoggedFlow>,
     unlogged: PerCpuArray<MapData, u64>,
     history: History,
+    opened: Arc<OpenedAddresses>,
     /// When the last scan began. The lock keeps a reader from missing a flow on its way to the file.
     scanned_at: Mutex<u64>,
 }
 
 impl FlowLog {
-    pub(super) fn open(ebpf: &mut Ebpf, pins: &Pins, history: History) -> Result<Self> {
+    pub(super) fn open(
+        ebpf: &mut Ebpf,
+        pins: &Pins,
+        history: History,
+        opened: Arc<OpenedAddresses>,
+    ) -> Result<Self> {
         let (flows, unlogged) = (pins.map("logged_flows")?, take_unpinned(ebpf, "unlogged")?);
-        Ok(Self { flows, unlogged, history, scanned_at: Mutex::new(now()) })
+        Ok(Self { flows, unlogged, history, opened, scanned_at: Mutex::new(now()) })
     }
 
     pub(super) fn run(&self) {
@@ -71,7 +79,13 @@ impl FlowLog {
                 Due::Progress => self.flows.get(key, 0).ok(),
             };
             self.history.write_flows(batch.iter().filter_map(|entry @ (key, due)| {
-                Some(record(key, &read(entry)?, *due == Due::Progress, &peers, clock))
+                let flow = read(entry)?;
+                Some(
+                    self.with_host(
+                        flow.peer,
+                        record(key, &flow, *due == Due::Progress, &peers, clock),
+                    ),
+                )
             }));
         }
         self.history.forget_flow_peers(&peers);
@@ -85,8 +99,15 @@ impl FlowLog {
         let (clock, peers) =
             (Clock { monotonic: now(), wall: Timestamp::now() }, self.history.flow_peers());
         syscall::for_each(&self.flows, |key, flow: LoggedFlow| {
-            visit(record(&key, &flow, !flow.is_closed(), &peers, clock));
+            visit(self.with_host(flow.peer, record(&key, &flow, !flow.is_closed(), &peers, clock)));
         })
+    }
+
+    /// Adds the name that last led to the destination, if a rule has that name.
+    fn with_host(&self, peer: u64, record: Record) -> Record {
+        let askers = [Some(peer), record.network.as_ref().map(OpenedAddresses::gateway_of)];
+        let name = |asker| self.opened.names(asker, record.destination?.ip()).into_iter().next();
+        Record { host: askers.into_iter().flatten().find_map(name).map(|(name, _)| name), ..record }
     }
 
     /// How many packets were not counted, since the map was full or their peer was rejected too often.

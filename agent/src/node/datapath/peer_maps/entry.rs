@@ -53,7 +53,7 @@ pub fn describe(
     bound: &BoundNetwork,
     member: &Member,
     keys: &[PeerKey],
-    policy: u64,
+    (policy, has_host_rules): (u64, bool),
     node: NodeSettings,
 ) -> (CommonEntry, PeerLimits) {
     let BoundNetwork { admitted, device, mtu } = bound;
@@ -65,6 +65,8 @@ pub fn describe(
         (flag::UNMASQUERADED, !settings.masquerade),
         (flag::HAS_EXCLUDED_RANGES, !settings.excluded.is_empty()),
         (flag::HAS_CLOSED_RANGES, node.has_closed_ranges),
+        (flag::RESOLVER, settings.peer_domain.is_some()),
+        (flag::HOST_RULES, has_host_rules),
         (flag::REPLICATED, !settings.floating.masquerade.is_empty()),
     ]);
     // Speed limits are left out: the direct path reads them for every packet, so a change need not
@@ -89,8 +91,10 @@ pub fn entry_for<A: Address>(
     member: &Member,
 ) -> PeerEntry<A> {
     let (network, family) = (&bound.admitted.network, Family::of(key.prefix().ip()));
-    let gateway = network.settings.pool(family).map(|pool| pool.gateway());
-    let is_resolver = gateway.is_some_and(|gateway| network.dns_servers(member).contains(&gateway));
+    let gateway = network.settings.pool(family).map(|pool| network.settings.gateway_in(pool));
+    let is_resolver = gateway.is_some_and(|gateway| {
+        network.settings.peer_domain.is_some() || network.dns_servers(member).contains(&gateway)
+    });
     let mut entry = with_gateway(common, gateway.and_then(A::from_ip).unwrap_or_default());
     entry.flags |= flags([
         (flag::ALIASED, bound.admitted.alias.is_some() && family == Family::V4),
@@ -137,7 +141,13 @@ mod tests {
     const NODE: NodeSettings = NodeSettings { flows_per_peer: 40, has_closed_ranges: false };
 
     fn described(bound: &BoundNetwork, member: &Member, policy: u64) -> (CommonEntry, PeerLimits) {
-        describe(bound, member, &PeerKey::all(bound, member).collect::<Vec<_>>(), policy, NODE)
+        describe(
+            bound,
+            member,
+            &PeerKey::all(bound, member).collect::<Vec<_>>(),
+            (policy, false),
+            NODE,
+        )
     }
 
     #[test]
@@ -153,7 +163,8 @@ mod tests {
             assert_eq!(described(&bound(5, spec, &[]), &alice, 0).0.flags, expected, "{spec}");
         }
         let closing = NodeSettings { has_closed_ranges: true, ..NODE };
-        let (entry, _) = describe(&bound(5, "directPath: false", &[]), &alice, &[], 0, closing);
+        let (entry, _) =
+            describe(&bound(5, "directPath: false", &[]), &alice, &[], (0, false), closing);
         assert_eq!(entry.flags, flag::HAS_CLOSED_RANGES);
     }
 

@@ -10,15 +10,18 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use aya::Ebpf;
+use wgnode_abi::hosts;
+use wgnode_abi::peer::flag;
 use wgnode_core::desired::Member;
-use wgnode_core::policy::{Evaluator, Profile};
+use wgnode_core::policy::{Evaluator, HostRules, Profile};
 
 pub use self::entry::CommonEntry;
 use self::entry::{NodeSettings, PeerKey, describe, stale_keys};
 use self::tables::PeerTables;
 use super::conntrack::ConntrackCleanup;
+use super::hosts::{Holder, OpenedAddresses};
 use super::pins::Pins;
-use super::policies::{Policies, Root};
+use super::policies::Policies;
 use super::slots::Slots;
 use crate::node::model::BoundNetwork;
 use crate::node::options::Options;
@@ -32,23 +35,36 @@ pub struct PeerMaps {
     slots: Slots,
     policies: Policies,
     cleanup: ConntrackCleanup,
+    opened: Arc<OpenedAddresses>,
     settings: NodeSettings,
 }
 
 /// The policies of one network's peers. Those of a team are resolved and hashed once, not for each member.
 struct Roots<'a> {
     evaluator: Evaluator<'a>,
-    known: HashMap<Profile<'a>, Root>,
+    known: HashMap<Profile<'a>, Result<Installed, String>>,
 }
+
+/// A policy's root table, and its rules by name.
+type Installed = (u64, Option<Arc<HostRules>>);
 
 impl<'a> Roots<'a> {
     fn of(bound: &'a BoundNetwork) -> Self {
         Self { evaluator: bound.admitted.network.evaluator(), known: HashMap::new() }
     }
 
-    fn install(&mut self, policies: &mut Policies, member: &'a Member) -> Root {
+    fn install(
+        &mut self,
+        policies: &mut Policies,
+        member: &'a Member,
+    ) -> Result<Installed, String> {
         let known = self.known.entry(self.evaluator.profile(member.subject()));
-        known.or_insert_with_key(|profile| policies.install(self.evaluator.rules(profile))).clone()
+        let install = |profile: &Profile<'_>| {
+            let rules = self.evaluator.rules(profile);
+            let hosts = rules.hosts.clone();
+            policies.install(rules).map(|root| (root, hosts))
+        };
+        known.or_insert_with_key(install).clone()
     }
 }
 
@@ -58,12 +74,14 @@ impl PeerMaps {
         pins: &Pins,
         options: &Options,
         cleanup: ConntrackCleanup,
+        opened: Arc<OpenedAddresses>,
     ) -> Result<Self> {
         Ok(Self {
             tables: PeerTables::open(ebpf, pins)?,
             slots: Slots::open(pins, options.max_flows)?,
             policies: Policies::open(pins)?,
             cleanup,
+            opened,
             settings: NodeSettings {
                 flows_per_peer: options.flows_per_peer.into(),
                 has_closed_ranges: options.close_nodes || !options.closed_ranges.is_empty(),
@@ -92,6 +110,8 @@ impl PeerMaps {
             }
         }
         self.policies.prune(self.tables.entries().map(|(_, entry)| entry.policy).collect())?;
+        let named = self.tables.entries().filter(|(_, entry)| entry.flags & flag::HOST_RULES != 0);
+        self.opened.prune(&named.map(|(_, entry)| hosts::owner(&entry)).collect())?;
         self.tables.mark_other_prefixes()?;
         Ok(blocked)
     }
@@ -146,12 +166,26 @@ impl PeerMaps {
 
     /// Writes the peer's limits and entries after its policy, so that an entry never refers to
     /// something missing. The error is the cause to report for the peer.
-    fn write(&mut self, bound: &BoundNetwork, member: &Member, policy: u64) -> Result<(), String> {
+    fn write(
+        &mut self,
+        bound: &BoundNetwork,
+        member: &Member,
+        (policy, hosts): Installed,
+    ) -> Result<(), String> {
         let no_room = |error: anyhow::Error| {
             format!("the node has no room for more peers or routes: {error}")
         };
         let keys: Vec<PeerKey> = PeerKey::all(bound, member).collect();
-        let (mut entry, limits) = describe(bound, member, &keys, policy, self.settings);
+        let (mut entry, limits) =
+            describe(bound, member, &keys, (policy, hosts.is_some()), self.settings);
+        if let Some(rules) = hosts {
+            let holder =
+                Holder { owner: hosts::owner(&entry), policy, device: bound.device, rules };
+            let asker = OpenedAddresses::asker_for(&bound.admitted.network, member);
+            self.opened
+                .set_holder(asker, holder)
+                .map_err(|error| format!("its rules by name: {error}"))?;
+        }
         entry.slot = self.slots.set(limits).map_err(no_room)?;
         for key in keys {
             if self.tables.holder(key) != Some(entry.id) {
@@ -167,6 +201,7 @@ impl PeerMaps {
         let id = bound.admitted.network.id_of(member);
         if kept.is_empty() {
             self.slots.free(id)?;
+            self.opened.remove_peer(id)?;
         }
         for key in PeerKey::all(bound, member).filter(|key| !kept.contains(key)) {
             if self.tables.holder(key) == Some(id) {

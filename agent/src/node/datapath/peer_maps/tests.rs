@@ -44,6 +44,7 @@ impl Pinned {
             others: Table::adopt(Memory::new(1)).unwrap(),
         };
         PeerMaps {
+            opened: Arc::new(OpenedAddresses::in_memory()),
             tables: PeerTables { v4, v6 },
             slots: Slots::adopt(self.limits.clone(), 64).unwrap(),
             policies: Policies::new(Table::adopt(self.policy.clone()).unwrap()),
