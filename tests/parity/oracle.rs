@@ -158,7 +158,7 @@ fn ten_thousand_verdicts_equal_those_of_iptables_and_trace_predicts_them() -> Re
                 );
             }
             // A peer gets at most 100 ICMP errors a second.
-            std::thread::sleep(Duration::from_millis(if seen.is_ok() { 0 } else { 9 }));
+            std::thread::sleep(Duration::from_millis(if seen.is_ok() { 0 } else { 10 }));
         }
     }
     assert!(

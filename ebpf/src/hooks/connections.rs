@@ -17,23 +17,24 @@ use crate::{limit, nat};
 
 /// At WireGuard's egress: notes the packet, and returns whether someone else has opened its flow.
 /// `needs_flow` says that no rule accepts the peer's answer.
-#[inline(never)]
+#[inline(always)]
 pub fn track<A: Family>(
     packet: &Packet<A>,
     peer: &PeerEntry<A>,
     is_from_a_peer: bool,
     needs_flow: bool,
 ) -> Result<bool, Counter> {
+    // `packet` is a global function's argument, and Linux 6.1 takes no part of that for a map's key.
     let key = packet.tuple.reversed();
     let mut flow = nat::flow(&key).filter(|flow| flow.peer == peer.id);
     if flow.as_ref().is_some_and(|flow| !flow.is_untranslated(&key)) {
         return Ok(false);
     }
     if flow.is_none() || opens(packet) {
-        let sender = if is_from_a_peer { peer_at(&packet.tuple.source) } else { None };
+        let sender = if is_from_a_peer { peer_at(&key.destination) } else { None };
         if sender.is_some()
             && !opens(packet)
-            && let Some(answered) = opened_by_another(&packet.tuple)
+            && let Some(answered) = opened_by_another(&key.reversed())
         {
             nat::note(answered, Way::Outbound, packet, skb::now());
             return Ok(false);

@@ -1,9 +1,11 @@
 //! The hooks for packets on their way to a peer.
 
+use core::mem::transmute;
+
 use wgnode_abi::flow::{NODE, Way, is_dns};
 use wgnode_abi::peer::flag;
 use wgnode_abi::policy::{ACCEPT, REJECT, UNRESTRICTED};
-use wgnode_abi::{Counter, PeerEntry};
+use wgnode_abi::{Counter, PeerEntry, V4, V6};
 
 use super::{connections, errors, fragments};
 use crate::action::{Action, Outcome};
@@ -119,15 +121,7 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     if is_from_a_peer && peer.has(flag::ISOLATED) {
         return Err(Counter::Isolated);
     }
-    let verdict =
-        if peer.policy == UNRESTRICTED { ACCEPT } else { verdict_on_answer(&packet, peer) };
-    let is_opened_by_sender = verdict != REJECT
-        && masqueraded.is_none()
-        && packet.has_flow()
-        && connections::track(&packet, peer, is_from_a_peer, verdict != ACCEPT)?;
-    if verdict != ACCEPT && !is_opened_by_sender {
-        return Err(Counter::PolicyInbound);
-    }
+    admit(&packet, peer, is_from_a_peer, masqueraded.is_some())?;
     limit::police(peer, Way::Inbound, skb.len(), now)?;
     packet.clamp_mss(skb, peer.mtu);
     if peer.has(flag::ALIASED)
@@ -158,6 +152,68 @@ pub fn to_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outcome
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
+}
+
+/// Applies the peer's policy, and tracks a connection towards it.
+#[inline(always)]
+fn admit<A: Family>(
+    packet: &Packet<A>,
+    peer: &PeerEntry<A>,
+    is_from_a_peer: bool,
+    is_masqueraded: bool,
+) -> Result<(), Counter> {
+    let (packet, peer): (*const _, *const _) = (packet, peer);
+    let (is_from_a_peer, is_masqueraded) = (is_from_a_peer.into(), is_masqueraded.into());
+    let outcome = match A::VERSION {
+        4 => wgn_admit_ipv4(packet.cast(), peer.cast(), is_from_a_peer, is_masqueraded),
+        _ => wgn_admit_ipv6(packet.cast(), peer.cast(), is_from_a_peer, is_masqueraded),
+    };
+    // SAFETY: both functions return the bits of such a result.
+    unsafe { transmute::<u32, Result<(), Counter>>(outcome) }
+}
+
+/// Defines a global function, which the verifier checks once. Linux 6.1 would otherwise walk it for each
+/// way that leads to it, and pass its limit of a million instructions.
+macro_rules! admit_as_global {
+    ($name:ident, $family:ty) => {
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        extern "C" fn $name(
+            packet: *const Packet<$family>,
+            peer: *const PeerEntry<$family>,
+            is_from_a_peer: u32,
+            is_masqueraded: u32,
+        ) -> u32 {
+            // SAFETY: the only caller passes references. The verifier requires the null checks.
+            let outcome = match unsafe { (packet.as_ref(), peer.as_ref()) } {
+                (Some(packet), Some(peer)) => {
+                    check_policy(packet, peer, is_from_a_peer != 0, is_masqueraded != 0)
+                }
+                _ => Err(Counter::PolicyInbound),
+            };
+            // SAFETY: the result takes all of its four bytes, since `Ok` is a spare value of `Counter`.
+            unsafe { transmute::<Result<(), Counter>, u32>(outcome) }
+        }
+    };
+}
+
+admit_as_global!(wgn_admit_ipv4, V4);
+admit_as_global!(wgn_admit_ipv6, V6);
+
+#[inline(always)]
+fn check_policy<A: Family>(
+    packet: &Packet<A>,
+    peer: &PeerEntry<A>,
+    is_from_a_peer: bool,
+    is_masqueraded: bool,
+) -> Result<(), Counter> {
+    let verdict =
+        if peer.policy == UNRESTRICTED { ACCEPT } else { verdict_on_answer(packet, peer) };
+    let is_opened_by_sender = verdict != REJECT
+        && !is_masqueraded
+        && packet.has_flow()
+        && connections::track(packet, peer, is_from_a_peer, verdict != ACCEPT)?;
+    if verdict == ACCEPT || is_opened_by_sender { Ok(()) } else { Err(Counter::PolicyInbound) }
 }
 
 #[inline(never)]

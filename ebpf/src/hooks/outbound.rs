@@ -46,7 +46,7 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     let guard = policy::guard(&packet, peer, aliased.as_ref().unwrap_or(&packet.tuple.destination));
     if guard.is_err() && !connections::answers_the_gateway(&packet, peer, alias) {
         if flow_log::is_on(peer.config_hash) && !packet.tuple.destination.is_unroutable() {
-            flow_log::count_rejected(&packet, peer, limit::may_report_rejection(peer.slot));
+            flow_log::count_rejected(&packet, peer, may_report(&packet, peer));
         }
         guard?;
     }
@@ -57,7 +57,7 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
         && !(verdict == REPLY_ONLY && connections::is_reply(skb, &packet, peer, alias))
     {
         drops::note::<A>(skb, link_header, Counter::Policy, peer.slot);
-        let may_report = limit::may_report_rejection(peer.slot);
+        let may_report = may_report(&packet, peer);
         if flow_log::is_on(peer.config_hash) {
             flow_log::count_rejected(&packet, peer, may_report);
         }
@@ -83,6 +83,12 @@ pub fn from_peer<A: Family>(skb: Skb, link_header: u32, slot: &mut u32) -> Outco
     }
     maps::count(Counter::Kernel);
     Ok(Action::Pass)
+}
+
+/// A later fragment gets neither an ICMP error nor a record, so it takes none of the peer's allowance.
+#[inline(always)]
+fn may_report<A: Family>(packet: &Packet<A>, peer: &PeerEntry<A>) -> bool {
+    packet.fragment != Fragment::Later && limit::may_report_rejection(peer.slot)
 }
 
 #[inline(always)]
