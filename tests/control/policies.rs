@@ -68,6 +68,8 @@ fn labels_and_policies_apply_with_no_controller_and_the_history_names_who_change
 
     objects.edit(POLICY, "guests", json!({"rules": rules(SERVER)}))?;
     assert!(client.pings(SERVER));
+    // The API server notes the time of a write only to the second.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     site.kubectl("label wireguardpeer laptop team=guests --field-manager=ann")?;
     until_silent(&client, SERVER)?;
     let revoked = &gateway.json("history laptop --event revoked")?["records"][0];

@@ -1,6 +1,8 @@
 //! Finds who has changed a peer or a policy, for the history. A watch shows no user, so this is the
 //! field manager: a tool's name, or what was given to `kubectl --field-manager`.
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 use kube::core::ObjectMeta;
 use kube::runtime::watcher::Event;
@@ -30,18 +32,18 @@ pub fn note(change: &Change, history: &History) {
     }
 }
 
-/// `None` also if two managers have written within the same second.
+/// Names all managers that have written within the last write's second, since times are no finer.
 fn actor(metadata: &ObjectMeta, now: Timestamp) -> Option<String> {
     let entries =
         metadata.managed_fields.iter().flatten().filter(|entry| entry.subresource.is_none());
     let others =
         entries.filter_map(|entry| Some((entry.time.as_ref()?.0, entry.manager.as_ref()?)));
     let others: Vec<_> = others.filter(|(_, manager)| *manager != MANAGER).collect();
-    let (time, manager) = others.iter().max()?;
-    let is_only = others.iter().all(|(at, other)| at < time || other == manager);
+    let (time, _) = others.iter().max()?;
+    let last = others.iter().filter(|(at, _)| at == time).map(|(_, manager)| manager.as_str());
     let is_edit =
         metadata.deletion_timestamp.is_none() && now.duration_since(*time).abs() <= RECENT;
-    (is_only && is_edit).then(|| manager.to_string())
+    is_edit.then(|| Vec::from_iter(last.collect::<BTreeSet<_>>()).join(" or "))
 }
 
 #[cfg(test)]
@@ -51,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_actor_is_the_one_manager_that_has_just_written() {
+    fn the_actor_is_the_manager_that_has_just_written() {
         let of = |entries: &[(&str, u32)]| {
             let entry = |(name, second): &(&str, u32)| json!({"manager": name, "time": format!("2030-01-01T00:00:{second}Z")});
             let metadata = json!({"managedFields": entries.iter().map(entry).collect::<Vec<_>>()});
@@ -62,6 +64,6 @@ mod tests {
         };
         assert_eq!(of(&[("helm", 10), ("alice", 29), (MANAGER, 30)]).as_deref(), Some("alice"));
         assert_eq!(of(&[("helm", 10), (MANAGER, 30)]), None);
-        assert_eq!(of(&[("helm", 29), ("alice", 29)]), None);
+        assert_eq!(of(&[("helm", 29), ("alice", 29)]).as_deref(), Some("alice or helm"));
     }
 }
