@@ -143,9 +143,9 @@ fn the_way_between_nodes_takes_only_nodes_packets_and_leads_no_peer_to_another_n
     let (own, _servers) = (laptop.addresses()[0], Servers::start(laptop.host())?);
     until_reached(&cloud.pods[0].host, own)?;
     until_reached(&cloud.pods[2].host, own)?;
-    // IPv6 goes between the nodes inside IPv4. The gateway's own route to the worker leads nowhere.
+    // IPv6 goes between the nodes inside IPv4. The gateway's own route leads to a host that forwards nothing.
     cloud.worker.add_address("pod", "fd00:244::1/64")?;
-    pair.gateways[0].host().run("ip route add fd00:244::/64 via fd00:30::99")?;
+    pair.gateways[0].host().run("ip route add fd00:244::/64 via fd00:30::23")?;
     assert_eq!(until_reached(&cloud.worker, laptop.addresses()[1])?.to_string(), "fd00:244::1");
 
     let listener = laptop.host().enter(|| Ok(UdpSocket::bind((own, 0))?))?;

@@ -74,7 +74,7 @@ fn networks_spread_over_the_gateways_and_so_do_the_clients_of_an_active_active_o
     objects.until_ready(PEER, "site")?;
     for (spec, cause) in [
         (json!({"gatewayMode": "ActiveActive"}), "needs peerIsolation"),
-        (json!({"peerIsolation": true}), "would cut off the routes of WireguardPeer site"),
+        (json!({"peerIsolation": true}), "would cut off the site of WireguardPeer site"),
     ] {
         objects.edit(NETWORK, "vpn", spec)?;
         assert!(

@@ -5,7 +5,7 @@
 //! the node needs.
 
 mod admission;
-mod facts;
+pub(crate) mod facts;
 mod inputs;
 mod known_policies;
 mod last_good;

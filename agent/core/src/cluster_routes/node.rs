@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 use wgnode_api::{ObjectId, Wireguard};
 
 use super::publish::{MOST_PREFIXES, outside, parse};
-use crate::assemble::ClusterNode;
+use crate::assemble::facts::ClusterNode;
 use crate::guard::{ReservedPrefix, conflict};
 use crate::pool::{Family, overlaps};
 
