@@ -3,6 +3,7 @@
 mod admin;
 mod agent;
 mod cli;
+mod connections;
 mod controller;
 mod entropy;
 mod failover;
@@ -11,6 +12,7 @@ mod inspect;
 mod kube;
 mod memory;
 mod node;
+mod portal;
 mod relay;
 mod route_agent;
 mod signals;
@@ -18,6 +20,7 @@ mod standalone;
 mod stored_file;
 mod telemetry;
 mod text;
+mod tls;
 
 use std::process::ExitCode;
 

@@ -68,6 +68,31 @@ controller:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
+# The web page on which people sign in and enrol their devices. docs/portal.md says how to set it up.
+portal:
+  enabled: false
+  # You make this namespace, and in it a Secret with the entries clientSecret and cookieKey.
+  namespace: wgnode-portal
+  secretName: wgnode-portal
+  # The provider, and which groups may use which network.
+  config: {}
+  # Has the agents tell the portal of sessions, traffic and history, on this port of their nodes.
+  liveData: true
+  agentPort: 9590
+  ingress:
+    enabled: false
+    className: ""
+    tlsSecretName: wgnode-portal-tls
+    annotations: {}
+  httpRoute:
+    # With any, the chart makes an HTTPRoute.
+    parentRefs: []
+  replicas: 2
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+
 # Lets networks have a WebSocket tunnel. For that the controller may write Deployments.
 tunnels: true
 

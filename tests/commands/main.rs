@@ -3,5 +3,6 @@
 mod doctor;
 mod history;
 mod metrics;
+mod people;
 mod teams;
 mod views;

@@ -12,6 +12,7 @@ mod gateways;
 mod install;
 mod migration;
 mod peers;
+mod people;
 mod platforms;
 mod policies;
 mod quiet;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::block::BlockSpec;
 use crate::group::{GROUP, VERSION};
 use crate::object::Spec;
 use crate::peer::PeerSpec;
@@ -12,12 +13,21 @@ use crate::wireguard::WireguardSpec;
 
 /// Every definition, ready to apply.
 pub fn all_crds() -> Vec<Value> {
-    crds().into_iter().chain([crd::<PolicySpec>()]).collect()
+    crds().into_iter().chain([crd::<PolicySpec>(), without_status(crd::<BlockSpec>())]).collect()
 }
 
 /// The definitions that wireguard-operator has too: `Wireguard` and `WireguardPeer`.
 pub fn crds() -> [Value; 2] {
     [crd::<WireguardSpec>(), crd::<PeerSpec>()]
+}
+
+/// No controller reports on such a kind, so Flux must not wait for its status.
+fn without_status(mut crd: Value) -> Value {
+    for (path, field) in [("", "subresources"), ("/schema/openAPIV3Schema/properties", "status")] {
+        let parent = crd.pointer_mut(&format!("/spec/versions/0{path}"));
+        parent.and_then(Value::as_object_mut).map(|parent| parent.remove(field));
+    }
+    crd
 }
 
 fn crd<S: Spec>() -> Value {

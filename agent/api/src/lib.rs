@@ -1,9 +1,10 @@
-//! The `Wireguard`, `WireguardPeer` and `WireguardPolicy` resources, as they are stored and as people
-//! write them.
+//! The `Wireguard`, `WireguardPeer`, `WireguardPolicy` and `WireguardBlock` resources, as they are
+//! stored and as people write them.
 //!
 //! The types are permissive on purpose: they hold whatever the schema admits, so that one bad value
 //! cannot break a watch. `wgnode-core` validates them into strict types.
 
+mod block;
 mod crd;
 mod decode;
 mod group;
@@ -16,6 +17,7 @@ mod rules;
 mod schema;
 mod wireguard;
 
+pub use block::*;
 pub use crd::{all_crds, crds};
 pub use group::{API_VERSION, GROUP, VERSION};
 pub use object::{Object, ObjectId, Spec};

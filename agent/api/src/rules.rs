@@ -7,6 +7,7 @@
 
 use serde_json::{Value, json};
 
+use crate::block::BlockSpec;
 use crate::object::Spec;
 use crate::peer::PeerSpec;
 use crate::policy::PolicySpec;
@@ -19,6 +20,7 @@ const NAME: &str = "[A-Za-z0-9_][A-Za-z0-9._-]*";
 pub(crate) fn add(kind: &str, spec: &mut Value) {
     let rules = match kind {
         PolicySpec::KIND => policy(),
+        BlockSpec::KIND => Vec::new(),
         PeerSpec::KIND => [peer(), shared()].concat(),
         _ => [network(), shared()].concat(),
     };

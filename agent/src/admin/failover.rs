@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::runtime::watcher::Event;
 use tokio::time::{sleep, timeout};
 use wgnode_api::{ObjectId, Problem, Wireguard};
 
@@ -72,15 +71,7 @@ async fn network(requests: &Requests, id: &ObjectId) -> Result<Wireguard> {
 
 async fn read_leases(requests: &Requests) -> Result<(Leases, Now)> {
     let (all, now) = (requests.list::<Lease>(&install_namespace()).await?, Now::read());
-    let mut leases = Leases::new(&install_namespace());
-    for event in [Event::Init]
-        .into_iter()
-        .chain(all.into_iter().map(Event::InitApply))
-        .chain([Event::InitDone])
-    {
-        leases.apply(event, now);
-    }
-    Ok((leases, now))
+    Ok((Leases::listed(&install_namespace(), all, now), now))
 }
 
 fn choose<'a>(

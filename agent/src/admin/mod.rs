@@ -7,6 +7,7 @@ mod fixtures;
 pub mod import;
 pub mod lookup;
 pub mod migrate;
+pub mod peer;
 mod platform;
 pub mod remote;
 pub mod snapshot;

@@ -5,6 +5,7 @@
 
 mod actors;
 mod cache;
+mod change_notes;
 #[cfg(test)]
 mod fixtures;
 mod known_peer;

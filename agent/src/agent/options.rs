@@ -1,5 +1,6 @@
 //! The agent's settings.
 
+use crate::inspect::portal_endpoint;
 use crate::{failover, node};
 
 pub struct Options {
@@ -12,5 +13,6 @@ pub struct Options {
     /// This agent's pod, if it runs in one.
     pub pod: Option<String>,
     pub failover: failover::Options,
+    pub portal: portal_endpoint::Options,
     pub gateway: node::Options,
 }

@@ -189,6 +189,7 @@ impl NodePlanner {
             follows_leases: true,
             policy_error: cache.policies.error.clone(),
             contact: cache.failover.contact.clone(),
+            portal: None,
             is_cordoned: cache.node.as_ref().is_some_and(|node| node.is_cordoned),
         }
     }

@@ -13,6 +13,7 @@ use wgnode_api::ObjectId;
 use wgnode_core::assemble::LastGood;
 
 use super::cache::{AgentCache, Change, Work};
+use super::change_notes::ChangeNotes;
 use super::lease::{GatewayLease, RESTART};
 use super::options::Options;
 use super::planner::{NodePlanner, Plan, partial_inputs};
@@ -20,10 +21,11 @@ use super::shutdown::{LeaseAction, ShutdownReason};
 use super::{actors, watches};
 use crate::failover::{Failover, Local, LocalNetwork};
 use crate::history::History;
-use crate::inspect::Paths;
+use crate::inspect::portal_endpoint::Endpoint;
+use crate::inspect::{self, Paths};
 use crate::kube::client::{self, Requests};
 use crate::kube::cluster_addresses::service_ranges;
-use crate::kube::report::GatewayReport;
+use crate::kube::report::{GatewayReport, PortalContact};
 use crate::node::{self, Gateway, LAST_GOOD_FILE};
 use crate::signals::Stop;
 use crate::stored_file::Remembered;
@@ -54,7 +56,9 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
     let failover =
         Failover::start(names, options.failover, requests.clone(), &mut gateway, remembered)?;
     let cluster = Some((requests.clone(), failover.status()));
-    let _inspector = crate::inspect::serve(paths, gateway.snapshots(), &options.node, cluster);
+    let endpoint = Endpoint::open(&options.portal, &requests).await;
+    let portal = endpoint.as_ref().map(|endpoint| endpoint.contact.clone());
+    let _inspector = inspect::serve(paths, gateway.snapshots(), &options.node, cluster, endpoint);
 
     let (reports, to_publish) = watch::channel(None);
     let lease = GatewayLease::new(requests.clone(), &options);
@@ -75,6 +79,8 @@ pub async fn run(options: Options, paths: &Paths) -> Result<()> {
         failover,
         last_good,
         reports,
+        portal,
+        change_notes: ChangeNotes::new(),
         planner: None,
         demoted: Vec::new(),
     };
@@ -114,6 +120,8 @@ struct Agent {
     failover: Failover,
     last_good: Remembered<LastGood>,
     reports: watch::Sender<Option<GatewayReport>>,
+    portal: Option<PortalContact>,
+    change_notes: ChangeNotes,
     /// `None` until the first full pass. Before then, access is only taken away.
     planner: Option<NodePlanner>,
     /// The networks whose sessions on this node are yet to be ended.
@@ -139,6 +147,7 @@ impl Agent {
             }
             for change in change.into_iter().chain(waiting.take(BATCH)) {
                 actors::note(&change, self.gateway.history());
+                self.change_notes.record(&change, self.gateway.history());
                 self.cache.apply(change);
             }
             if self.cache.has_listed()
@@ -271,6 +280,7 @@ impl Agent {
         }
         let keys_in_use = |network: &_, peer| self.gateway.keys_in_use(network, peer);
         let mut report = planner.report(&self.cache, self.gateway.report(), keys_in_use);
+        report.portal.clone_from(&self.portal);
         // Keys or a rule's Service may have changed unseen, so no network is known to be enforced.
         if let Some(stale) = telemetry::stale_watch() {
             report

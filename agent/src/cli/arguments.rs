@@ -6,15 +6,17 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::troubleshoot::{self, Common};
-use super::{config, import};
+use super::{config, import, peer};
+use crate::inspect::portal_endpoint;
 use crate::kube::names::DEFAULT_NAMESPACE;
 use crate::telemetry::{Listen, LogFormat};
-use crate::{admin, failover, node};
+use crate::{admin, failover, node, portal};
 
 const EXAMPLES: &str = "\
 Examples:
   sudo wgnode up -f vpn.yaml            serve manifests from this machine
   wgnode config laptop --qr             show a client's config as a QR code
+  wgnode peer add phone --qr            add a device to a cluster's network
   wgnode doctor --peer laptop           find out why a client has no access
 
 status, doctor, trace, who-can, history, flows, drops and bundle ask the gateway that runs on this
@@ -62,6 +64,7 @@ pub struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "a process parses one command")]
 pub(super) enum Command {
     /// Run a gateway on this machine from manifest files, without a cluster; edits apply as they are saved
     #[command(after_help = "Example:\n  sudo wgnode up -f vpn.yaml")]
@@ -95,6 +98,11 @@ pub(super) enum Command {
         after_help = "Examples:\n  wgnode config laptop --save laptop.conf\n  wgnode config phone --qr\n  wgnode config office --site"
     )]
     Config(config::Options),
+    /// Add, list, rotate, revoke and remove peers, in the cluster or in a folder of manifests
+    #[command(
+        after_help = "Examples:\n  wgnode peer add phone --owner ada@example.com --qr\n  sudo wgnode peer add phone -f /etc/wgnode --qr\n  wgnode peer revoke --owner ada@example.com"
+    )]
+    Peer(peer::Options),
     #[command(flatten)]
     Troubleshoot(troubleshoot::Command),
     /// Take over one Wireguard from wireguard-operator, keeping its client configs; safe to interrupt and rerun
@@ -147,6 +155,8 @@ pub(super) enum Command {
         #[command(flatten)]
         failover: failover::Options,
         #[command(flatten)]
+        portal: portal_endpoint::Options,
+        #[command(flatten)]
         routes: node::ClusterRouteOptions,
     },
     /// Route networks with clusterRoutes to their gateways, on a node that is none (run by a DaemonSet)
@@ -182,6 +192,16 @@ pub(super) enum Command {
         floating: node::FloatingOptions,
         #[command(flatten)]
         routes: node::ClusterRouteRanges,
+    },
+    /// Serve the web page on which people sign in and enrol their devices (run by a Deployment)
+    #[command(
+        after_help = "Example:\n  wgnode portal --config portal.yaml --client-secret-file secret --cookie-key-file key"
+    )]
+    Portal {
+        #[command(flatten)]
+        options: portal::Options,
+        #[command(flatten)]
+        install: Install,
     },
     /// Mount the BPF file system and turn IPv4 forwarding on (run by the DaemonSet's init container)
     #[command(after_help = "Example:\n  sudo wgnode prepare --ipv6")]

@@ -65,13 +65,7 @@ pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
         );
     }
     if options.qr {
-        let code = QrCode::with_error_correction_level(&config, EcLevel::L)
-            .context("the config is too long for a QR code")?;
-        // Black on white, whatever the terminal's colours are.
-        let lines = code.render::<Dense1x2>().build();
-        return print(
-            &lines.lines().map(|line| format!("\x1b[30;107m{line}\x1b[0m\n")).collect::<String>(),
-        );
+        return print(&qr_code(&config)?);
     }
     match (options.save, options.output) {
         (Some(path), _) => {
@@ -84,8 +78,16 @@ pub async fn run(options: Options, state_dir: Option<PathBuf>) -> Result<()> {
     }
 }
 
+/// Black on white, whatever the terminal's colours are.
+pub(super) fn qr_code(config: &str) -> Result<String> {
+    let code = QrCode::with_error_correction_level(config, EcLevel::L)
+        .context("the config is too long for a QR code")?;
+    let lines = code.render::<Dense1x2>().build();
+    Ok(lines.lines().map(|line| format!("\x1b[30;107m{line}\x1b[0m\n")).collect())
+}
+
 /// Refuses to overwrite other content, which may be the only copy of a private key.
-fn save(path: &Path, config: &str) -> Result<()> {
+pub(super) fn save(path: &Path, config: &str) -> Result<()> {
     if std::fs::read(path).is_ok_and(|old| !old.is_empty() && old != config.as_bytes()) {
         bail!("the file exists with other content, which may be a key: remove it first");
     }

@@ -5,6 +5,7 @@ mod check;
 mod config;
 mod import;
 mod output;
+mod peer;
 mod plan;
 mod troubleshoot;
 
@@ -19,7 +20,9 @@ use self::arguments::{Arguments, Command};
 use self::output::print;
 use crate::inspect::{DEFAULT_STATE_DIR, Paths, Socket};
 use crate::text::count;
-use crate::{admin, agent, controller, memory, node, relay, route_agent, standalone, telemetry};
+use crate::{
+    admin, agent, controller, memory, node, portal, relay, route_agent, standalone, telemetry,
+};
 
 /// kubectl runs a binary named `kubectl-wgnode` as `kubectl wgnode`, so the usage text follows that name.
 pub fn parse() -> Arguments {
@@ -50,6 +53,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
                 .await;
         }
         Command::Config(options) => config::run(options, given_state_dir).await?,
+        Command::Peer(options) => peer::run(options, state_dir).await?,
         Command::Troubleshoot(command) => return troubleshoot::run(command, &state_dir).await,
         Command::Migrate(options) => admin::migrate::run(options).await?,
         Command::Import(options) => import::run(options)?,
@@ -80,6 +84,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             mut gateway,
             floating,
             failover,
+            portal,
             routes,
         } => {
             let (floating_ranges, failover_port) =
@@ -91,6 +96,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
                 daemon_set,
                 pod,
                 failover,
+                portal,
                 gateway,
             };
             agent::run(options, &paths(install.metrics_address)).await?;
@@ -110,6 +116,10 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
                 cluster_route_ranges: routes.cluster_route_ranges,
             };
             controller::run(options).await?;
+        }
+        Command::Portal { options, install } => {
+            tokio::spawn(telemetry::serve(install.metrics_address, None));
+            portal::run(options, install.namespace).await?;
         }
         Command::Prepare { ipv6 } => {
             node::bpffs::provide(&bpf_dir)?;

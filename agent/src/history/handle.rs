@@ -82,6 +82,12 @@ impl History {
         };
     }
 
+    /// Stores a `changed` record, which no pass would find.
+    pub fn note_change(&self, record: Record) {
+        let gateway = self.0.state.lock().tracker.gateway.clone();
+        self.0.writer.push(&Record { gateway, ..record });
+    }
+
     /// After a full pass. `refused` has the peers that the node could not program.
     pub fn note_network(&self, network: &Network, refused: &BTreeMap<String, String>) {
         self.update(Some(network), true, |tracker, sink| {

@@ -1,6 +1,6 @@
 //! Selects the records that answer a question, on one gateway and then over all.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
@@ -138,6 +138,12 @@ pub fn merge(mut records: Vec<Record>) -> Vec<Record> {
     let mut merged: Vec<Option<Record>> = Vec::new();
     // For each change or flow: its place in `merged`, and the gateways that have recorded it.
     let mut earlier: HashMap<Record, Vec<(usize, Vec<String>)>> = HashMap::new();
+    // A person's change carries its own time, so all records of it have the same.
+    let mut changes = HashSet::new();
+    records.retain(|one| {
+        one.event != Event::Changed
+            || changes.insert((one.time, one.network.clone(), one.peer.clone(), one.reason.clone()))
+    });
     for record in records {
         let Record {
             event,

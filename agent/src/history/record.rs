@@ -16,6 +16,7 @@ pub enum Event {
     Granted,
     Revoked,
     KeyChanged,
+    Changed,
     Connected,
     Roamed,
     Disconnected,

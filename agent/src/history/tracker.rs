@@ -30,7 +30,7 @@ pub struct Seen {
 
 #[derive(Default)]
 pub struct Tracker {
-    gateway: String,
+    pub gateway: String,
     networks: BTreeMap<ObjectId, Tracked>,
 }
 
@@ -76,6 +76,9 @@ impl Tracker {
 
     pub fn apply(&mut self, record: &Record) {
         let (Some(network), Some(name)) = (&record.network, record.peer.as_deref()) else { return };
+        if record.event == Event::Changed {
+            return;
+        }
         let Tracked { peers, policy_names, .. } = self.networks.entry(network.clone()).or_default();
         if record.event == Event::Revoked && record.policy.is_none() {
             peers.remove(name);

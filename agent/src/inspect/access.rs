@@ -84,6 +84,19 @@ impl Access {
         access
     }
 
+    /// What a peer may reach, for its owner to read. So it names no other peer.
+    pub fn reach(mut self, id: &ObjectId) -> Vec<String> {
+        self.names.retain(|_, name| name.starts_with("Service "));
+        let Some(peer) = self.peers.get(id) else { return Vec::new() };
+        let all = gained(&[Vec::new()], &self.rules[peer.rules]);
+        let usable =
+            all.iter().filter(|one| if one.to.is_ipv4() { peer.has_ipv4 } else { peer.has_ipv6 });
+        usable
+            .map(|reach| self.describe(reach))
+            .chain(self.hosts[peer.rules].iter().cloned())
+            .collect()
+    }
+
     /// Leaves out the networks that use no policy, since there the changed fields say it all.
     pub fn changes_to(&self, new: &Self) -> Vec<AccessChange> {
         let mut groups: BTreeMap<_, Vec<ObjectId>> = BTreeMap::new();

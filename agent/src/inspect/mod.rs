@@ -16,6 +16,7 @@ mod metrics;
 pub mod model;
 mod outline;
 mod peer_metrics;
+pub mod portal_endpoint;
 mod question;
 mod server;
 mod services;

@@ -50,6 +50,12 @@ pub enum Question {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         host: Option<String>,
     },
+    /// `Status` with only the peers that have had a handshake, and without drift.
+    Sessions,
+    /// What one peer may reach, in words.
+    Reach {
+        peer: PeerName,
+    },
     /// Every peer's resolved rules, from which `plan` finds who gains and who loses what.
     Access,
     /// The gateway's desired state, which `plan` compares with the manifests.

@@ -1,4 +1,4 @@
-//! Serves the control socket and the metrics port, and dispatches each request.
+//! Serves the control socket, the metrics port and the portal's, and dispatches each request.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use tokio::task::JoinSet;
 use super::access::Access;
 use super::inspection::Inspection;
 use super::outline::Outline;
+use super::portal_endpoint::Endpoint;
 use super::question::{PeerName, Question};
 use super::socket::{Answer, Listener};
 use super::trace::{self, Packet};
@@ -35,6 +36,7 @@ pub fn serve(
     snapshots: SnapshotHandle,
     node: &str,
     cluster: Option<(Requests, watch::Receiver<FailoverStatus>)>,
+    portal: Option<Endpoint>,
 ) -> JoinSet<()> {
     let (requests, failover) = cluster.unzip();
     let (inspector, mut tasks) =
@@ -47,6 +49,10 @@ pub fn serve(
         Err(error) => {
             tracing::warn!("{error:#}; the troubleshooting commands will not reach this process")
         }
+    }
+    if let Some(portal) = portal {
+        let inspector = inspector.clone();
+        tasks.spawn(portal.serve(move |question| inspector.clone().answer(question)));
     }
     let collect = move || inspector.clone().metrics().boxed();
     tasks.spawn(telemetry::serve(paths.metrics, Some(Arc::new(collect))));
@@ -109,6 +115,11 @@ async fn dispatch(inspection: &Inspection, question: Question) -> Result<Answer>
             Packet::new(to, port, transport),
             host.as_deref(),
         )?),
+        Question::Sessions => Answer::of(&status::sessions(inspection).await?),
+        Question::Reach { peer } => {
+            let peer = view.find(&peer)?;
+            Answer::of(&Access::of(view.desired()?).reach(&peer.network.id.sibling(peer.name)))
+        }
         Question::Access => Answer::of(&Access::of(view.desired()?)),
         Question::Outline => Answer::of(&Outline::of(view.desired()?)),
         Question::NodeFacts => {

@@ -9,7 +9,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -35,6 +35,14 @@ pub(super) struct Answer(Vec<u8>);
 impl Answer {
     pub fn of(value: &impl Serialize) -> Result<Self> {
         Ok(Self(serde_json::to_vec(&Ok::<_, String>(value))?))
+    }
+
+    /// What to send for an answer, or for the lack of one.
+    pub fn bytes(answer: Result<Self>) -> Result<Vec<u8>> {
+        match answer {
+            Ok(Self(bytes)) => Ok(bytes),
+            Err(error) => Ok(serde_json::to_vec(&Err::<(), _>(format!("{error:#}")))?),
+        }
     }
 }
 
@@ -97,18 +105,14 @@ async fn reply<F: Future<Output = Result<Answer>>>(
     let mut question = Vec::new();
     (&mut stream).take(MAX_QUESTION_BYTES).read_to_end(&mut question).await?;
     let answer = match serde_json::from_slice(&question) {
-        Ok(question) => answer(question).await.map_err(|error| format!("{error:#}")),
-        Err(_) => Err(format!(
+        Ok(question) => answer(question).await,
+        Err(_) => Err(anyhow!(
             "the gateway runs wgnode {}, which does not know this request; use a command of the \
              same release",
             env!("CARGO_PKG_VERSION")
         )),
     };
-    let bytes = match answer {
-        Ok(Answer(bytes)) => bytes,
-        Err(message) => serde_json::to_vec(&Err::<(), _>(message))?,
-    };
-    Ok(stream.write_all(&bytes).await?)
+    Ok(stream.write_all(&Answer::bytes(answer)?).await?)
 }
 
 /// The client's end: it reaches the gateway that runs on this machine.

@@ -26,18 +26,34 @@ type DropCounts = HashMap<u64, BTreeMap<String, u64>>;
 
 /// With `only`, the answer has just that peer and its network.
 pub(super) async fn read(inspection: &Inspection, only: Option<Peer<'_>>) -> Result<GatewayStatus> {
-    gather(inspection, only, true).await
+    gather(inspection, only, Purpose::Status).await
 }
 
 /// Spares the time and the memory that comparing every peer with the kernel takes.
 pub(super) async fn without_drift(inspection: &Inspection) -> Result<GatewayStatus> {
-    gather(inspection, None, false).await
+    gather(inspection, None, Purpose::Metrics).await
+}
+
+/// Only the peers that have had a handshake.
+pub(super) async fn sessions(inspection: &Inspection) -> Result<GatewayStatus> {
+    let mut status = gather(inspection, None, Purpose::Sessions).await?;
+    for network in &mut status.networks {
+        network.peers.retain(|peer| peer.last_handshake.is_some());
+    }
+    Ok(status)
+}
+
+#[derive(PartialEq)]
+enum Purpose {
+    Status,
+    Metrics,
+    Sessions,
 }
 
 async fn gather(
     inspection: &Inspection,
     only: Option<Peer<'_>>,
-    finds_drift: bool,
+    purpose: Purpose,
 ) -> Result<GatewayStatus> {
     let Inspection { view, maps, devices, .. } = inspection;
     let mut drops = DropCounts::new();
@@ -52,9 +68,10 @@ async fn gather(
         if only.is_some_and(|only| only.network.id != network.id) {
             continue;
         }
+        let read_at = SystemTime::now();
         let (drift, sessions) = match devices.get(&network.id) {
             Some(device) => match device.read().await {
-                Ok((_, sessions)) if !finds_drift => (Vec::new(), sessions),
+                Ok((_, sessions)) if purpose != Purpose::Status => (Vec::new(), sessions),
                 Ok((state, sessions)) => {
                     let mut drift = device_drift(network, &state);
                     if let Some(bound) = bound {
@@ -66,6 +83,10 @@ async fn gather(
             },
             None => Default::default(),
         };
+        // A connection that the portal has shown must be in the history, however short it is.
+        if purpose == Purpose::Sessions && drift.is_empty() && bound.is_some() {
+            inspection.history.note_sessions(network, read_at, |key| sessions.get(key)?.seen());
+        }
         let mut status = network_status(view, network, &sessions, &mut drops, SystemTime::now());
         status.drift = drift;
         status.peers.retain(|peer| only.is_none_or(|only| only.name == peer.name));

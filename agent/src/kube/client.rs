@@ -90,11 +90,20 @@ impl Requests {
 }
 
 pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
+    list_where(api, params, |_| true).await
+}
+
+/// Holds only one page of the others at a time.
+pub async fn list_where<K: Kind>(
+    api: Api<K>,
+    params: ListParams,
+    is_wanted: impl Fn(&K) -> bool,
+) -> Result<Vec<K>> {
     let (mut params, mut all) = (params.limit(PAGE_SIZE), Vec::new());
     loop {
         let page = within(REQUEST_TIMEOUT, api.list(&params)).await;
         let page = page.with_context(|| format!("listing {}", K::plural(&())))?;
-        all.extend(page.items);
+        all.extend(page.items.into_iter().filter(&is_wanted));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(all);

@@ -24,6 +24,15 @@ impl Leases {
         Self { namespace: namespace.to_owned(), ..Self::default() }
     }
 
+    /// For a command, which lists the Leases once.
+    pub fn listed(namespace: &str, all: Vec<Lease>, now: Now) -> Self {
+        let (mut leases, listing) = (Self::new(namespace), all.into_iter().map(Event::InitApply));
+        for event in [Event::Init].into_iter().chain(listing).chain([Event::InitDone]) {
+            leases.apply(event, now);
+        }
+        leases
+    }
+
     pub fn selection() -> Selection {
         Selection::labelled(&format!("{ROLE_LABEL} in ({GATEWAY_ROLE},{NETWORK_ROLE})")).urgent()
     }

@@ -30,6 +30,9 @@ pub struct GatewayReport {
     /// `None` if the agent exchanges no heartbeats.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub contact: Option<Contact>,
+    /// `None` unless the agent answers the portal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub portal: Option<PortalContact>,
     /// Whether the node is being drained.
     pub is_cordoned: bool,
     /// Why the agent cannot list policies.
@@ -45,6 +48,14 @@ pub struct Contact {
     pub address: SocketAddr,
     /// An X25519 key that lasts as long as the agent's process.
     pub public_key: String,
+}
+
+/// How the portal reaches this gateway, over TLS.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortalContact {
+    pub address: SocketAddr,
+    /// In base64. It is self-signed, and lasts as long as the agent's process.
+    pub certificate: String,
 }
 
 /// What a gateway does about a network's floating addresses.

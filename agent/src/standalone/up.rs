@@ -57,7 +57,7 @@ pub async fn up(manifests: Vec<PathBuf>, paths: &Paths, options: node::Options) 
             return Err(error);
         }
     };
-    let _inspector = inspect::serve(paths, gateway.snapshots(), &host_name()?, None);
+    let _inspector = inspect::serve(paths, gateway.snapshots(), &host_name()?, None, None);
     telemetry::set_ready();
     announce("ready", &gateway);
     gateway.history().start_printing();

@@ -1,10 +1,5 @@
 //! Serves `/metrics`, and the kubelet's probes `/healthz` and `/readyz`.
-//!
-//! hyper, which the Kubernetes client needs anyway, speaks the protocol. Only the accept loop is ours,
-//! for the eviction described at [`MAX_CONNECTIONS`]: with an unbounded loop peers could exhaust the
-//! agent's descriptors, and with a plain limit they could fail its probes by holding every connection.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::str::FromStr;
@@ -24,13 +19,12 @@ use hyper_util::rt::TokioIo;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::{process, watchdog};
+use crate::connections;
 
-/// VPN peers can reach this port on the node's address. At the limit the oldest connection is closed
-/// for the new one, so that idle connections can neither pile up nor keep the kubelet out.
+/// VPN peers can reach this port on the node's address.
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(5);
@@ -89,16 +83,10 @@ pub async fn serve(Listen(address): Listen, collect: Option<Collect>) {
 }
 
 async fn accept(listener: TcpListener, collect: Option<Collect>) {
-    let (mut open, turn) = (VecDeque::<JoinHandle<()>>::new(), Arc::new(Mutex::new(())));
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(RETRY).await;
-            continue;
-        };
+    let turn = Arc::new(Mutex::new(()));
+    let serve = |stream, _| {
         let (collect, turn) = (collect.clone(), Arc::clone(&turn));
-        open.retain(|connection| !connection.is_finished());
-        open.drain(..(open.len() + 1).saturating_sub(MAX_CONNECTIONS)).for_each(|old| old.abort());
-        open.push_back(tokio::spawn(async move {
+        async move {
             let service = service_fn(|request| {
                 respond(request.uri().path().to_owned(), collect.as_ref(), &turn)
             });
@@ -106,8 +94,9 @@ async fn accept(listener: TcpListener, collect: Option<Collect>) {
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), service);
             timeout(CONNECTION_TIMEOUT, connection).await.ok();
-        }));
-    }
+        }
+    };
+    connections::accept(listener, MAX_CONNECTIONS, serve).await
 }
 
 async fn respond(

@@ -1479,3 +1479,74 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  name: wireguardblocks.vpn.wireguard-operator.io
+spec:
+  group: vpn.wireguard-operator.io
+  names:
+    kind: WireguardBlock
+    listKind: WireguardBlockList
+    plural: wireguardblocks
+    singular: wireguardblock
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.owner
+      name: Owner
+      type: string
+    - jsonPath: .spec.blockedBy
+      name: By
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A person whom the portal and wgnode peer refuse, until this object is deleted.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A person whom the portal and wgnode peer refuse, until this object is deleted.
+            properties:
+              accounts:
+                description: The person's accounts, which stay blocked under another email address.
+                items:
+                  description: An account at an OpenID Connect provider.
+                  properties:
+                    issuer:
+                      description: The provider's issuer URL.
+                      type: string
+                    subject:
+                      description: The provider's identifier of the person.
+                      type: string
+                  required:
+                  - issuer
+                  - subject
+                  type: object
+                type: array
+              blockedBy:
+                description: Who has blocked the person.
+                type: string
+              owner:
+                description: The person's email address, in any letter case.
+                maxLength: 254
+                minLength: 1
+                type: string
+            required:
+            - owner
+            type: object
+        type: object
+    served: true
+    storage: true

@@ -47,6 +47,10 @@ spec:
             - --failover-after={{ .Values.agent.failoverAfter }}
             - --failover-port={{ int .Values.agent.failoverPort }}
             - --cluster-route-port={{ int .Values.clusterRoutePort }}
+            {{- if and .Values.portal.enabled .Values.portal.liveData }}
+            - --portal-address=$(POD_IP):{{ int .Values.portal.agentPort }}
+            - --portal-account={{ .Values.portal.namespace }}:wgnode-portal
+            {{- end }}
             {{- if .Values.sharedCluster.closeNodes }}
             - --close-nodes
             {{- end }}

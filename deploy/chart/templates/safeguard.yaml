@@ -16,10 +16,11 @@ spec:
           - wireguards.vpn.wireguard-operator.io
           - wireguardpeers.vpn.wireguard-operator.io
           - wireguardpolicies.vpn.wireguard-operator.io
+          - wireguardblocks.vpn.wireguard-operator.io
         operations: [DELETE]
   validations:
     - expression: "false"
-      message: "wgnode keeps this definition, since every VPN peer and its key, or every policy, would go with it"
+      message: "wgnode keeps this definition, since every VPN peer and its key, or every policy or block, would go with it"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

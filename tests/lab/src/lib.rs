@@ -14,6 +14,7 @@ pub mod netns;
 pub mod paths;
 pub mod plain;
 pub mod policy_model;
+pub mod portal;
 pub mod process;
 pub mod root;
 pub mod router;

@@ -8,7 +8,7 @@ use super::scan::{Import, SourceFile};
 /// own layer and from those below. Every module that is not listed is in a layer below all of these.
 const LAYERS: [&[&str]; 5] = [
     &["cli"],
-    &["admin", "agent", "controller", "route_agent", "standalone"],
+    &["admin", "agent", "controller", "portal", "route_agent", "standalone"],
     &["inspect"],
     &["failover"],
     &["kube", "node", "telemetry"],

@@ -17,7 +17,8 @@ use serde_json::Value;
 
 use self::lines::Lines;
 pub use self::secret::Secret;
-pub use self::text::{Error, MAX_BYTES, decode};
+pub use self::text::{Error, MAX_BYTES, decode, documents};
+use crate::block::BlockSpec;
 use crate::decode::typed;
 use crate::group::{API_VERSION, GROUP};
 use crate::object::{Object, ObjectId, Spec};
@@ -117,7 +118,7 @@ impl Manifest {
         } else if our_kind {
             let cause = format!("a {kind} needs {API_VERSION}");
             return Err(Problem::new("apiVersion", cause));
-        } else if group == GROUP {
+        } else if group == GROUP && kind != BlockSpec::KIND {
             let known = "Wireguard, WireguardPeer or WireguardPolicy";
             return Err(Problem::new("kind", format!("{} is not {known}", Problem::quote(&kind))));
         }

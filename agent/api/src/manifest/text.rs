@@ -22,7 +22,8 @@ pub enum Error {
     Document { number: usize, problem: Problem },
 }
 
-pub(super) fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
+/// The YAML documents of a text, or its JSON.
+pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {
         // A snippet of the file in an error could show a key.
         with_snippet: false,

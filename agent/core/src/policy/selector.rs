@@ -17,6 +17,11 @@ impl Labels {
         Self(pairs.map(|(key, value)| (key.as_str().into(), value.as_str().into())).collect())
     }
 
+    /// Checks that a Kubernetes object can have this label.
+    pub fn check(key: &str, value: &str) -> Result<(), String> {
+        Requirement::new(key, &[value.to_owned()], false).map(drop)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(key, value)| (&**key, &**value))
     }

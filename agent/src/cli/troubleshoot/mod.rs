@@ -17,6 +17,7 @@ use anyhow::Result;
 use serde_json::json;
 
 pub use self::common::Common;
+pub use self::tables::{or_dash, table};
 pub use self::target::Target;
 use self::target::{ask_all, find_targets};
 use crate::inspect::model::Flow;

@@ -16,7 +16,7 @@ use crate::text::{count, list_some};
 /// How many devices or prefixes a line names at most.
 const MAX_NAMED: usize = 6;
 
-pub(super) fn table<const N: usize>(
+pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
     indent: &str,
@@ -33,7 +33,7 @@ fn word(variant: impl Debug) -> String {
     format!("{variant:?}").to_lowercase()
 }
 
-pub(super) fn or_dash(value: Option<impl ToString>) -> String {
+pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
 

@@ -1,24 +1,16 @@
 //! The condition `ConfigChanged`. A gateway cannot see a client's routes or DNS, so the status keeps
 //! checksums of the config that the client is taken to hold, until a user says that it has another.
 
-use flate2::Crc;
 use wgnode_api::{CONFIG_CHANGED, CONFIG_DELIVERED, WireguardPeer};
 
 use crate::kube::conditions::{Conditions, holds};
-
-/// All but those with keys, which `ConfigOutdated` covers. Add new ones at the end.
-const LINES: [&str; 7] =
-    ["Address", "DNS", "MTU", "PreUp", "AllowedIPs", "Endpoint", "PersistentKeepalive"];
-/// Of one line's checksum.
-const DIGITS: usize = 6;
+use crate::kube::config_checksums::{DIGITS, LINES, of_config, of_lines};
 
 /// Updates the condition, and returns the checksums for the status. `config` is the present one.
 pub fn judge(peer: &WireguardPeer, config: &str, conditions: &mut Conditions<'_>) -> String {
-    let value =
-        |name: &str| config.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(" = "));
-    let sums = LINES.map(|name| checksum(value(name).unwrap_or_default()));
+    let sums = of_lines(config);
     let (held, present) = (&peer.status.config_checksums, sums.concat());
-    let hash = checksum(&present);
+    let hash = of_config(config);
     let delivered = peer.metadata.annotations.as_ref().and_then(|all| all.get(CONFIG_DELIVERED));
     let changed = (LINES.iter().zip(&sums).zip(held.as_bytes().chunks(DIGITS)))
         .filter(|((_, now), before)| now.as_bytes() != *before)
@@ -36,10 +28,4 @@ pub fn judge(peer: &WireguardPeer, config: &str, conditions: &mut Conditions<'_>
     );
     conditions.set(CONFIG_CHANGED, true, "SettingsChanged", &message);
     held.clone()
-}
-
-fn checksum(text: &str) -> String {
-    let mut crc = Crc::new();
-    crc.update(text.as_bytes());
-    format!("{:0DIGITS$x}", crc.sum() >> (32 - 4 * DIGITS))
 }

@@ -19,11 +19,13 @@ pub const INSTALL: &str = "wgnode-system";
 pub const NAMESPACES: [&str; 3] = ["default", "other", "kube-system"];
 pub const NETWORK: &str = "Wireguard";
 pub const PEER: &str = "WireguardPeer";
+pub const BLOCK: &str = "WireguardBlock";
 pub const POLICY: &str = "WireguardPolicy";
 
 const WGNODE_API_VERSION: &str = "vpn.wireguard-operator.io/v1alpha1";
 /// The kinds that tests may use, each with its API version and its plural.
-pub const KINDS: [(&str, &str, &str); 15] = [
+pub const KINDS: [(&str, &str, &str); 16] = [
+    (BLOCK, WGNODE_API_VERSION, "wireguardblocks"),
     (POLICY, WGNODE_API_VERSION, "wireguardpolicies"),
     (PEER, WGNODE_API_VERSION, "wireguardpeers"),
     (NETWORK, WGNODE_API_VERSION, "wireguards"),

@@ -8,6 +8,7 @@
 //! The agents have only the capabilities that the chart grants, and the nodes' firewalls forward
 //! nothing but peers' connections.
 
+use std::ffi::OsStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::process::Command;
@@ -69,6 +70,16 @@ struct Node {
 
 impl<'a> Pair<'a> {
     pub fn start(plane: &'a ControlPlane, objects: Objects<'a>) -> Result<Self> {
+        Self::with_flags(plane, objects, |_| Vec::new())
+    }
+
+    /// `flags` gives an agent's further flags, by the last octet of its node's address.
+    pub fn with_flags(
+        plane: &'a ControlPlane,
+        objects: Objects<'a>,
+        flags: impl Fn(u8) -> Vec<String>,
+    ) -> Result<Self> {
+        let start = |gateway: (_, u8)| Gateway::start(plane, gateway, &flags(gateway.1));
         let (server, nat) = (host(plane, "server", SERVER_HOST)?, host(plane, "nat", NAT_HOST)?);
         [SERVER, SERVER_V6]
             .iter()
@@ -80,7 +91,7 @@ impl<'a> Pair<'a> {
         command.env("KUBECONFIG", plane.kubeconfig_for(INSTALL, "wgnode-controller")?);
         Ok(Self {
             controller: Daemon::spawn("controller", command)?,
-            gateways: [Gateway::start(plane, GATEWAYS[0])?, Gateway::start(plane, GATEWAYS[1])?],
+            gateways: [start(GATEWAYS[0])?, start(GATEWAYS[1])?],
             _servers: [Servers::on(&server, SERVER)?, Servers::on(&server, SERVER_V6)?],
             server,
             nat,
@@ -181,7 +192,11 @@ pub fn is_ready_standby(status: &Value, network: &str, holder: &str) -> bool {
 }
 
 impl Gateway {
-    fn start(plane: &ControlPlane, (name, last_octet): (&'static str, u8)) -> Result<Self> {
+    fn start(
+        plane: &ControlPlane,
+        (name, last_octet): (&'static str, u8),
+        flags: &[String],
+    ) -> Result<Self> {
         plane.register(name, last_octet, true)?;
         let node = Node {
             host: gateway_host(plane, name, last_octet)?,
@@ -189,7 +204,7 @@ impl Gateway {
             folder: tempfile::tempdir()?,
         };
         process::run(node.wgnode(&[])?.args(["prepare", "--ipv6"]))?;
-        Ok(Self { name, last_octet, agent: node.agent(name, &[])?, node })
+        Ok(Self { name, last_octet, agent: node.agent(name, flags)?, node })
     }
 
     pub fn host(&self) -> &Netns {
@@ -224,7 +239,7 @@ impl Node {
         Ok(command)
     }
 
-    fn agent(&self, name: &str, flags: &[&str]) -> Result<Daemon> {
+    fn agent(&self, name: &str, flags: &[impl AsRef<OsStr>]) -> Result<Daemon> {
         let mut command = self.wgnode(&[CAPABILITIES])?;
         command.args(["agent", "--node-name", name, FLOATING_RANGES]).args(flags);
         command.args(["--cluster-route-ranges", ROUTE_RANGES]);

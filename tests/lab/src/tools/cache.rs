@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 
 use super::apt;
-use super::catalog::{BPF_LINKER_VERSION, BUSYBOX, KMOD, LLVM_PREFIX, RUST_VERSION};
+use super::catalog::{BPF_LINKER_VERSION, BUSYBOX, KMOD, LLVM_PREFIX, NODE_JS, RUST_VERSION};
 use super::tool::{Source, Tool, on_machine};
 use crate::paths;
 use crate::process::{run, run_as_progress};
@@ -43,6 +43,7 @@ pub(super) fn install(tool: &Tool) -> Result<()> {
         }
         Source::Arm64Root(packages) => arm64_root(packages, &folder)?,
         Source::Conda(packages) => conda(packages, &folder)?,
+        Source::Npm(packages) => npm(packages, &folder)?,
         Source::RustLibrary if on_machine("micromamba").is_some() => {
             conda(&[&format!("rust-src={RUST_VERSION}")], &folder)?;
         }
@@ -99,6 +100,13 @@ fn conda(packages: &[&str], folder: &Path) -> Result<()> {
             .arg(folder)
             .args(packages),
     )
+}
+
+fn npm(packages: &[&str], folder: &Path) -> Result<()> {
+    let mut command = Command::new(NODE_JS.program("node")?);
+    command.arg(NODE_JS.program("npm")?.canonicalize()?);
+    command.args(["install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix"]);
+    run_as_progress(command.arg(folder).args(packages))
 }
 
 fn bpf_linker(folder: &Path, build: &Path) -> Result<()> {

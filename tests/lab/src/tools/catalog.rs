@@ -46,6 +46,33 @@ pub const CONTROL_PLANE: &[Tool] = &[IPROUTE, OPENSSL, KUBERNETES];
 /// For a cluster's node, besides [`VM`] and [`CONTROL_PLANE`].
 pub const NODE: &[Tool] = &[IPTABLES, IPSET, UTIL_LINUX, KERNEL_6_12, CONTAINERD, CNI_PLUGINS];
 
+/// For the portal and an OIDC provider, besides [`NETWORK`] and [`CONTROL_PLANE`].
+pub const PORTAL: &[Tool] = &[HELM, NODE_JS, NPM_PACKAGES];
+
+/// For the portal's page.
+pub const CHROMIUM: Tool = apt(
+    "chromium",
+    &["chromium", "chromedriver"],
+    &["chromium", "chromium-driver", "fonts-dejavu-core"],
+);
+
+pub const NODE_JS: Tool =
+    Tool { name: "nodejs-22", programs: &["node", "npm"], source: Source::Conda(&["nodejs=22"]) };
+
+/// The OIDC provider, and the linter and the type checker for JavaScript. The name ends in a number that
+/// must change with these versions.
+pub const NPM_PACKAGES: Tool = Tool {
+    name: "npm-packages-1",
+    programs: &[],
+    source: Source::Npm(&[
+        "@biomejs/biome@2.6.12",
+        "@types/node@26.6.12",
+        "@types/oidc-provider@9.16.1",
+        "oidc-provider@9.16.1",
+        "typescript@7.1.2",
+    ]),
+};
+
 /// For installing from a repository.
 pub const GIT: Tool = apt("git", &["git"], &["git"]);
 

@@ -37,6 +37,8 @@ pub(super) enum Source {
     Arm64Root(&'static [&'static str]),
     /// Packages of conda-forge.
     Conda(&'static [&'static str]),
+    /// Packages of the npm registry, in the folder's `node_modules`. They need Node.js first.
+    Npm(&'static [&'static str]),
     /// The standard library's source, from conda-forge or else from rustup.
     RustLibrary,
     /// Built from its crate against the machine's LLVM.
@@ -93,7 +95,7 @@ impl Tool {
             }
             Source::Conda(packages) => (&["micromamba"], *packages),
             Source::RustLibrary => (&["micromamba", "rustup"], &["rust-src"][..]),
-            Source::BpfLinker => return None,
+            Source::BpfLinker | Source::Npm(_) => return None,
         };
         installers.iter().all(|installer| on_machine(installer).is_none()).then(|| {
             format!("  {}: needs {} ({})", self.name, installers.join(" or "), packages.join(" "))
