@@ -13,6 +13,7 @@ mod privileged;
 mod test;
 mod troubleshoot;
 mod vm;
+mod web;
 
 use std::process::ExitCode;
 
@@ -43,8 +44,14 @@ enum Task {
     Plan(troubleshoot::Args),
     /// Print a peer's client config
     Config(troubleshoot::Args),
-    /// Show a gateway at work, in throwaway network namespaces
-    Demo,
+    /// Show a gateway or the portal at work, in throwaway network namespaces
+    Demo {
+        /// What to show
+        #[arg(value_enum, default_value = "gateway")]
+        subject: demo::Subject,
+    },
+    /// Format the portal's page and the lab's JavaScript, as `cargo fmt` does the Rust
+    FormatWeb,
     /// Benchmark packets, tunnels and peer changes against netfilter and wireguard-operator's
     /// design
     Bench(bench::Args),
@@ -84,7 +91,8 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Plan(args) => troubleshoot::run("plan", &args)?,
         Task::Config(args) => troubleshoot::run("config", &args)?,
         Task::Manifest => manifest::run()?,
-        Task::Demo => demo::run()?,
+        Task::Demo { subject } => demo::run(subject)?,
+        Task::FormatWeb => web::format_and_lint(true)?,
         Task::Bench(args) => bench::run(&args)?,
         Task::Chaos(args) => chaos::run(&args)?,
         Task::Test(args) => return test::run(&args),

@@ -19,7 +19,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use wgnode_lab::{paths, process, root, tools};
 
-use crate::{cargo, ebpf, imports, manifest};
+use crate::{cargo, ebpf, imports, manifest, web};
 use build::Build;
 use outcome::Outcome;
 use report::Row;
@@ -90,6 +90,8 @@ fn lint(build: Build) -> Outcome {
         ebpf::clippy(),
         ebpf::check(),
         manifest::check(),
+        web::format_and_lint(false),
+        web::check_types(),
     ];
     results.into_iter().map(Outcome::from).sum()
 }

@@ -13,7 +13,7 @@ use wgnode_lab::vm::Kernel;
 pub enum Tier {
     /// lint and unit, which need no root
     Quick,
-    /// rustfmt, clippy, import cycles and layers, and whether the eBPF object or the manifest is
+    /// rustfmt, clippy, Biome, tsc, import cycles and layers, and whether the eBPF object or the manifest is
     /// stale
     Lint,
     /// Every test outside the wgnode-tests package
@@ -30,6 +30,8 @@ pub enum Tier {
     Kernel,
     /// The controller and agents against an API server
     Control,
+    /// The portal, with Chromium, an OIDC provider and an API server
+    Portal,
     /// The image on a Kubernetes node
     Cluster,
     /// A short run of `cargo xtask chaos`
@@ -110,7 +112,7 @@ impl Step {
     pub fn tools(self) -> Vec<&'static Tool> {
         let groups: &[&'static [Tool]] = match self.tier {
             Tier::Quick | Tier::Unit | Tier::Arm64 => &[],
-            Tier::Lint => &[tools::EBPF, &[tools::HELM]],
+            Tier::Lint => &[tools::EBPF, &[tools::HELM, tools::NODE_JS, tools::NPM_PACKAGES]],
             Tier::Datapath | Tier::Parity => &[tools::NETWORK],
             Tier::Tunnel | Tier::Kernel => &[tools::NETWORK, tools::DNS],
             Tier::Commands => &[tools::NETWORK, &[tools::PROMETHEUS]],
@@ -118,6 +120,9 @@ impl Step {
                 &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, &[tools::KERNEL_6_12]]
             }
             Tier::Control => &[tools::NETWORK, tools::DNS, tools::CONTROL_PLANE, &[tools::HELM]],
+            Tier::Portal => {
+                &[tools::NETWORK, tools::CONTROL_PLANE, tools::PORTAL, &[tools::CHROMIUM]]
+            }
             Tier::Cluster => {
                 &[tools::NETWORK, tools::CONTROL_PLANE, tools::VM, tools::NODE, &[tools::HELM]]
             }

@@ -8,24 +8,12 @@ use wgnode_lab::site::{ENDPOINT, GATEWAY, SERVER, Site};
 use wgnode_lab::traffic::{Probe, Transfer};
 use wgnode_lab::wait;
 
-use crate::{cargo, privileged};
+use super::output::{indented, step};
 
 const GUESTS: usize = 100;
 const MIN_TRANSFER_TIME: Duration = Duration::from_secs(3);
 
-pub fn run() -> Result<()> {
-    privileged::after_build(cargo::debug_binary, show)
-}
-
-fn step(title: &str) {
-    println!("\n==> {title}");
-}
-
-fn indented(text: &str) {
-    text.lines().for_each(|line| println!("    {line}"));
-}
-
-fn show() -> Result<()> {
+pub fn show() -> Result<()> {
     let (server, manifest) = (
         SERVER[0],
         manifest::network("vpn", &format!("externalAddress: {ENDPOINT}, dns: {}", SERVER[0]))
