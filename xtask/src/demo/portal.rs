@@ -1,6 +1,6 @@
 //! `cargo xtask demo portal`: a cluster with the portal, which a browser on this machine can open.
 
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -16,7 +16,6 @@ use wgnode_lab::traffic::{self, ECHO};
 use super::output::{indented, step};
 
 const LONGEST_RUN: Duration = Duration::from_secs(2 * 3600);
-const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 8, 0, 1);
 const TICK: Duration = Duration::from_millis(250);
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -90,9 +89,7 @@ fn listen() -> Result<TcpListener> {
 
 /// Sends up to 20 datagrams for the server to echo, in slow waves, so that the chart has a shape.
 fn send_some(client: &Client, elapsed: Duration) -> Result<()> {
-    // A client that may not reach the server still connects.
-    let to = |address: IpAddr| traffic::udp(client.host(), 0, (address, ECHO));
-    let socket = to(SERVER).or_else(|_| to(GATEWAY.into()))?;
+    let socket = traffic::udp(client.host(), 0, (SERVER, ECHO))?;
     let count = 11.0 + 9.0 * (elapsed.as_secs_f64() / 8.0).sin();
     Ok((0..count as u32).try_for_each(|_| socket.send(&[0; 1000]).map(drop))?)
 }

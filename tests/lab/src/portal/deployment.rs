@@ -69,7 +69,7 @@ impl<'a> Deployment<'a> {
                 .collect()
         };
         let pair = Pair::with_flags(plane, objects, for_the_portal)?;
-        let network = json!({"floatingAddress": FLOATING, "defaultAction": "Reject", "allowedIPs": "auto", "persistentKeepalive": 25});
+        let network = json!({"floatingAddress": FLOATING, "defaultAction": "Reject", "allowedIPs": "auto", "dns": SERVER, "persistentKeepalive": 25});
         objects.add_network("vpn", network)?;
         let selector = json!({"matchLabels": {"team-engineering": "true"}});
         let rules = json!([{"action": "Accept", "to": {"ip": SERVER}}]);
