@@ -6,7 +6,7 @@ use fastrand::Rng;
 use serde_json::Value;
 use wgnode_lab::cluster::lan_address;
 use wgnode_lab::cluster::objects::{NETWORK, PATIENCE, text};
-use wgnode_lab::cluster::pair::is_ready_standby;
+use wgnode_lab::cluster::pair::{FLOATING, MASQUERADE, is_ready_standby};
 use wgnode_lab::traffic::{self, ECHO};
 use wgnode_lab::{paths, process, wait};
 
@@ -95,6 +95,12 @@ fn take_over(testbed: &mut Testbed, network: &str, cause: Cause) -> Result<()> {
         run(after)?;
     }
     if network == FLOATING_NETWORK {
+        // A gateway that returns draws packets to itself until it learns of the new term.
+        wait::until("the former gateway to let go of the addresses", PATIENCE, || {
+            let held = run("ip address show")?;
+            let has = |address| held.contains(&format!(" {address}/"));
+            Ok((!has(FLOATING) && !has(MASQUERADE)).then_some(()))
+        })?;
         connection.set_read_timeout(Some(PATIENCE))?;
         traffic::echo(&connection).context("the connection from before the takeover")?;
     }
