@@ -24,11 +24,13 @@ impl Cluster {
         Ok(Self { requests: Requests(client::connect().await?) })
     }
 
+    /// A name without a namespace is in that of the kubeconfig's context.
+    pub(super) fn id_of(&self, peer: &PeerName) -> ObjectId {
+        ObjectId::new(peer.namespace.as_deref().unwrap_or(self.default_namespace()), &peer.name)
+    }
+
     pub async fn peer(&self, peer: &PeerName) -> Result<WireguardPeer> {
-        let id = ObjectId::new(
-            peer.namespace.as_deref().unwrap_or(self.requests.0.default_namespace()),
-            &peer.name,
-        );
+        let id = self.id_of(peer);
         (self.requests.get(&id).await?)
             .with_context(|| format!("there is no WireguardPeer {id}; name its namespace with -n"))
     }

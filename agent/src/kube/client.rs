@@ -127,7 +127,7 @@ pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
 }
 
-fn conditional<K: Kind>(seen: &K, mut change: Value) -> Value {
+pub(super) fn conditional<K: Kind>(seen: &K, mut change: Value) -> Value {
     change["metadata"]["resourceVersion"] = seen.meta().resource_version.clone().into();
     change
 }

@@ -98,15 +98,6 @@ pub fn rename(name: &str) -> Result<Edit, Refusal> {
     ))
 }
 
-/// `checksum` is that of the config which the owner gets with the new key.
-pub fn replace(key: PublicKey, checksum: &str) -> Edit {
-    let metadata = json!({"annotations": {CONFIG_DELIVERED: checksum}});
-    Edit::new(
-        "its key was replaced",
-        json!({"metadata": metadata, "spec": {"publicKey": key.to_string()}}),
-    )
-}
-
 pub fn confirm_delivery(checksum: &str) -> Edit {
     Edit::new(
         "its config was updated",

@@ -3,7 +3,9 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use serde_json::{Value, json};
+
+pub type Answer = Result<Json<Value>, Error>;
 
 /// An error whose text the person may read.
 #[derive(Debug, PartialEq)]

@@ -8,14 +8,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::Api;
 use serde_json::json;
-use wgnode_api::{CONFIG_DELIVERED, ObjectId, Wireguard, WireguardPeer};
+use wgnode_api::{ObjectId, Wireguard, WireguardPeer};
 use wgnode_core::keys::SecretKey;
 
 use super::model::{Deliver, NewPeer, Peers, Row, rotation, with_key};
 use crate::admin::lookup::Cluster;
 use crate::inspect::PeerName;
 use crate::kube::client::{self, Namespaced, REQUEST_TIMEOUT, post_params, within};
-use crate::kube::config_checksums;
 use crate::kube::names::install_namespace;
 use crate::kube::people::marks::{ENROLLED_BY, Origin, account};
 use crate::kube::people::{Edit, Editor, Person, is_blocked, until_applied, until_configured};
@@ -49,10 +48,6 @@ impl InCluster {
         Ok(was_blocked)
     }
 
-    fn id(&self, peer: &PeerName) -> ObjectId {
-        ObjectId::new(peer.namespace.as_deref().unwrap_or(self.default_namespace()), &peer.name)
-    }
-
     async fn all<K: Namespaced>(&self, namespace: Option<&str>) -> Result<Vec<K>> {
         match namespace {
             Some(namespace) => self.cluster.requests.list(namespace).await,
@@ -77,7 +72,7 @@ impl InCluster {
         peer: &PeerName,
         decide: impl Fn(&WireguardPeer) -> Option<Edit>,
     ) -> Result<WireguardPeer> {
-        let id = self.id(peer);
+        let id = self.cluster.id_of(peer);
         let peer = self.editor.edit(&id, |peer| Ok(decide(peer))).await?;
         let peer = peer.with_context(|| {
             format!("there is no WireguardPeer {id}; name its namespace with -n")
@@ -95,7 +90,7 @@ impl InCluster {
 
 impl Peers for InCluster {
     async fn add(&self, peer: NewPeer, deliver: Deliver<'_>) -> Result<()> {
-        let (id, requests) = (self.id(&peer.name), &self.cluster.requests);
+        let (id, requests) = (self.cluster.id_of(&peer.name), &self.cluster.requests);
         let networks = requests.list::<Wireguard>(&id.namespace).await?;
         let place = format!("in the namespace {}", id.namespace);
         let network = peer.network_among(networks.iter().map(Wireguard::id).collect(), &place)?;
@@ -132,10 +127,7 @@ impl Peers for InCluster {
     async fn rotate(&self, peer: &PeerName, key: &SecretKey, deliver: Deliver<'_>) -> Result<()> {
         let config = with_key(&self.cluster.client_config(peer, false).await?, key);
         deliver(&config)?;
-        let delivered = json!({CONFIG_DELIVERED: config_checksums::of_config(&config)});
-        let patch = json!({"metadata": {"annotations": delivered}, "spec": rotation(key)});
-        let peer =
-            self.edit(peer, |_| Some(Edit::new("its key was replaced", patch.clone()))).await;
+        let peer = self.edit(peer, |_| Some(Edit::replace_key(rotation(key), &config))).await;
         let id = peer.context("the new config does not work, and the old key stays")?.id();
         // The gateways serve the new key only once the controller has recorded it.
         let recorded = async {

@@ -2,14 +2,15 @@
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
+use kube::Api;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::{ApiResource, DynamicObject};
-use kube::{Api, Resource};
 use serde_json::{Value, json};
-use wgnode_api::{API_VERSION, Object, ObjectId, PeerSpec, Spec, WireguardPeer};
+use wgnode_api::{API_VERSION, CONFIG_DELIVERED, Object, ObjectId, PeerSpec, Spec, WireguardPeer};
 
 use super::marks::{LAST_CHANGE, LastChange};
-use crate::kube::client::{Requests, is_conflict, send};
+use crate::kube::client::{Requests, conditional, is_conflict, send};
+use crate::kube::config_checksums;
 
 /// A write fails if the object has changed since it was read. The controller's own writes cause that.
 const ATTEMPTS: usize = 10;
@@ -26,6 +27,15 @@ pub struct Edit {
 impl Edit {
     pub fn new(what: impl Into<String>, patch: Value) -> Self {
         Self { what: what.into(), patch }
+    }
+
+    /// `spec` sets the new key, and `config` is what the client gets with it.
+    pub fn replace_key(spec: Value, config: &str) -> Self {
+        let annotations = json!({CONFIG_DELIVERED: config_checksums::of_config(config)});
+        Self::new(
+            "its key was replaced",
+            json!({"metadata": {"annotations": annotations}, "spec": spec}),
+        )
     }
 
     /// `None` if the peer is revoked already.
@@ -138,9 +148,9 @@ impl Editor {
     ) -> Result<WireguardPeer> {
         let (id, mut patch) = (seen.id(), edit.patch);
         self.note(&mut patch, &edit.what, deletes);
-        patch["metadata"]["resourceVersion"] = seen.meta().resource_version.clone().into();
         let params = PatchParams { field_manager: Some(self.actor.clone()), ..<_>::default() };
-        let (api, patch) = (self.requests.api(&id.namespace), Patch::Merge(patch));
+        let (api, patch) =
+            (self.requests.api(&id.namespace), Patch::Merge(conditional(seen, patch)));
         send("changing", PeerSpec::KIND, &id, api.patch(&id.name, &params, &patch)).await
     }
 

@@ -9,7 +9,7 @@ use axum::Json;
 use axum::extract::{Query, State};
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::Instant;
 use wgnode_api::{ObjectId, WireguardPeer};
 
@@ -19,7 +19,7 @@ use crate::inspect::Question;
 use crate::inspect::model::Finding;
 use crate::kube::people::marks::Origin;
 use crate::kube::people::{Edit, Person, until_applied};
-use crate::portal::refusal::{Error, Refusal};
+use crate::portal::refusal::{Answer, Refusal};
 use crate::portal::search::Search;
 use crate::portal::state::Portal;
 
@@ -34,8 +34,6 @@ const EVENTS: [Event; 7] = [
     Event::Roamed,
     Event::Disconnected,
 ];
-
-type Answer = Result<Json<Value>, Error>;
 
 #[derive(Deserialize)]
 pub struct Subject {

@@ -6,7 +6,7 @@ use axum::extract::{FromRequestParts, Path};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use jiff::Timestamp;
-use wgnode_api::{ObjectId, Problem};
+use wgnode_api::{BlockSpec, ObjectId, Problem};
 
 use crate::portal::config::Entitlement;
 use crate::portal::cookies::Session;
@@ -51,19 +51,17 @@ impl FromRequestParts<Arc<Portal>> for Caller {
                 )
             })?;
         portal.limits.admit(&session.account, is_write)?;
-        let is_blocked = {
-            let cache = portal.cache.read();
-            if !cache.has_listed() {
-                return Err(
-                    Refusal::unavailable("The portal is starting. Try again in a moment.").into()
-                );
-            }
-            cache.blocks(config).any(|block| block.covers(&session.email, Some(&session.account)))
-        };
+        if !portal.cache.read().has_listed() {
+            return Err(
+                Refusal::unavailable("The portal is starting. Try again in a moment.").into()
+            );
+        }
+        // A write asks the API server, and a read the cache.
         if is_write && portal.is_blocked(&session).await? {
             return Err(blocked().into());
         }
-        let is_blocked = is_blocked && !is_write;
+        let covers = |block: &BlockSpec| block.covers(&session.email, Some(&session.account));
+        let is_blocked = !is_write && portal.cache.read().blocks(config).any(covers);
         let entitled = if is_blocked {
             <_>::default()
         } else {

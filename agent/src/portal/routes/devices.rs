@@ -21,14 +21,12 @@ use crate::kube::config_checksums::of_config;
 use crate::kube::people::{Edit, until_configured};
 use crate::portal::device::Device;
 use crate::portal::enrolment::{self, not_entitled};
-use crate::portal::refusal::{Error, Refusal};
+use crate::portal::refusal::{Answer, Refusal};
 use crate::portal::state::Portal;
 
 /// Shorter than the time after which proxies commonly give up.
 const ENROLMENT_TIMEOUT: Duration = Duration::from_secs(12);
 const DETAILS_LIFETIME: Duration = Duration::from_secs(5);
-
-type Answer = Result<Json<Value>, Error>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -188,7 +186,8 @@ pub async fn replace(
 ) -> Answer {
     let config = present_config(&portal, &caller, &id).await?;
     let key = unused_key(&portal, &new.public_key)?;
-    change(&portal, &caller, &id, || Ok(enrolment::replace(key, &of_config(&config)))).await?;
+    let replace = || Ok(Edit::replace_key(json!({"publicKey": key.to_string()}), &config));
+    change(&portal, &caller, &id, replace).await?;
     caller.log("has replaced the key of", &id);
     Ok(delivery(&id, &config))
 }
