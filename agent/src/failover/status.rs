@@ -51,6 +51,9 @@ pub struct NetworkFailover {
     pub addresses: Vec<IpAddr>,
     /// On a standby, whether it has all of the holder's state.
     pub replicated: bool,
+    /// On a standby, how many handshakes the present holder has told it of.
+    #[serde(default)]
+    pub handshakes: u64,
     /// Why replication fails, or the addresses cannot be held.
     pub error: Option<String>,
 }

@@ -32,6 +32,7 @@ impl Coordinator {
                     holder: network.election.term().map(|term| term.holder.clone()),
                     addresses: held.map(|placed| placed.address).collect(),
                     replicated: progress.is_complete,
+                    handshakes: progress.handshakes,
                     error: network.error.clone().or(progress.error),
                 }
             });

@@ -65,7 +65,8 @@ async fn receive(
             }
             Update::Sessions(sessions) if !replica.is_holder.load(Relaxed) => {
                 let mut table = replica.sessions.lock();
-                sessions.iter().for_each(|session| table.merge(*session));
+                let handshakes = sessions.iter().filter(|session| table.merge(**session)).count();
+                replica.progress.lock().handshakes += handshakes as u64;
                 let keys = sessions.iter().map(|session| PublicKey(session.public_key));
                 if let Some(named) = &mut snapshot {
                     named.peers.extend(keys.filter(|key| table.get(key).is_some()));

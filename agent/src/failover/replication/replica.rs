@@ -46,6 +46,7 @@ pub struct Replica {
 pub struct Progress {
     pub has_connected: bool,
     pub is_complete: bool,
+    pub handshakes: u64,
     pub error: Option<String>,
 }
 

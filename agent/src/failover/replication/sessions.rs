@@ -31,17 +31,18 @@ impl SessionTable {
     }
 
     /// Takes in the holder's record. An agent that has restarted knows no handshake yet, so what an
-    /// earlier one has sent of those stays.
-    pub fn merge(&mut self, mut session: PeerSession) {
+    /// earlier one has sent of those stays. Returns whether the record tells of a new handshake.
+    pub fn merge(&mut self, mut session: PeerSession) -> bool {
         let (key, has_room) = (PublicKey(session.public_key), self.peers.len() < PEERS as usize);
         match self.peers.get(&key) {
             Some((known, _)) if session.gateway.is_none() => {
                 (session.gateway, session.indices) = (known.gateway, known.indices);
             }
-            None if !has_room => return,
+            None if !has_room => return false,
             _ => {}
         }
-        self.peers.insert(key, (session, 0));
+        let before = self.peers.insert(key, (session, 0));
+        session.indices[0] != before.and_then(|(known, _)| known.indices[0])
     }
 
     /// Takes in a read of the device, `elapsed` after the last. Returns the peers that have changed.
@@ -189,8 +190,12 @@ mod tests {
         assert_eq!(learned.indices, [sent[3].1, sent[2].1, sent[1].1]);
         assert_eq!(learned.gateway, Some([192, 0, 2, 7].into()));
 
-        table.merge(PeerSession { gateway: None, indices: [None; 3], ..learned });
+        assert!(!table.merge(PeerSession { gateway: None, indices: [None; 3], ..learned }));
         assert_eq!(table.get(&key(2)), Some(learned), "as from a restarted holder");
+
+        let mut standby = SessionTable::default();
+        let renewed = PeerSession { indices: [Some(7), None, None], ..learned };
+        assert_eq!([learned, learned, renewed].map(|one| standby.merge(one)), [true, false, true]);
     }
 
     #[test]
