@@ -169,8 +169,7 @@ impl Resources {
     }
 }
 
-/// Checks that kube-proxy sends each network's traffic to its gateway. It may take half a minute to
-/// resume its watches after an API outage.
+/// Checks that kube-proxy sends each network's traffic to its gateway.
 fn check_proxy_rules(testbed: &Testbed) -> Result<()> {
     let rules = testbed.proxy_host.run("iptables -t nat -S")?;
     for network in testbed.objects().list(NETWORK)? {

@@ -136,6 +136,7 @@ fn interrupt_api_server(
     sleep(Duration::from_millis(rng.u64(..3000)));
     meanwhile(testbed, rng)?;
     testbed.plane.start_api_server()?;
+    testbed.restart_proxy()?;
     churn(testbed.objects(), rng)
 }
 

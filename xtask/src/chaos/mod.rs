@@ -17,7 +17,7 @@ mod victim;
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use wgnode_lab::tools;
 use wgnode_lab::vm::Kernel;
@@ -27,6 +27,7 @@ use self::faults::Fault;
 use self::folder::Folder;
 use self::gateways::GatewayKernel;
 use self::pairs::Hindrance;
+use self::sequence::Weighted;
 use self::tally::Tally;
 use self::testbed::Testbed;
 use crate::{cargo, privileged};
@@ -42,6 +43,15 @@ pub struct Args {
     /// The kernel of the cluster's gateways
     #[arg(long, value_enum, default_value = "6.12")]
     on: GatewayKernel,
+    /// Cause only the kinds of fault whose names contain this text. May be repeated
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+}
+
+impl Args {
+    fn includes(&self, name: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|text| name.contains(text))
+    }
 }
 
 /// One fault in this many hits `wgnode up`, and the rest the cluster.
@@ -62,6 +72,12 @@ enum Kind {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let (in_cluster, under_up) = (cluster_kinds(args), up_kinds(args));
+    ensure!(
+        in_cluster.len() + under_up.len() > 0,
+        "no fault's name contains any of {:?}",
+        args.only
+    );
     let build = || {
         let guest = Kernel::V6_12.tools().filter(|_| args.on == GatewayKernel::Guest);
         tools::ensure(guest.chain(tools::CONTROL_PLANE))?;
@@ -71,11 +87,17 @@ pub fn run(args: &Args) -> Result<()> {
         let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
         eprintln!("==> Starting a cluster with two gateways, and `wgnode up`; the seed is {seed}");
         let (mut rng, count) = (Rng::with_seed(seed), args.faults as usize);
-        let (own_rng, for_up) = (rng.fork(), count / SHARE_OF_UP);
+        let own_rng = rng.fork();
+        let for_up = match (in_cluster.is_empty(), under_up.is_empty()) {
+            (true, _) => count,
+            (_, true) => 0,
+            _ => count / SHARE_OF_UP,
+        };
         let tallies = std::thread::scope(|scope| {
-            let up =
-                scope.spawn(|| hit_up(for_up, own_rng).inspect_err(|error| eprintln!("{error:#}")));
-            let cluster = hit_cluster(args.on, count - for_up, rng)?;
+            let up = scope.spawn(|| {
+                hit_up(under_up, for_up, own_rng).inspect_err(|error| eprintln!("{error:#}"))
+            });
+            let cluster = hit_cluster(args.on, in_cluster, count - for_up, rng)?;
             anyhow::Ok([cluster, up.join().ok().context("the thread for `up` panicked")??])
         });
         let tallies = tallies.with_context(|| format!("with the seed {seed}"))?;
@@ -87,16 +109,32 @@ pub fn run(args: &Args) -> Result<()> {
     })
 }
 
-fn hit_cluster(kernel: GatewayKernel, count: usize, mut rng: Rng) -> Result<Tally> {
-    let (mut testbed, mut tally) = (Testbed::start(kernel)?, Tally::default());
-    let in_kernel = faults::WITH_KERNEL_WIREGUARD.iter().filter(|_| kernel == GatewayKernel::Guest);
+fn cluster_kinds(args: &Args) -> Weighted<Kind> {
+    let in_kernel =
+        faults::WITH_KERNEL_WIREGUARD.iter().filter(|_| args.on == GatewayKernel::Guest);
     let singles = faults::ON_ANY_KERNEL
         .iter()
         .chain(&takeovers::ALL)
         .chain(in_kernel)
+        .filter(|kind| args.includes(kind.name))
         .map(|kind| (Kind::Single(kind), kind.weight));
-    let pairs = hindrances::ALL.iter().map(|kind| (Kind::Pair(kind), kind.weight));
-    let kinds = sequence::weighted(singles.chain(pairs).collect(), rng.fork());
+    let pairs = hindrances::ALL.iter().filter(|kind| args.includes(kind.name));
+    singles.chain(pairs.map(|kind| (Kind::Pair(kind), kind.weight))).collect()
+}
+
+fn up_kinds(args: &Args) -> Weighted<&'static Hindrance<Folder>> {
+    let kinds = folder::HINDRANCES.iter().filter(|kind| args.includes(kind.name));
+    kinds.map(|kind| (kind, kind.weight)).collect()
+}
+
+fn hit_cluster(
+    kernel: GatewayKernel,
+    kinds: Weighted<Kind>,
+    count: usize,
+    mut rng: Rng,
+) -> Result<Tally> {
+    let (mut testbed, mut tally) = (Testbed::start(kernel)?, Tally::default());
+    let kinds = sequence::weighted(kinds, rng.fork());
     let mut revocations = sequence::revocations(rng.fork());
     let inject = || {
         let mut checker = Checker::open(&mut testbed).context("before the first fault")?;
@@ -125,9 +163,12 @@ fn hit_cluster(kernel: GatewayKernel, count: usize, mut rng: Rng) -> Result<Tall
     Ok(tally)
 }
 
-fn hit_up(count: usize, mut rng: Rng) -> Result<Tally> {
+fn hit_up(
+    kinds: Weighted<&'static Hindrance<Folder>>,
+    count: usize,
+    mut rng: Rng,
+) -> Result<Tally> {
     let (mut folder, mut tally) = (Folder::start()?, Tally::default());
-    let kinds = folder::HINDRANCES.iter().map(|kind| (kind, kind.weight)).collect();
     let mut revocations = sequence::revocations(rng.fork());
     for (number, hindrance) in (1..=count).zip(sequence::weighted(kinds, rng)) {
         let (started, revocation) = (Instant::now(), revocations());

@@ -4,8 +4,11 @@ use fastrand::Rng;
 
 use super::pairs::Revocation;
 
+/// Kinds of fault, each with its relative frequency.
+pub type Weighted<T> = Vec<(T, usize)>;
+
 /// Every kind once in random order, and then random kinds by their weights.
-pub fn weighted<T: Copy>(kinds: Vec<(T, usize)>, mut rng: Rng) -> impl Iterator<Item = T> {
+pub fn weighted<T: Copy>(kinds: Weighted<T>, mut rng: Rng) -> impl Iterator<Item = T> {
     let mut first: Vec<_> = kinds.iter().map(|(kind, _)| *kind).collect();
     rng.shuffle(&mut first);
     let all: Vec<_> = kinds.into_iter().flat_map(|(kind, weight)| vec![kind; weight]).collect();

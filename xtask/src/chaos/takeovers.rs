@@ -6,7 +6,7 @@ use fastrand::Rng;
 use serde_json::Value;
 use wgnode_lab::cluster::lan_address;
 use wgnode_lab::cluster::objects::{NETWORK, PATIENCE, text};
-use wgnode_lab::cluster::pair::{FLOATING, MASQUERADE, is_ready_standby};
+use wgnode_lab::cluster::pair::{FLOATING, MASQUERADE, is_ready_standby, network_in};
 use wgnode_lab::traffic::{self, ECHO};
 use wgnode_lab::{paths, process, wait};
 
@@ -58,16 +58,22 @@ fn pick(rng: &mut Rng) -> &'static str {
 fn take_over(testbed: &mut Testbed, network: &str, cause: Cause) -> Result<()> {
     NETWORKS.iter().try_for_each(|network| testbed.bystanders.allow_loss(network))?;
     let (testbed, user) = (&*testbed, testbed.bystanders.user(network));
-    // Restarts of both agents may have lost the index of the client's present session.
-    user.client.configure(&user.config).and_then(|()| user.reconnect())?;
     let holder = text(&testbed.objects().get(NETWORK, network)?["status"]["gateway"]).to_owned();
     let (standby, last_octet) =
         NODES.into_iter().find(|(node, _)| *node != holder).context("no standby")?;
-    let connection = traffic::tcp(user.client.host(), (SERVER, ECHO))?;
-    traffic::echo(&connection)?;
-    wait::until("the standby to be ready", PATIENCE, || {
+    let handshakes_when_ready = || {
         let status = ask(testbed, standby, "status")?["gateways"][0]["failover"].take();
         ensure!(is_ready_standby(&status, network, &holder), "it has {status}");
+        Ok(network_in(&status, network).and_then(|one| one["handshakes"].as_u64()))
+    };
+    let before = wait::until("the standby to be ready", PATIENCE, handshakes_when_ready)?;
+    // Restarts of both agents may have lost the index of the client's present session.
+    user.client.configure(&user.config).and_then(|()| user.reconnect())?;
+    let has_learned = || Ok(handshakes_when_ready()?.filter(|count| *count > before));
+    wait::until("the standby to learn of the new session", PATIENCE, has_learned)?;
+    let connection = traffic::tcp(user.client.host(), (SERVER, ECHO))?;
+    traffic::echo(&connection)?;
+    wait::until("the standby to have the connection", PATIENCE, || {
         let port = format!(":{}\"", connection.local_addr()?.port());
         Ok((network != FLOATING_NETWORK
             || ask(testbed, standby, "flows")?.to_string().contains(&port))

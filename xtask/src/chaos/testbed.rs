@@ -111,7 +111,8 @@ impl Testbed {
         controller(&self.plane, &self.controller_config)
     }
 
-    /// kube-proxy resumes its watches at versions that a restored etcd has yet to reach.
+    /// After an outage kube-proxy backs off for up to a minute, and it resumes its watches at versions
+    /// that a restored etcd has yet to reach.
     pub fn restart_proxy(&mut self) -> Result<()> {
         self.proxy.kill()?;
         self.proxy = self.plane.proxy_on(&self.proxy_host, "entrance")?;
@@ -133,8 +134,12 @@ impl Testbed {
     }
 
     pub fn logs(&self) -> String {
-        let controllers = self.controllers.iter().map(|controller| controller.report() + "\n");
-        controllers.chain([self.gateways.logs()]).collect()
+        let daemons = self.controllers.iter().chain([&self.proxy]);
+        let reports: String = daemons.map(|daemon| daemon.report() + "\n").collect();
+        // These entries say to which gateway a client's packets really go.
+        let flows = self.proxy_host.run("conntrack -L -p udp");
+        let flows = flows.unwrap_or_else(|error| error.to_string());
+        format!("{reports}{}--- kube-proxy's flows ---\n{flows}", self.gateways.logs())
     }
 }
 

@@ -96,10 +96,13 @@ fn lint(build: Build) -> Outcome {
     results.into_iter().map(Outcome::from).sum()
 }
 
-/// Runs the native steps one after another beside the release build, and then the emulated steps.
+/// Runs the native steps one after another beside the release build, then the emulated steps, and
+/// chaos last and alone: a gateway that gets no processor for 400 ms has failed.
 fn run_tests(suite: &Suite, steps: &[Step]) -> Vec<Row> {
     let tests = steps.iter().copied().filter(|step| step.tier != Tier::Lint);
-    let (emulated, native): (Vec<_>, Vec<_>) = tests.partition(|step| step.is_emulated());
+    let (chaos, others): (Vec<_>, Vec<_>) = tests.partition(|step| step.tier == Tier::Chaos);
+    let (emulated, native): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|step| step.is_emulated());
     let run = |step: Step| Row::run(&step.to_string(), || suite.run(step));
     let mut rows = Vec::new();
     if steps.iter().any(|step| step.tier == Tier::Unit) {
@@ -121,12 +124,13 @@ fn run_tests(suite: &Suite, steps: &[Step]) -> Vec<Row> {
         rows.push(Row::run("arm64 build", || suite.arm64().map(drop)));
     }
     rows.extend(two_at_a_time(emulated, run));
+    rows.extend(chaos.into_iter().map(run));
     rows
 }
 
 /// The longest first, so that both lanes end at about the same time.
 fn two_at_a_time(mut steps: Vec<Step>, run: impl Fn(Step) -> Row + Sync) -> Vec<Row> {
-    let shortest_first = [Tier::Tunnel, Tier::Chaos, Tier::Kernel, Tier::Datapath, Tier::Cluster];
+    let shortest_first = [Tier::Tunnel, Tier::Kernel, Tier::Datapath, Tier::Cluster];
     steps.sort_by_key(|step| shortest_first.iter().position(|tier| *tier == step.tier));
     let waiting = Mutex::new(steps);
     let next = || waiting.lock().ok()?.pop();

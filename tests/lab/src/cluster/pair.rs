@@ -182,13 +182,15 @@ impl Drop for Pair<'_> {
 
 /// `status` is the `failover` of a gateway's `wgnode status`.
 pub fn is_ready_standby(status: &Value, network: &str, holder: &str) -> bool {
-    let is_replicated = |one: &Value| {
-        text(&one["name"]).ends_with(&format!("/{network}"))
-            && one["holder"] == holder
-            && one["replicated"] == true
-    };
     status["gateways"][0]["heartbeats"] == "arriving"
-        && status["networks"].as_array().into_iter().flatten().any(is_replicated)
+        && network_in(status, network)
+            .is_some_and(|one| one["holder"] == holder && one["replicated"] == true)
+}
+
+/// The network's part of such a `status`.
+pub fn network_in<'a>(status: &'a Value, network: &str) -> Option<&'a Value> {
+    let is_named = |one: &&Value| text(&one["name"]).ends_with(&format!("/{network}"));
+    status["networks"].as_array()?.iter().find(is_named)
 }
 
 impl Gateway {
