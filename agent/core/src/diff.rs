@@ -84,8 +84,13 @@ impl DeviceDiff {
             let missing = |prefix: &&IpNetwork| those.allowed_ips.binary_search(prefix).is_err();
             these.allowed_ips.iter().filter(missing).copied().collect()
         };
-        let written = desired.peers.iter().filter_map(|(public_key, peer)| {
-            let before = observed.peers.get(public_key);
+        // Most passes change no peer, and this costs far less than looking each one up.
+        let (had, wanted) = match observed.peers == desired.peers {
+            true => (&BTreeMap::new(), &BTreeMap::new()),
+            false => (&observed.peers, &desired.peers),
+        };
+        let written = wanted.iter().filter_map(|(public_key, peer)| {
+            let before = had.get(public_key);
             (before != Some(peer)).then(|| PeerChange {
                 public_key: *public_key,
                 is_new: before.is_none(),
@@ -102,9 +107,7 @@ impl DeviceDiff {
                 .clone()
                 .filter(|_| identity(observed) != identity(desired)),
             listen_port: Some(desired.listen_port).filter(|port| *port != observed.listen_port),
-            removed: (observed.peers.keys().copied())
-                .filter(|key| !desired.peers.contains_key(key))
-                .collect(),
+            removed: had.keys().copied().filter(|key| !wanted.contains_key(key)).collect(),
             written: written.collect(),
         }
     }

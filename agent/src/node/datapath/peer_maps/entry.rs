@@ -23,18 +23,31 @@ pub enum PeerKey {
 }
 
 impl PeerKey {
-    pub fn all(bound: &BoundNetwork, member: &Member) -> impl Iterator<Item = Self> {
-        let alias = bound.admitted.alias;
-        let addresses =
-            member.addresses.iter().map(move |a| alias.map_or(*a, |alias| alias.on_node(*a)));
-        addresses.map(Self::Address).chain(member.routes.iter().copied().map(Self::Site))
-    }
-
     pub fn prefix(self) -> IpNetwork {
         match self {
             Self::Address(address) => address.into(),
             Self::Site(prefix) => prefix,
         }
+    }
+}
+
+/// A member of a network, with its id. That is a SHA-256 hash, so a pass computes it only once.
+#[derive(Clone, Copy)]
+pub struct Peer<'a> {
+    pub bound: &'a BoundNetwork,
+    pub member: &'a Member,
+    pub id: u64,
+}
+
+impl<'a> Peer<'a> {
+    pub fn of(bound: &'a BoundNetwork, member: &'a Member) -> Self {
+        Self { bound, member, id: bound.admitted.network.id_of(member) }
+    }
+
+    pub fn keys(self) -> impl Iterator<Item = PeerKey> {
+        let (alias, Member { addresses, routes, .. }) = (self.bound.admitted.alias, self.member);
+        let addresses = addresses.iter().map(move |a| alias.map_or(*a, |alias| alias.on_node(*a)));
+        addresses.map(PeerKey::Address).chain(routes.iter().copied().map(PeerKey::Site))
     }
 }
 
@@ -50,14 +63,13 @@ pub struct NodeSettings {
 
 /// The peer's entry, without its slot, and its limits. `policy` is the root table of its policy.
 pub fn describe(
-    bound: &BoundNetwork,
-    member: &Member,
+    Peer { bound, member, id }: Peer<'_>,
     keys: &[PeerKey],
     (policy, has_host_rules): (u64, bool),
     node: NodeSettings,
 ) -> (CommonEntry, PeerLimits) {
     let BoundNetwork { admitted, device, mtu } = bound;
-    let (id, settings) = (admitted.network.id_of(member), &admitted.network.settings);
+    let settings = &admitted.network.settings;
     let flags = flags([
         (flag::DIRECT_PATH, settings.direct_path),
         (flag::LIMITED, member.upload.or(member.download).is_some()),
@@ -87,8 +99,7 @@ pub fn describe(
 pub fn entry_for<A: Address>(
     key: PeerKey,
     common: &CommonEntry,
-    bound: &BoundNetwork,
-    member: &Member,
+    Peer { bound, member, .. }: Peer<'_>,
 ) -> PeerEntry<A> {
     let (network, family) = (&bound.admitted.network, Family::of(key.prefix().ip()));
     let gateway = network.settings.pool(family).map(|pool| network.settings.gateway_in(pool));
@@ -104,18 +115,13 @@ pub fn entry_for<A: Address>(
     entry
 }
 
-/// The `present` keys that no peer of `networks` has, or that have passed to another peer.
+/// The `present` keys that none of `peers` has, or that have passed to another peer.
 pub fn stale_keys(
     present: impl Iterator<Item = (PeerKey, CommonEntry)>,
-    networks: &[&BoundNetwork],
+    peers: &[Peer<'_>],
 ) -> Vec<PeerKey> {
-    let mut wanted = HashMap::new();
-    for bound in networks {
-        for member in bound.admitted.network.members() {
-            let id = bound.admitted.network.id_of(member);
-            wanted.extend(PeerKey::all(bound, member).map(|key| (key, id)));
-        }
-    }
+    let mut wanted = HashMap::with_capacity(peers.len());
+    wanted.extend(peers.iter().flat_map(|peer| peer.keys().map(|key| (key, peer.id))));
     present.filter(|(key, entry)| wanted.get(key) != Some(&entry.id)).map(|(key, _)| key).collect()
 }
 
@@ -141,13 +147,8 @@ mod tests {
     const NODE: NodeSettings = NodeSettings { flows_per_peer: 40, has_closed_ranges: false };
 
     fn described(bound: &BoundNetwork, member: &Member, policy: u64) -> (CommonEntry, PeerLimits) {
-        describe(
-            bound,
-            member,
-            &PeerKey::all(bound, member).collect::<Vec<_>>(),
-            (policy, false),
-            NODE,
-        )
+        let peer = Peer::of(bound, member);
+        describe(peer, &peer.keys().collect::<Vec<_>>(), (policy, false), NODE)
     }
 
     #[test]
@@ -163,8 +164,8 @@ mod tests {
             assert_eq!(described(&bound(5, spec, &[]), &alice, 0).0.flags, expected, "{spec}");
         }
         let closing = NodeSettings { has_closed_ranges: true, ..NODE };
-        let (entry, _) =
-            describe(&bound(5, "directPath: false", &[]), &alice, &[], (0, false), closing);
+        let network = bound(5, "directPath: false", &[]);
+        let (entry, _) = describe(Peer::of(&network, &alice), &[], (0, false), closing);
         assert_eq!(entry.flags, flag::HAS_CLOSED_RANGES);
     }
 
@@ -202,18 +203,19 @@ mod tests {
         network.admitted.alias =
             Some(Alias { pool: pool("10.8.0.0/24"), range: pool("250.0.0.0/24") });
         let office = member("office", &["10.8.0.2", "fd00:8::2", "172.16.5.0/24"]);
-        let keys: Vec<_> = PeerKey::all(&network, &office).collect();
+        let office = Peer::of(&network, &office);
+        let keys: Vec<_> = office.keys().collect();
         let [address, address_v6] = ["250.0.0.2", "fd00:8::2"].map(ip).map(PeerKey::Address);
         assert_eq!(keys, [address, address_v6, PeerKey::Site(prefix("172.16.5.0/24"))]);
 
         let common = CommonEntry::default();
-        let entry = entry_for::<V4>(keys[0], &common, &network, &office);
+        let entry = entry_for::<V4>(keys[0], &common, office);
         assert_eq!(
             (entry.gateway, entry.flags),
             (v4("10.8.0.1"), flag::ALIASED | flag::GATEWAY_DNS)
         );
-        let entry = entry_for::<V6>(keys[1], &common, &network, &office);
+        let entry = entry_for::<V6>(keys[1], &common, office);
         assert_eq!((entry.gateway.ip(), entry.flags), (ip("fd00:8::1"), 0));
-        assert!(entry_for::<V4>(keys[2], &common, &network, &office).has(flag::SITE));
+        assert!(entry_for::<V4>(keys[2], &common, office).has(flag::SITE));
     }
 }

@@ -16,7 +16,7 @@ use wgnode_core::desired::Member;
 use wgnode_core::policy::{Evaluator, HostRules, Profile};
 
 pub use self::entry::CommonEntry;
-use self::entry::{NodeSettings, PeerKey, describe, stale_keys};
+use self::entry::{NodeSettings, Peer, PeerKey, describe, stale_keys};
 use self::tables::PeerTables;
 use super::conntrack::ConntrackCleanup;
 use super::hosts::{Holder, OpenedAddresses};
@@ -91,20 +91,24 @@ impl PeerMaps {
 
     /// Writes every peer of `networks`, and removes all others.
     pub fn apply(&mut self, networks: &[&BoundNetwork]) -> Result<BlockedPeers> {
+        let mut peers = Vec::new();
+        for bound in networks {
+            peers.extend(bound.admitted.network.members().map(|member| Peer::of(bound, member)));
+        }
         // Removals come first, since the new peers may need the room.
-        for key in stale_keys(self.tables.entries(), networks) {
+        for key in stale_keys(self.tables.entries(), &peers) {
             self.release(key)?;
         }
         self.slots.keep_only(&self.tables.entries().map(|(_, entry)| entry.id).collect())?;
 
         let mut blocked = BlockedPeers::new();
-        for bound in networks {
-            let mut roots = Roots::of(bound);
-            for member in bound.admitted.network.members() {
+        for of_network in peers.chunk_by(|one, next| std::ptr::eq(one.bound, next.bound)) {
+            let mut roots = Roots::of(of_network[0].bound);
+            for peer @ Peer { bound, member, .. } in of_network.iter().copied() {
                 let policy = roots.install(&mut self.policies, member);
-                if let Err(cause) = policy.and_then(|policy| self.write(bound, member, policy)) {
+                if let Err(cause) = policy.and_then(|policy| self.write(peer, policy)) {
                     // Fail closed: the peer must not go on under its old policy.
-                    self.remove(bound, member, &[])?;
+                    self.remove(peer, &[])?;
                     blocked.entry(bound.device).or_default().insert(member.name.clone(), cause);
                 }
             }
@@ -128,23 +132,23 @@ impl PeerMaps {
         for member in old {
             let successor = successors.get(&member.public_key);
             let kept: Vec<_> =
-                successor.into_iter().flat_map(|new| PeerKey::all(bound, new)).collect();
-            self.remove(bound, member, &kept).ok()?;
+                successor.into_iter().flat_map(|new| Peer::of(bound, new).keys()).collect();
+            self.remove(Peer::of(bound, member), &kept).ok()?;
         }
         let mut roots = Roots::of(bound);
         new.iter().try_for_each(|member| {
-            let id = bound.admitted.network.id_of(member);
-            let is_free = |key| self.tables.holder(key).is_none_or(|holder| holder == id);
-            PeerKey::all(bound, member).all(is_free).then_some(())?;
+            let peer = Peer::of(bound, member);
+            let is_free = |key| self.tables.holder(key).is_none_or(|holder| holder == peer.id);
+            peer.keys().all(is_free).then_some(())?;
             let policy = roots.install(&mut self.policies, member).ok()?;
-            self.write(bound, member, policy).ok()
+            self.write(peer, policy).ok()
         })
     }
 
     /// Whether the maps have this very peer under all of its addresses and routes.
     pub fn has(&self, bound: &BoundNetwork, member: &Member) -> bool {
-        let id = bound.admitted.network.id_of(member);
-        PeerKey::all(bound, member).all(|key| self.tables.holder(key) == Some(id))
+        let peer = Peer::of(bound, member);
+        peer.keys().all(|key| self.tables.holder(key) == Some(peer.id))
     }
 
     /// An entry of each peer, by its id.
@@ -168,16 +172,14 @@ impl PeerMaps {
     /// something missing. The error is the cause to report for the peer.
     fn write(
         &mut self,
-        bound: &BoundNetwork,
-        member: &Member,
+        peer @ Peer { bound, member, .. }: Peer<'_>,
         (policy, hosts): Installed,
     ) -> Result<(), String> {
         let no_room = |error: anyhow::Error| {
             format!("the node has no room for more peers or routes: {error}")
         };
-        let keys: Vec<PeerKey> = PeerKey::all(bound, member).collect();
-        let (mut entry, limits) =
-            describe(bound, member, &keys, (policy, hosts.is_some()), self.settings);
+        let keys: Vec<PeerKey> = peer.keys().collect();
+        let (mut entry, limits) = describe(peer, &keys, (policy, hosts.is_some()), self.settings);
         if let Some(rules) = hosts {
             let holder =
                 Holder { owner: hosts::owner(&entry), policy, device: bound.device, rules };
@@ -191,19 +193,18 @@ impl PeerMaps {
             if self.tables.holder(key) != Some(entry.id) {
                 self.cleanup.flush_if_overlapping(key.prefix());
             }
-            self.tables.set(key, &entry, bound, member).map_err(no_room)?;
+            self.tables.set(key, &entry, peer).map_err(no_room)?;
         }
         Ok(())
     }
 
     /// Removes the peer's entries except `kept`, and frees its slot if none is kept.
-    fn remove(&mut self, bound: &BoundNetwork, member: &Member, kept: &[PeerKey]) -> Result<()> {
-        let id = bound.admitted.network.id_of(member);
+    fn remove(&mut self, peer @ Peer { id, .. }: Peer<'_>, kept: &[PeerKey]) -> Result<()> {
         if kept.is_empty() {
             self.slots.free(id)?;
             self.opened.remove_peer(id)?;
         }
-        for key in PeerKey::all(bound, member).filter(|key| !kept.contains(key)) {
+        for key in peer.keys().filter(|key| !kept.contains(key)) {
             if self.tables.holder(key) == Some(id) {
                 self.release(key)?;
             }

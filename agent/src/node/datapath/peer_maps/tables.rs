@@ -6,13 +6,11 @@ use aya::maps::Array;
 use ipnetwork::IpNetwork;
 use wgnode_abi::peer::OtherPrefixes;
 use wgnode_abi::{Address, PeerEntry, V4, V6};
-use wgnode_core::desired::Member;
 
-use super::entry::{CommonEntry, PeerKey, entry_for, with_gateway};
+use super::entry::{CommonEntry, Peer, PeerKey, entry_for, with_gateway};
 use crate::node::datapath::maps::HasMaps;
 use crate::node::datapath::pins::{Pins, take_unpinned_of};
 use crate::node::datapath::table::{PrefixTable, Table};
-use crate::node::model::BoundNetwork;
 
 pub struct PeerTables {
     pub v4: FamilyTables<V4>,
@@ -33,14 +31,8 @@ impl PeerTables {
         self.v4.holder(key).or(self.v6.holder(key))
     }
 
-    pub fn set(
-        &mut self,
-        key: PeerKey,
-        common: &CommonEntry,
-        bound: &BoundNetwork,
-        member: &Member,
-    ) -> Result<()> {
-        self.v4.set(key, common, bound, member).and(self.v6.set(key, common, bound, member))
+    pub fn set(&mut self, key: PeerKey, common: &CommonEntry, peer: Peer<'_>) -> Result<()> {
+        self.v4.set(key, common, peer).and(self.v6.set(key, common, peer))
     }
 
     pub fn repair(&mut self) -> Result<usize> {
@@ -105,21 +97,18 @@ impl<A: Address> FamilyTables<A> {
         entry.map(|entry| entry.id)
     }
 
-    fn set(
-        &mut self,
-        key: PeerKey,
-        common: &CommonEntry,
-        bound: &BoundNetwork,
-        member: &Member,
-    ) -> Result<()> {
+    fn set(&mut self, key: PeerKey, common: &CommonEntry, peer: Peer<'_>) -> Result<()> {
         let Some(address) = A::from_ip(key.prefix().ip()) else { return Ok(()) };
         // This comes first, or the peer's packets would leave without being masqueraded.
-        if let Some(mut others) = self.others.get(&0).copied()
+        // Most addresses need no change, and so no copy of the 8 KiB.
+        let is_site = matches!(key, PeerKey::Site(_));
+        let others = self.others.get(&0).filter(|others| is_site || others.contains(&address));
+        if let Some(mut others) = others.copied()
             && remove_prefix::<A>(&mut others, key.prefix())
         {
             self.others.set(0, others)?;
         }
-        let entry = entry_for(key, common, bound, member);
+        let entry = entry_for(key, common, peer);
         match key {
             PeerKey::Address(_) => self.peers.set(address, entry),
             PeerKey::Site(prefix) => self.sites.set((prefix.prefix().into(), address), entry),
