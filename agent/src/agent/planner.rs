@@ -172,6 +172,7 @@ impl NodePlanner {
                 implementation: network.implementation,
                 error: network.error.clone(),
                 warning: network.warning.clone(),
+                warns_of_sites: network.warns_of_sites,
                 has_clients: self.has_clients.contains(id),
                 refused_more: network.refused.len() > share,
                 refused: refused.take(share).collect(),

@@ -86,6 +86,8 @@ pub struct ServedNetwork {
     pub error: Option<String>,
     /// What on the node keeps the network's packets from getting through.
     pub warning: Option<String>,
+    /// Whether that is about DNS, cluster routes or dialling.
+    pub warns_of_sites: bool,
     /// Whether clients were sent to this gateway, and it has not ended their sessions since.
     pub has_clients: bool,
     /// `None` if the network has no floating address.

@@ -64,6 +64,8 @@ pub struct NetworkReport {
     /// Something on this node, such as a firewall, that keeps the network's packets from getting
     /// through.
     pub warning: Option<String>,
+    /// Whether that is about DNS, cluster routes or dialling, so that peers' other traffic flows.
+    pub warns_of_sites: bool,
     /// Whether the node can hold the network's floating addresses. `None` if it has none.
     pub can_float: Option<bool>,
     /// How many peers are on the device.

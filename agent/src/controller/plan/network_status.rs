@@ -54,10 +54,13 @@ impl<'g> Facts<'_, 'g> {
         let mut summary = self.summary();
         outcome.warnings.iter().for_each(|warning| summary.message += &format!("; {warning}"));
 
-        let blocked = self.in_use().find_map(|gateway| {
-            Some(format!("on {}, {}", gateway.node, self.confirmation(gateway)?.warning.as_ref()?))
+        let warning = self.in_use().find_map(|gateway| {
+            let served = self.confirmation(gateway)?;
+            let reason =
+                if served.warns_of_sites { "SiteOrDNSFailed" } else { "ForwardingBlocked" };
+            Some((reason, format!("on {}, {}", gateway.node, served.warning.as_ref()?)))
         });
-        summary.message.extend(blocked.iter().flat_map(|blocked| ["; ", blocked]));
+        summary.message.extend(warning.iter().flat_map(|(_, cause)| ["; ", cause]));
         let unlisted = self.unlisted_policies();
         summary.message.extend(unlisted.iter().flat_map(|unlisted| ["; ", unlisted]));
 
@@ -78,8 +81,8 @@ impl<'g> Facts<'_, 'g> {
             (None, Phase::Error) => {
                 conditions.set(DEGRADED, true, summary.reason, &summary.message)
             }
-            (None, _) if let Some(blocked) = &blocked => {
-                conditions.set(DEGRADED, true, "ForwardingBlocked", blocked)
+            (None, _) if let Some((reason, cause)) = &warning => {
+                conditions.set(DEGRADED, true, reason, cause)
             }
             (None, _) if let Some(cause) = unlisted.filter(|_| wireguard.status.policies > 0) => {
                 conditions.set(DEGRADED, true, "PoliciesUnavailable", &cause)

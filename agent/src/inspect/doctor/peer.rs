@@ -237,6 +237,11 @@ fn replies(peer: Peer<'_>, unanswered: &[&Flow], total: usize, checks: &mut Chec
 /// `query` is the trace of a packet to one of the peer's DNS servers.
 fn dns(peer: Peer<'_>, member: &Member, query: &Trace, unanswered: &[&Flow], checks: &mut Checks) {
     let server = query.destination.ip();
+    let is_unanswered = unanswered.iter().any(|flow| flow.destination == query.destination);
+    // A router's config names no DNS server, so the network's matters only once it is asked.
+    if !member.routes.is_empty() && member.dns.is_none() && !is_unanswered {
+        return;
+    }
     if !peer.network.is_tunnelled(member, server) {
         // A client reaches a public server without the tunnel.
         let is_private = match server {
@@ -260,7 +265,7 @@ fn dns(peer: Peer<'_>, member: &Member, query: &Trace, unanswered: &[&Flow], che
             let cause = format!("its DNS server {server} cannot be reached: {}", stop.detail);
             checks.broken("dns", cause, "set spec.dns to one that the gateway reaches");
         }
-        _ if unanswered.iter().any(|flow| flow.destination == query.destination) => {
+        _ if is_unanswered => {
             let cause = format!("its DNS server {server} has answered none of its queries");
             checks.broken("dns", cause, "mend that server, or set spec.dns");
         }

@@ -257,6 +257,7 @@ impl Gateway {
             error: pool_conflict.clone().or(floating_conflict.clone()),
             can_float: floating_conflict.as_ref().map(|_| false),
             warning: self.firewall.warning(&network.settings.pools).or(lacks_ipv6),
+            warns_of_sites: false,
             peers: state.peers.len(),
             refused: refused.clone().into_iter().chain(absent).chain(blocked).collect(),
         };

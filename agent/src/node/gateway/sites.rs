@@ -69,6 +69,7 @@ impl Gateway {
             site.dials = dialer.states.clone();
             let warning = dialled.err().map(|error| format!("{error:#}")).or_else(|| warning(site));
             let network = report.entry(id.clone()).or_default();
+            network.warns_of_sites = network.warning.is_none() && warning.is_some();
             network.warning = network.warning.take().or(warning);
         }
     }

@@ -42,6 +42,10 @@ fn what_a_gateway_refuses_or_warns_of_is_in_the_status() {
     assert_eq!(cluster.condition(PEER, "unnamed", "Ready")["reason"], "WaitingForGateway");
     assert_eq!(cluster.condition(NETWORK, "vpn", "Degraded")["reason"], "ForwardingBlocked");
 
+    cluster.agents.get_mut("one").unwrap().served.warns_of_sites = true;
+    cluster.settle();
+    assert_eq!(cluster.condition(NETWORK, "vpn", "Degraded")["reason"], "SiteOrDNSFailed");
+
     cluster.agents.get_mut("one").unwrap().served.error = Some("the port is in use".to_owned());
     cluster.settle();
     cluster.assert_status(NETWORK, "vpn", "GatewayError", "on one: the port is in use");

@@ -249,6 +249,20 @@ fn a_dns_server_that_the_gateway_cannot_reach_is_broken_unless_another_check_has
 }
 
 #[test]
+fn a_site_needs_the_networks_dns_server_only_once_it_asks() {
+    let site = |verdict, stage| {
+        let case = Case::with_entry(|entry| {
+            let member = Arc::make_mut(entry.as_mut().unwrap());
+            member.routes = vec!["172.16.5.0/24".parse().unwrap()];
+        });
+        case.dns("10.96.0.10", verdict, stage)
+    };
+    assert_healthy(&site(Verdict::Dropped, "route").findings());
+    let asking = site(Verdict::Forwarded, "source").flow("10.96.0.10:53", FlowState::Unanswered, 5);
+    assert_finds(&asking.findings(), Broken, "dns", "has answered none", "spec.dns");
+}
+
+#[test]
 fn a_dns_server_is_broken_until_it_answers_one_query() {
     let case = Case::healthy()
         .dns("10.96.0.10", Verdict::Forwarded, "source")
