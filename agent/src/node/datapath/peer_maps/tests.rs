@@ -200,6 +200,8 @@ fn no_prefix_of_a_peer_or_a_site_is_ever_marked_as_anothers() {
     let office = member("office", &["10.8.0.3", "172.16.0.0/15"]);
     maps.change(&network, &[], &[Arc::new(office)]).unwrap();
     assert_eq!(others(), [false, false, true]);
+    maps.change(&network, &[], &[Arc::new(member("bob", &["10.244.0.5"]))]).unwrap();
+    assert_eq!(others(), [false; 3]);
     apply(&mut maps, &network);
     assert_eq!(others(), [false, true, true]);
 }
