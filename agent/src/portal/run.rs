@@ -125,7 +125,7 @@ async fn follow_cluster(portal: &Portal) {
 
 /// Revokes the devices of a person whose block was applied by hand, or whose revocation was cut short.
 async fn upkeep(portal: &Portal) {
-    let editor = portal.editor("block");
+    let (editor, mut waiting) = (portal.editor("block"), Vec::new());
     loop {
         tokio::time::sleep(UPKEEP_EVERY).await;
         portal.limits.prune();
@@ -136,7 +136,9 @@ async fn upkeep(portal: &Portal) {
                 .collect()
         };
         let blocked = blocked(&portal.cache.read());
-        for (id, owner) in blocked {
+        // A device waits one round, so that whoever made the block revokes it under their own name.
+        let before = std::mem::replace(&mut waiting, blocked.clone());
+        for (id, owner) in blocked.into_iter().filter(|device| before.contains(device)) {
             let revoke = |peer: &WireguardPeer| {
                 Ok(Edit::revoke(peer, "revoked, since its owner is blocked")
                     .filter(|_| peer.spec.owner == owner))
