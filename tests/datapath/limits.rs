@@ -83,7 +83,7 @@ fn a_peer_over_its_quota_and_a_full_table_lose_only_new_flows() -> Result<()> {
         }
         let socket = udp(client.host(), 0, (SERVER[0], WHO))?;
         socket.set_read_timeout(Some(traffic::patience() / 8))?;
-        assert!(exchange(&socket, b"x").is_err());
+        assert!(exchange(&socket, b"x").is_err(), "{name} got a flow despite {reason}");
         eventually("the drop", || Ok(site.wgnode.drops(name, reason)? == 1))?;
     }
     for (seen, socket) in &open {
