@@ -53,7 +53,12 @@ pub fn is_nearly_full(flows: u64, capacity: u64) -> bool {
 }
 
 /// The number of ended flows that leaves `counted` against the slot's quota. `None` if `ended` does.
-pub fn corrected_ended(opened: u64, ended: u64, counted: u64) -> Option<u64> {
+/// `opened` is the slot's meter before and after the count. A flow that opened in between may have been
+/// missed, and must not pass for one that has ended.
+pub fn corrected_ended([before, opened]: [u64; 2], ended: u64, counted: u64) -> Option<u64> {
+    if before != opened {
+        return Some(before.saturating_sub(counted)).filter(|at_least| *at_least > ended);
+    }
     (opened.saturating_sub(ended) != counted).then_some(opened.saturating_sub(counted))
 }
 
@@ -80,9 +85,17 @@ mod tests {
 
     #[test]
     fn the_ended_count_is_written_only_when_it_is_wrong() {
-        assert_eq!(corrected_ended(100, 60, 40), None);
-        assert_eq!(corrected_ended(100, 60, 10), Some(90));
-        assert_eq!(corrected_ended(100, 100, 2), Some(98), "flows opened during the last sweep");
-        assert_eq!(corrected_ended(3, 1, 5), Some(0), "more flows than the meter knows of");
+        assert_eq!(corrected_ended([100; 2], 60, 40), None);
+        assert_eq!(corrected_ended([100; 2], 60, 10), Some(90));
+        assert_eq!(corrected_ended([100; 2], 100, 2), Some(98), "the last sweep missed flows");
+        assert_eq!(corrected_ended([3; 2], 1, 5), Some(0), "more flows than the meter knows of");
+    }
+
+    #[test]
+    fn flows_that_open_during_a_sweep_neither_free_nor_take_quota() {
+        for counted in 20..=25 {
+            assert_eq!(corrected_ended([20, 25], 0, counted), None);
+        }
+        assert_eq!(corrected_ended([100, 105], 60, 10), Some(90));
     }
 }

@@ -19,6 +19,9 @@ use crate::node::datapath::maps::{HasMaps, Maps};
 use crate::node::datapath::pins::Pins;
 use crate::node::datapath::syscall::{self, NO_EXIST};
 
+/// How many slots past those that had flows get their meters read before a sweep.
+const SPARE_SLOTS: u32 = 1024;
+
 const TICK: Duration = Duration::from_secs(1);
 /// Deleting conntrack entries and returning memory to the kernel both cost a pass over all there is.
 const TICKS_PER_CLEANUP: u32 = 5;
@@ -83,6 +86,9 @@ impl SweepWorker {
 
     fn sweep(&mut self, sweep: &Sweep) -> Result<()> {
         let mut counts = self.usage.zeroed_counts();
+        // Reading every meter twice would be slow. A higher slot is corrected by the next sweep.
+        let known = counts.keys().max().map_or(0, |last| last + 1);
+        let before = self.maps.meters((known + SPARE_SLOTS).min(PEERS))?;
         self.v4.expire(&self.maps, &self.usage, sweep, &mut counts)?;
         self.v6.expire(&self.maps, &self.usage, sweep, &mut counts)?;
         if sweep.is_full {
@@ -99,8 +105,8 @@ impl SweepWorker {
         let (meters, ended) = (self.maps.meters(slots)?, syscall::first(&self.ended, slots)?);
         for ((slot, meter), ended) in (0..).zip(meters).zip(ended) {
             let flows = counts.get(&slot).copied().or(sweep.is_full.then_some(0));
-            if let Some(ended) = flows.and_then(|flows| corrected_ended(meter.opened, ended, flows))
-            {
+            let opened = [before.get(slot as usize).unwrap_or(&meter).opened, meter.opened];
+            if let Some(ended) = flows.and_then(|flows| corrected_ended(opened, ended, flows)) {
                 self.ended.set(slot, ended, 0)?;
             }
         }
